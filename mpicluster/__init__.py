@@ -1,0 +1,47 @@
+"""A Dask cluster as one MPI batch job. The names in `__all__` are public; the modules are not."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .errors import (
+    AttemptsExhausted,
+    ClusterError,
+    ClusterFailed,
+    ClusterNotFound,
+    ClusterTimeout,
+    InvalidRequest,
+    StopFailed,
+    SubmissionRefused,
+)
+
+__version__ = "0.1.0"
+__all__ = [
+    "AttemptsExhausted",
+    "ClusterError",
+    "ClusterFailed",
+    "ClusterNotFound",
+    "ClusterTimeout",
+    "InvalidRequest",
+    "MPICluster",
+    "StopFailed",
+    "SubmissionRefused",
+    "stop",
+    "stop_workflow",
+]
+
+# Loaded on first use: every rank and every command imports this package, and few need these.
+_MODULE_OF = {"MPICluster": "cluster", "stop": "selection", "stop_workflow": "workflow"}
+
+if TYPE_CHECKING:
+    from .cluster import MPICluster
+    from .selection import stop
+    from .workflow import stop_workflow
+else:
+
+    def __getattr__(name):
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'mpicluster' has no attribute {name!r}")
+        return getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
+
+    def __dir__():
+        return sorted({*__all__, "__version__"})

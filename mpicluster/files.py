@@ -1,0 +1,97 @@
+"""Files on a shared file system, where locks cannot be trusted: replace whole, or create once."""
+
+import errno
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .errors import ClusterError
+
+
+def home() -> Path:
+    """Where the list of clusters and the default workdirs are."""
+    if moved := os.environ.get("MPICLUSTER_HOME"):
+        return Path(moved).expanduser().absolute()
+    return Path.home() / ".local/state/mpicluster"
+
+
+def _create(path: Path, content: str | bytes) -> None:
+    data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(data)
+
+
+def _temporary(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+
+
+def replace(path: Path, content: str | bytes) -> None:
+    """Readers get the old content or the new, never a part. Only the owner can read it."""
+    temporary = _temporary(path)
+    try:
+        _create(temporary, content)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def claim(path: Path, content: str | bytes) -> bool:
+    """Create the file, whole, unless it exists. Of several that try, one gets True."""
+    temporary = _temporary(path)
+    try:
+        _create(temporary, content)
+        try:
+            os.link(temporary, path)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                raise
+            _create(path, content)  # a file system without hard links
+    except FileExistsError:
+        return False
+    finally:
+        temporary.unlink(missing_ok=True)
+    return True
+
+
+def names(folder: Path) -> list[str]:
+    """Listing also makes an NFS client forget that a name did not exist."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def read_text(path: Path) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode(errors="surrogateescape")
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+            return None
+        raise ClusterError(f"Cannot read {path}: {error.strerror}") from error
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    text = read_text(path)
+    if not text:
+        return None
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise ClusterError(f"{path} is damaged: {error}") from error
+    if not isinstance(content, dict):
+        raise ClusterError(f"{path} is damaged: it does not hold a JSON object")
+    return content
+
+
+def to_json(content: object) -> str:
+    return json.dumps(content, default=str) + "\n"
+
+
+def tail(path: Path, size: int = 256 * 1024) -> list[str]:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+        return file.read().decode(errors="replace").splitlines()
+    return []

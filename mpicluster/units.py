@@ -1,0 +1,117 @@
+"""Memory in bytes and time in seconds, to and from text."""
+
+import math
+import re
+from datetime import timedelta
+
+from .errors import InvalidRequest
+
+MIB = 2**20
+GIB = 2**30
+
+_NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})"
+_SECONDS_IN = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+
+
+def parse_memory(value: object) -> int:
+    """`16G` and `16GiB` are powers of 1024, as in Slurm; `16GB` is a power of 1000, as in Dask."""
+    from fractions import Fraction
+
+    match = re.fullmatch(rf"({_NUMBER})\s*([kmgtp])(i?b?)", str(value).strip().lower())
+    if not match:
+        raise InvalidRequest(f'{value!r} is not an amount of memory with a unit, such as "16G"')
+    number, prefix, suffix = match.groups()
+    base = 1000 if suffix == "b" else 1024
+    size: int = math.ceil(Fraction(number) * base ** ("kmgtp".index(prefix) + 1))
+    if size == 0:
+        raise InvalidRequest("must be more than zero; leave it out to get all that is allowed")
+    return size
+
+
+def mebibytes(size: int) -> int:
+    """Rounded up, so that a request never falls short."""
+    return -(-size // MIB)
+
+
+def format_memory(size: float) -> str:
+    for unit, scale in (("T", 2**40), ("G", GIB), ("M", MIB)):
+        if size >= scale:
+            return f"{size / scale:.1f}".removesuffix(".0") + unit
+    return f"{math.ceil(size / 1024)}K"
+
+
+def _seconds_with_units(value: object) -> float | None:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    text = str(value).strip().lower()
+    if not re.fullmatch(rf"(?:{_NUMBER}\s*[a-z]+\s*)+", text):
+        return None
+    parts = re.findall(rf"({_NUMBER})\s*([a-z]+)", text)
+    if any(unit not in _SECONDS_IN for _, unit in parts):
+        return None
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
+
+
+def clock_seconds(text: str) -> int | None:
+    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text.strip())
+    if not match:
+        return None
+    days, fields = match[1], [int(field) for field in match[2].split(":")]
+    scales = (3600, 60, 1) if days is not None or len(fields) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(f * s for f, s in zip(fields, scales, strict=False))
+
+
+def parse_walltime(value: object) -> int:
+    """A bare number is minutes."""
+    seconds = _seconds_with_units(value)
+    if seconds is None:
+        bare = re.fullmatch(_NUMBER, str(value).strip())
+        seconds = float(bare[0]) * 60 if bare else clock_seconds(str(value))
+    if seconds is None:
+        raise InvalidRequest(f'{value!r} is not a time such as "01:30:00", "90m" or "2-00"')
+    if seconds <= 0:
+        raise InvalidRequest("must be more than zero")
+    return math.ceil(seconds)
+
+
+def parse_duration(value: object) -> float:
+    """Needs a unit, because Dask would read a bare number as seconds and Slurm as minutes."""
+    seconds = _seconds_with_units(value)
+    if seconds is None and str(value).count(":") == 2:
+        seconds = clock_seconds(str(value))
+    if seconds is None:
+        raise InvalidRequest(f'{value!r} is not a time with a unit, such as "30s", "15m" or "2h"')
+    if seconds <= 0:
+        raise InvalidRequest("must be more than zero")
+    return seconds
+
+
+def parse_timeout(value: object) -> float:
+    """A bare number is seconds, and None is for ever."""
+    if value is None:
+        return math.inf
+    if isinstance(value, int | float) or re.fullmatch(_NUMBER, str(value)):
+        return float(str(value))
+    return parse_duration(value)
+
+
+def format_clock(seconds: float) -> str:
+    """`3:07` or `12:00:00`, for people."""
+    hours, rest = divmod(max(0, int(seconds)), 3600)
+    minutes, rest = divmod(rest, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def format_hms(seconds: int) -> str:
+    """`00:03:07` or `48:00:00`, which every batch system that takes colons reads alike."""
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
