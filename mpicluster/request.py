@@ -15,6 +15,11 @@ DEFAULT_RETRIES = 5
 QUEUE_ALLOWANCE = 3600
 
 
+def pool_resource(pool: str) -> str:
+    """The Dask resource that a pool's workers have, and its tasks need."""
+    return f"mpicluster-pool-{pool}"
+
+
 class Resources(NamedTuple):
     """One rung of a ladder. Memory is bytes per node, and walltime is seconds."""
 

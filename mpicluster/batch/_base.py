@@ -74,6 +74,8 @@ class BatchSystem(ABC):
     prefix: str
     #: The nodes are other hosts, with a controller that must not be asked often.
     remote = True
+    #: Seconds for which a job may be missing from `poll` before `history` or its own record shows.
+    settle_time = 0.0
     #: Lines by which the system explains an end in the job's log, the most telling first.
     log_signs: Sequence[tuple[Cause, str]] = ()
 

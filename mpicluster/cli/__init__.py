@@ -1,0 +1,50 @@
+"""The command line. A command's module is imported only when it is run, as `list` must be quick."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..errors import ClusterError, did_you_mean
+
+#: Each command and its module, in which it is the function `<name>_command`.
+_COMMANDS = {
+    "run": "starting",
+    "start": "starting",
+    "list": "showing",
+    "status": "showing",
+    "logs": "showing",
+    "scale": "changing",
+    "stop": "changing",
+    "clean": "changing",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"No such command {cmd_name!r}{did_you_mean(cmd_name, _COMMANDS) or '.'}")
+        module = import_module(f".{_COMMANDS[cmd_name]}", __name__)
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ClusterError as error:
+            raise click.ClickException(str(error)) from None
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="mpicluster")
+def main() -> None:
+    """Dask clusters as MPI batch jobs."""

@@ -1,0 +1,87 @@
+"""`scale`, `stop` and `clean`."""
+
+import click
+
+from .. import files, registry, selection, tracker, workdirs, workflow
+from ..cluster import MPICluster
+from ..states import JobState
+from ..stopping import Stop, caller
+from ..units import count
+
+
+@click.command("scale")
+@click.argument("words", nargs=-1, metavar="[NAME|WORKDIR] [NODES]")
+@click.option("--minimum", type=int, help="Adapt, from this many nodes. [default: 0]")
+@click.option("--maximum", type=int, help="Adapt, up to this many nodes.")
+@click.option("--pool", help="The pool to scale.")
+def scale_command(words: tuple[str, ...], minimum: int | None, maximum: int | None, pool: str | None) -> None:
+    """Change a cluster's number of nodes, or let it adapt."""
+    names = list(words)
+    if minimum is None and maximum is None:
+        if not names or not names[-1].isdecimal():
+            raise click.UsageError("Give a number of nodes, or --maximum.")
+        minimum = maximum = int(names.pop())
+    if len(names) > 1:
+        raise click.UsageError("Name one cluster, and either a number of nodes or --maximum.")
+    cluster = MPICluster._on(selection.find(*names), is_driver=False)
+    cluster.adapt(minimum or 0, maximum, pool=pool)
+    size = count(maximum or 0, "node")
+    click.echo(f"{cluster.name}: {size if minimum == maximum else f'{minimum or 0} to {size}'}")
+
+
+@click.command("stop")
+@click.argument("targets", nargs=-1, metavar="[SPEC|NAME|GLOB|WORKDIR]...")
+@click.option("--tag", "tags", multiple=True, help="Those with this tag.")
+@click.option("--here", is_flag=True, help="The one that this command runs in.")
+@click.option("--all", "everything", is_flag=True, help="All your clusters.")
+@click.option("--pool", help="Only this pool's jobs, and the tasks that wait for it.")
+@click.option("--dependents", is_flag=True, help="First cancel your jobs that wait for them.")
+@click.option("--dry-run", is_flag=True, help="Only say what would be stopped.")
+def stop_command(
+    targets: tuple[str, ...],
+    tags: tuple[str, ...],
+    here: bool,
+    everything: bool,
+    pool: str | None,
+    dependents: bool,
+    dry_run: bool,
+) -> None:
+    """End clusters, and return once their jobs are gone."""
+    if not (targets or tags or here or everything):
+        raise click.UsageError("Say what to stop: a spec, a name, a workdir, --tag, --here or --all.")
+    own = [workflow.current().folder] if here else []
+    sightings = selection.select([*targets, *own], tags, everything, pool)
+    if not sightings:
+        click.echo("Nothing matched.")
+        return
+    act = Stop(caller("`mpicluster stop`"), pool=pool, dry_run=dry_run)
+    workflow.run_stop(act, sightings, dependents)
+    for job_id in act.dependents_cancelled:
+        click.echo(f"{'Would cancel' if dry_run else 'Cancelled'} the dependent job {job_id}")
+    for job_id in act.dependents_left:
+        click.echo(f"Left job {job_id}, which can still run through another branch")
+    for record, views, _ in sightings:
+        if record.id not in act.unfinished:
+            jobs = [v.launch for v in views if v.state is not JobState.ENDED and act.concerns(v.launch)]
+            what = record.request.name if pool is None else f"pool {pool} of {record.request.name}"
+            ids = ", ".join(map(str, jobs)) or "no job"
+            click.echo(f"{'Would stop' if dry_run else 'Stopped'} {what} ({ids}) in {record.workdir}")
+    act.raise_problems()
+
+
+@click.command("clean")
+@click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+def clean_command(dry_run: bool) -> None:
+    """Forget the clusters that have ended, and delete the files that we made for them."""
+    ended = [s.record for s in tracker.survey(registry.records(ended_too=True)) if not s.has_jobs]
+    for record in ended:
+        if not dry_run:
+            workdirs.remove(record)
+        kept = " (the folder stays)" if not dry_run and record.workdir.exists() else ""
+        click.echo(f"{'Would remove' if dry_run else 'Removed'} {record.request.name} in {record.workdir}{kept}")
+    for cluster_id, folder in registry.entries(ended_too=True).items():
+        # With no sign of the folder's parent, its file system may just not be mounted here.
+        if not dry_run and not folder.exists() and files.names(folder.parent.parent):
+            registry.forget(cluster_id)
+    if not ended:
+        click.echo("Nothing to clean.")

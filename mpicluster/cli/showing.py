@@ -1,0 +1,98 @@
+"""`list`, `status` and `logs`."""
+
+import json
+import sys
+import time
+
+import click
+
+from .. import display, registry, selection, snapshot, tracker
+from ..record import Launch
+from ..units import format_clock
+
+_COLUMNS = ("NAME", "JOB", "STATE", "NODES", "TIME", "WORKDIR", "REASON")
+
+
+def _row(info: snapshot.Info) -> tuple[str, ...]:
+    job = info.jobs[0].job if info.jobs else None
+    used = "-" if info.time_used is None else format_clock(info.time_used)
+    nodes = f"{info.nodes}/{info.nodes_wanted}"
+    reason = info.reason.partition("\n")[0]
+    return info.name, job or "-", info.state, nodes, used, str(info.workdir), reason
+
+
+def _print_table(rows: list[tuple[str, ...]]) -> None:
+    if not sys.stdout.isatty():
+        widths = [max(len(row[k]) for row in (_COLUMNS, *rows)) for k in range(len(_COLUMNS))]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (_COLUMNS, *rows)]
+        click.echo("\n".join(lines))
+        return
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(title, overflow="fold") for title in _COLUMNS), box=None, pad_edge=False)
+    colours = {"running": "green", "failed": "red", "closed": "dim"}
+    for row in rows:
+        cells = [Text(str(cell)) for cell in row]  # as Text, so that [brackets] are no markup
+        cells[2].stylize(colours.get(row[2], "yellow"))
+        table.add_row(*cells)
+    Console().print(table)
+
+
+@click.command("list")
+@click.option("--all", "ended_too", is_flag=True, help="Also those that have ended.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def list_command(ended_too: bool, as_json: bool) -> None:
+    """List your clusters."""
+    sightings = tracker.survey(registry.records(ended_too=ended_too))
+    infos = [snapshot.take(sighting) for sighting in sightings if ended_too or sighting.has_jobs]
+    if as_json:
+        click.echo(json.dumps([snapshot.to_plain(info) for info in infos], indent=2))
+    elif infos:
+        _print_table([_row(info) for info in infos])
+    else:
+        click.echo("No clusters." if ended_too else "No live clusters; --all shows those that ended.")
+
+
+@click.command("status")
+@click.argument("cluster", required=False, metavar="[NAME|WORKDIR]")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def status_command(cluster: str | None, as_json: bool) -> None:
+    """Show how a cluster is, or why it ended."""
+    info = snapshot.take(tracker.Tracker(selection.find(cluster, closed_too=True)).look())
+    click.echo(json.dumps(snapshot.to_plain(info), indent=2) if as_json else display.details(info))
+
+
+def _new_bytes(launch: Launch, offsets: dict[str, int]) -> bytes:
+    try:
+        with open(launch.log, "rb") as log:
+            log.seek(offsets.get(launch.token, 0))
+            data = log.read()
+            offsets[launch.token] = log.tell()
+    except FileNotFoundError:
+        return b""
+    return data
+
+
+@click.command("logs")
+@click.argument("cluster", required=False, metavar="[NAME|WORKDIR]")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the cluster has ended.")
+def logs_command(cluster: str | None, follow: bool) -> None:
+    """Print what a cluster's jobs have written."""
+    watched = tracker.Tracker(selection.find(cluster, closed_too=True))
+    offsets: dict[str, int] = {}
+    shown = None
+    while True:
+        sighting = watched.look()
+        for view in sighting.jobs:
+            if data := _new_bytes(view.launch, offsets):
+                if len(sighting.jobs) > 1 and view.launch is not shown:
+                    click.echo(f"==> {view.launch} <==")
+                shown = view.launch
+                click.echo(data, nl=False)
+        if not follow or not sighting.has_jobs:
+            break
+        time.sleep(0.5)
+    if shown is None:
+        click.echo(f"There is no log: {display.progress_line(snapshot.take(sighting))}", err=True)

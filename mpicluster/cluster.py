@@ -1,0 +1,393 @@
+"""MPICluster: a handle on a cluster's folder. Dropping it only starts `grace`."""
+
+import builtins
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import (
+    batch,
+    clients,
+    control,
+    display,
+    files,
+    keys,
+    options,
+    registry,
+    selection,
+    snapshot,
+    tracker,
+    waiting,
+    watcher,
+    workflow,
+)
+from .errors import ClusterError, ClusterNotFound, InvalidOption, InvalidRequest, did_you_mean
+from .record import SCHEDULER_FILE, SCRIPT, Record
+from .request import pool_resource
+from .snapshot import Attempt, Info
+from .stopping import Stop, caller
+from .units import parse_timeout
+
+if TYPE_CHECKING:
+    from distributed import Client
+    from distributed.security import Security
+
+
+class _Closed:
+    """`Client.shutdown()` awaits what `close()` returns. A notebook shows nothing for it."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+    def _ipython_display_(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return ""
+
+
+class MPICluster:
+    """A Dask cluster that runs as MPI batch jobs.
+
+    Make one with `slurm` or another system's constructor, `local` or `from_spec`, or get one back
+    with `load`.
+    """
+
+    _record: Record
+    _tracker: tracker.Tracker
+    _watcher: watcher.Watcher | None
+    _address: str | None
+    _is_closed: bool
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        ways = ", ".join(f"MPICluster.{name}()" for name in (*batch.names(), "load"))
+        raise InvalidRequest(f"MPICluster is not called directly; use one of {ways}.")
+
+    @classmethod
+    def _on(cls, record: Record, *, is_driver: bool) -> "MPICluster":
+        self = cls.__new__(cls)
+        self._record, self._tracker = record, tracker.Tracker(record)
+        self._address, self._is_closed, self._watcher = None, False, None
+        if is_driver and not record.is_legacy and not record.launches()[0].verdict():
+            self._watcher = watcher.Watcher(self, self._tracker)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in a task can scale or stop the cluster, but does not keep it alive."""
+        return _onlooker, (self._record.workdir, self._record.stored)
+
+    @classmethod
+    def _create(cls, system: str, keywords: dict[str, Any], **how: Any) -> "MPICluster":
+        from .creation import create
+
+        if keywords.get("after") is not None:
+            keywords = keywords | {"after": _job_ids(keywords["after"], system)}
+        created = create(system, keywords, **how)
+        return cls._on(created.record, is_driver=created.submitted)
+
+    @classmethod
+    def local(cls, **keywords: Any) -> "MPICluster":
+        """Run the same job under mpiexec on this machine."""
+        return cls._create(batch.LOCAL, keywords)
+
+    @classmethod
+    def from_spec(cls, path: str | os.PathLike[str], **overrides: Any) -> "MPICluster":
+        """Submit what a YAML or JSON spec asks for. Keywords override the spec's."""
+        return cls._from_spec(path, overrides)
+
+    @classmethod
+    def _from_spec(cls, path: selection.Target, overrides: dict[str, Any], **how: Any) -> "MPICluster":
+        from .spec import read
+
+        spec = read(path)
+        with spec.citing(overrides):
+            keywords = spec.keywords | overrides
+            system = keywords.pop("system", None) or spec.system or batch.LOCAL
+            return cls._create(system, keywords, spec=spec, **how)
+
+    @classmethod
+    def load(cls, target: str | os.PathLike[str] | None = None) -> "MPICluster":
+        """Reconnect, by name or workdir. By default: the newest live cluster that was started
+        from this folder, else the only live one."""
+        return cls._on(selection.find(target), is_driver=True)
+
+    @classmethod
+    def list(cls, all: bool = False) -> "builtins.list[MPICluster]":
+        """This user's clusters that have a job; with `all`, the ended ones too."""
+        sightings = tracker.survey(registry.records(ended_too=all))
+        return [cls._on(s.record, is_driver=False) for s in sightings if all or s.has_jobs]
+
+    @classmethod
+    def current(cls) -> "MPICluster":
+        """The cluster that this task, or this script under `mpicluster run`, runs in."""
+        return cls._on(workflow.current(), is_driver=False)
+
+    if TYPE_CHECKING:  # made below, like those of the other batch systems
+
+        @classmethod
+        def slurm(cls, account: str | None = None, queue: Any = None, **keywords: Any) -> "MPICluster": ...
+
+    # What it is
+
+    @property
+    def name(self) -> str:
+        return self._record.request.name
+
+    @property
+    def workdir(self) -> Path:
+        return self._record.workdir
+
+    @property
+    def job_script(self) -> str:
+        return str(self._record.stored["job_script"])
+
+    @property
+    def script_path(self) -> Path:
+        return self.workdir / SCRIPT
+
+    @property
+    def scheduler_file(self) -> Path:
+        return self.workdir / SCHEDULER_FILE
+
+    @property
+    def submit_time(self) -> datetime | None:
+        return snapshot.submit_time(self._record) if self._record.launches() else None
+
+    @property
+    def job_id(self) -> str | None:
+        return None if self._is_closed else self._snapshot(ask=False).job_id
+
+    # How it is
+
+    def _snapshot(self, *, ask: bool) -> Info:
+        return snapshot.take(self._tracker.look(ask=ask))
+
+    def info(self) -> Info:
+        """One frozen snapshot: state, reason, jobs, workers, time left."""
+        return self._snapshot(ask=not clients.on_io_thread())
+
+    @property
+    def status(self) -> str | None:
+        """"Q" queued or starting, "R" running, "F" failed, None closed or finished."""
+        if self._is_closed:
+            return None
+        if clients.on_io_thread():  # at every heartbeat, where even a slow file would hurt
+            return "R"
+        return self.info().status
+
+    @property
+    def attempts(self) -> tuple[Attempt, ...]:
+        """Each launch of a group, the first and the current included."""
+        return self.info().attempts
+
+    def logs(self) -> str:
+        """What the jobs have written so far."""
+        launches = self._record.launches()
+        texts = [files.read_text(launch.log) or "" for launch in launches]
+        if len(launches) > 1:
+            texts = [f"==> {job} <==\n{text}" for job, text in zip(launches, texts, strict=True)]
+        return "\n".join(texts).encode(errors="replace").decode()
+
+    def __repr__(self) -> str:
+        try:
+            return display.NO_CLUSTER if self._is_closed else display.one_line(self._snapshot(ask=False))
+        except Exception as error:
+            return f"Failed: its state cannot be read: {error}"
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        return f"<pre>{escape(repr(self))}</pre>"
+
+    # Connecting
+
+    def _wait(self, goal: waiting.Goal, timeout: object) -> tracker.Sighting:
+        seconds, own = parse_timeout(timeout), self._watcher
+        if own is None:
+            return waiting.wait(self._tracker, goal, seconds, lambda _: None)
+        with own.relieved():
+            return waiting.wait(self._tracker, goal, seconds, own.relay)
+
+    def wait(self, timeout: Any = None) -> None:
+        """Return when all workers have joined, or raise with the reason why they will not.
+        A bare timeout is seconds."""
+        self._wait(waiting.all_joined, timeout)
+
+    def wait_for_workers(self, n_workers: int, timeout: Any = None) -> None:
+        """Counts Dask workers, not nodes."""
+        self._wait(waiting.has_workers(n_workers), timeout)
+
+    @property
+    def scheduler_address(self) -> str:
+        """Waits until the cluster runs."""
+        if self._address and clients.on_io_thread():
+            return self._address
+        try:
+            sighting = self._wait(waiting.is_running, clients.connecting_timeout())
+            self._address = self._address or _address_of(sighting)
+        except AttributeError as error:  # Client would take it for "this is no cluster"
+            raise ClusterError(f"The scheduler's address cannot be found: {error}") from error
+        watcher.speak_before_clients_close()
+        return self._address
+
+    @property
+    def security(self) -> "Security":
+        return keys.security(self._record)
+
+    @property
+    def dashboard_link(self) -> str | None:
+        return None
+
+    def get_client(self, **keywords: Any) -> "Client":
+        from distributed import Client
+
+        return Client(self, **keywords)
+
+    # Size
+
+    def _pools_named(self, name: str | None) -> Sequence[str]:
+        pools = self._record.request.pools
+        if name is not None and name not in pools:
+            hint = did_you_mean(name, pools) or "."
+            raise InvalidRequest(f"There is no pool {name!r}{hint} The pools are: {', '.join(pools)}.")
+        return [name] if name else [*pools]
+
+    def _wish(self, name: str, **wish: Any) -> None:
+        stamped = control.stamped(**wish)
+        try:
+            self._record.store_wish(name, stamped)
+        except OSError as error:
+            raise ClusterError(f"Cannot write to {self.workdir}: {error}") from error
+        control.deliver(self._record, name, stamped)
+
+    def _require_live(self) -> None:
+        if self._record.is_legacy:
+            raise ClusterError("This cluster was started by esm_analysis, and has no supervisor.")
+        if not (sighting := self._tracker.look()).is_live:
+            reason = snapshot.take(sighting).reason
+            raise ClusterNotFound(f"{selection.CLOSED} ({reason or 'it was never submitted'})")
+
+    def scale(self, n: int, *, pool: str | None = None) -> None:
+        """Ask for `n` nodes, and return at once. The group that holds the head always stays."""
+        self.adapt(n, n, pool=pool)
+
+    def adapt(self, minimum: int = 0, maximum: int | None = None, *, pool: str | None = None) -> None:
+        """Follow Dask's own target between these numbers of nodes, driver or no driver."""
+        names = self._pools_named(pool)
+        if len(names) > 1:
+            raise InvalidRequest(f"Say which pool, one of {', '.join(names)}.")
+        if maximum is None:
+            raise InvalidRequest("adapt needs a maximum, since nodes cost money.")
+        try:
+            minimum, maximum = options.whole(0)(minimum), options.whole(0)(maximum)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"The number of nodes {error}") from None
+        if minimum > maximum:
+            raise InvalidRequest(f"The minimum, {minimum}, is above the maximum, {maximum}.")
+        self._require_live()
+        self._wish(f"size-{names[0]}", minimum=minimum, maximum=maximum)
+
+    @contextmanager
+    def pool(self, name: str) -> Iterator[None]:
+        """What is submitted or computed inside this block runs only in that pool."""
+        import dask
+
+        self._pools_named(name)
+        others = {pool_resource(pool) for pool in self._record.request.pools}
+        resources = dask.get_annotations().get("resources", {})
+        kept = {key: amount for key, amount in resources.items() if key not in others}
+        with dask.annotate(resources=kept | {pool_resource(name): 1}):
+            yield
+
+    # Ending
+
+    def close(self, dependents: bool = False) -> Any:
+        """End the cluster, and return once its jobs are gone. With `dependents`, first cancel
+        this user's jobs that wait for it."""
+        if clients.on_io_thread():  # Client.shutdown(), or an asynchronous client's own loop
+            import asyncio
+
+            return asyncio.get_running_loop().run_in_executor(None, self._close, dependents)
+        self._close(dependents)
+        return _Closed()
+
+    def _close(self, dependents: bool, by: str = "close()") -> None:
+        if self._is_closed or not self._record.launches():
+            return
+        if self._watcher:
+            self._watcher.last_word()
+            self._watcher.stop()
+        sighting = self._tracker.look()
+        if not workflow.runs_in(self._record):
+            clients.close(clients.of(self._record))
+        act = Stop(caller(by))
+        workflow.run_stop(act, [sighting], dependents)
+        workflow.report_left(act)
+        act.raise_problems()
+        self._is_closed = True
+
+    def close_when_done(self) -> None:
+        """Hand this process's unfinished futures to the head, which ends the cluster after the
+        last of them. Their results are then discarded, so tasks must write their own output."""
+        self._require_live()
+        if marks := clients.hand_over_futures(clients.of(self._record)):
+            control.call(self._record, {"op": "flushed", "marks": marks}, timeout=660)
+        self._wish("finish", inside=workflow.runs_in(self._record))
+
+    def __enter__(self) -> "MPICluster":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if not self._record.wish("finish"):
+            self._close(dependents=False, by="the end of a with block")
+
+
+def _onlooker(workdir: Path, stored: dict[str, Any]) -> MPICluster:
+    return MPICluster._on(Record(workdir, stored), is_driver=False)
+
+
+def _address_of(sighting: tracker.Sighting) -> str:
+    record = sighting.record
+    if record.is_legacy:
+        return str((files.read_json(record.workdir / SCHEDULER_FILE) or {})["address"])
+    endpoints = sighting.head["endpoints"]
+    return str(control.reachable(record, endpoints, timeout=30)["address"])
+
+
+def _job_ids(after: Any, system: str) -> list[Any]:
+    ids = []
+    for parent in after if isinstance(after, list | tuple | set) else [after]:
+        if isinstance(parent, MPICluster):
+            head = next(iter(parent._record.launches()), None)
+            if head is None or head.system.name != system:
+                message = f"after: the head of {parent.name!r} is not a job of {system}"
+                raise InvalidOption(message, ("after",))
+            if verdict := head.verdict():  # the batch system may have forgotten it
+                if verdict.cause.is_failure:
+                    raise InvalidOption(f"after: {head} {verdict.summary}", ("after",))
+                continue
+            parent = head.job_id()
+        ids.append(parent)
+    return ids
+
+
+def _constructor(system: str) -> Callable[..., MPICluster]:
+    def submit(
+        cls: type[MPICluster], account: str | None = None, queue: Any = None, **keywords: Any
+    ) -> MPICluster:
+        return cls._create(system, {"account": account, "queue": queue, **keywords})
+
+    submit.__name__, submit.__qualname__ = system, f"MPICluster.{system}"
+    submit.__doc__ = (
+        f"Submit a cluster to {system}, and return at once. None is the site's default.\n\n"
+        f"Keywords: {', '.join(options.CLUSTER_OPTIONS).replace(' extra', f' {system}_extra')}."
+    )
+    return submit
+
+
+for _system in batch.names():
+    if not hasattr(MPICluster, _system):
+        setattr(MPICluster, _system, classmethod(_constructor(_system)))

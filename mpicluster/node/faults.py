@@ -1,0 +1,24 @@
+"""Keeps an exception in a job as the reason for its end."""
+
+import os
+import sys
+import traceback
+
+from ..errors import ClusterError
+from ..record import Launch
+from ..states import Cause, Verdict
+
+
+def declare_fault(launch: Launch, error: BaseException) -> None:
+    if isinstance(error, ClusterError):
+        problem, evidence = str(error).rstrip("."), []
+        print(f"mpicluster: {error}", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+        problem = f"{type(error).__name__}: {error}".splitlines()[0]
+        problem += f" (on {os.uname().nodename})"
+        evidence = "".join(traceback.format_exception(error)).splitlines()[-8:]
+    if launch.is_up():
+        launch.declare(Verdict(Cause.CRASH, f"crashed: {problem}", tuple(evidence)))
+    else:
+        launch.declare(Verdict(Cause.COULD_NOT_START, f"could not start: {problem}", tuple(evidence)))

@@ -1,0 +1,108 @@
+"""Every use, inside a job, of the private names of Dask and of multiprocessing."""
+
+import gc
+import logging
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
+import os
+import pickle
+import socket
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import dask
+import distributed.utils
+from dask.typing import Key
+from distributed import Nanny, Scheduler
+
+logger = logging.getLogger("mpicluster")
+
+
+def start_fork_server(on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
+    """Make a copy of this process the server from which the Nannies get their workers, restarted
+    ones too. Call it after the imports, and before MPI or any thread has started.
+
+    The stock server would import everything again. It is used if this cannot be done.
+    """
+    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+    server: Any = getattr(multiprocessing.forkserver, "_forkserver", None)
+    needed = ("_forkserver_address", "_forkserver_alive_fd", "_forkserver_pid")
+    if not all(hasattr(server, name) for name in needed):
+        logger.warning("This Python's forkserver is unknown to us, so workers start more slowly.")
+        return
+    distributed.utils._forkserver_preload_set = True  # or it imports pandas, for nothing
+    _start_resource_tracker()
+
+    folder = tempfile.mkdtemp(prefix="mpicluster-", dir="/tmp" if os.access("/tmp", os.W_OK) else None)
+    address = os.path.join(folder, "fork")  # a socket's path must be short
+    alive_read, alive_write = os.pipe()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        gc.freeze()  # or each worker's collector would touch, and so copy, the shared pages
+        if (pid := os.fork()) == 0:
+            try:
+                os.close(alive_write)
+                on_start()
+                multiprocessing.forkserver.main(listener.detach(), alive_read, [])
+            except SystemExit:  # the rank and all workers are gone
+                with suppress(OSError):
+                    os.unlink(address)
+                    os.rmdir(folder)
+                on_end()
+            except BaseException:
+                logger.exception("The fork server failed")
+            finally:
+                os._exit(0)
+    os.close(alive_read)
+    server._forkserver_address, server._forkserver_alive_fd = address, alive_write
+    server._forkserver_pid = pid
+
+
+def _start_resource_tracker() -> None:
+    """It removes the Nannies' semaphores, and need not say so whenever a job is cancelled."""
+    before = os.environ.get("PYTHONWARNINGS")
+    os.environ["PYTHONWARNINGS"] = "ignore"
+    multiprocessing.resource_tracker.ensure_running()
+    del os.environ["PYTHONWARNINGS"]
+    os.environ.update({} if before is None else {"PYTHONWARNINGS": before})
+
+
+class ReportingNanny(Nanny):
+    """Says at once why its worker died, which the scheduler cannot tell."""
+
+    report: Callable[..., None]
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic == "worker-restart-memory":
+            self.report(op="memory", worker=msg["worker"], used=msg["rss"])
+        super().log_event(topic, msg)
+
+    async def _on_worker_exit(self, exitcode: int) -> None:
+        self.report(op="died", worker=self.worker_address, status=exitcode)
+        await super()._on_worker_exit(exitcode)
+
+
+def is_receiving_graph(scheduler: Scheduler) -> bool:
+    return bool(getattr(scheduler, "_active_graph_updates", 0))
+
+
+def reschedule(scheduler: Scheduler, key: Key, worker: str | None = None) -> None:
+    if key in scheduler.tasks:
+        scheduler._reschedule(key, worker, stimulus_id="mpicluster-reschedule")
+
+
+def fail_task(scheduler: Scheduler, key: Key, error: Exception) -> None:
+    """For a task that is queued, has no worker, or is on a worker that has just died."""
+    stimulus = "mpicluster-fail"
+    follow_ups = scheduler.transition(
+        key,
+        "erred",
+        stimulus,
+        cause=key,
+        exception=pickle.dumps(error),
+        exception_text=repr(error),
+    )
+    scheduler.transitions(follow_ups, stimulus)

@@ -1,0 +1,170 @@
+"""One node's workers, which dask-mpi runs as its worker class, and their line to the head."""
+
+import asyncio
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ClassVar, NamedTuple
+
+import dask
+import psutil
+from distributed.comm import Comm, CommClosedError, connect
+from distributed.security import Security
+
+from ..record import Launch
+from ..request import pool_resource
+from ..states import Cause, Verdict
+from .faults import declare_fault
+from .internals import ReportingNanny
+from .meter import Meter
+from .shares import Share
+from .worker import QuietWorker
+
+USAGE_PERIOD = 3.0
+#: For the workers to close well. One that is busy is then killed.
+CLOSE_SECONDS = 0.5
+JOIN_SECONDS = 600
+UNLIMITED = 1e9
+
+
+class Node(NamedTuple):
+    launch: Launch
+    rank: int
+    cpus: int
+    memory: int
+    shares: list[Share]
+    scratch: str
+    security: Security
+    #: Collective. Returns the scheduler's address, and our own on the way to it.
+    meet: Callable[[], tuple[str, str]]
+
+
+def worker_name(launch: Launch, rank: int, index: int) -> str:
+    return f"{launch.pool}-{launch.number}-{rank}-{index}"
+
+
+def time_left(launch: Launch) -> float:
+    started = float(os.environ.get("MPICLUSTER_JOB_START") or time.time())
+    return launch.job.walltime - max(0.0, time.time() - started)
+
+
+class Nannies:
+    #: Set by the rank, since dask-mpi only passes on what fits in JSON.
+    node: ClassVar[Node]
+
+    def __init__(self, **_: Any) -> None:
+        self._nannies: list[ReportingNanny] = []
+        self._meter = Meter()
+        self._outbox: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+        self._line: Comm
+
+    async def __aenter__(self) -> "Nannies":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    async def finished(self) -> None:
+        # On the head's rank, dask-mpi would drop an exception and leave the job running.
+        try:
+            status = await self._serve()
+        except Exception as error:
+            declare_fault(self.node.launch, error)
+            status = 1
+        if status or self.node.rank or not self.node.launch.holds_head:
+            self._leave(status)
+
+    def _leave(self, status: int) -> None:
+        self._kill_workers()
+        sys.stdout.flush()
+        os._exit(status)
+
+    async def _serve(self) -> int:
+        node = self.node
+        address, host = node.meet()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave, 143)
+        self._line = await connect(address, **node.security.get_connection_args("worker"))
+        hello = {"group": node.launch.number, "rank": node.rank, "host": os.uname().nodename}
+        hello |= {"cpus": node.cpus, "memory": node.memory, "workers": len(node.shares)}
+        hello["time_left"] = time_left(node.launch)
+        await self._line.write({"op": "mpicluster_rank", "reply": False, "hello": hello})
+
+        self._nannies = [self._nanny(index, address, host) for index in range(len(node.shares))]
+        orders = asyncio.ensure_future(self._obey())
+        chores = asyncio.gather(self._send(), self._measure(), *(n.start() for n in self._nannies))
+        await asyncio.wait([orders, chores], return_when=asyncio.FIRST_COMPLETED)
+        if not orders.done():
+            await asyncio.wait([orders], timeout=1)  # the head may be why a Nanny failed
+        if not orders.done():
+            chores.result()
+        chores.cancel()
+        await self._close()
+        return orders.result()
+
+    def _nanny(self, index: int, address: str, host: str) -> ReportingNanny:
+        share = self.node.shares[index]
+        resources = dask.config.get("distributed.worker.resources", None) or {}
+        nanny = ReportingNanny(
+            address,
+            host=host,
+            name=worker_name(self.node.launch, self.node.rank, index),
+            nthreads=share.threads,
+            memory_limit=share.memory,
+            env=share.env,
+            local_directory=self.node.scratch,
+            security=self.node.security,
+            worker_class=QuietWorker,
+            death_timeout=JOIN_SECONDS,
+            dashboard=False,
+            resources={**resources, pool_resource(str(self.node.launch.pool)): UNLIMITED},
+        )
+        nanny.report = lambda **message: self._outbox.put_nowait(message)
+        return nanny
+
+    async def _obey(self) -> int:
+        """Until told to exit. A head on a lost node is noticed by TCP's keep-alive."""
+        try:
+            while (order := await self._line.read())["op"] == "kill":
+                for nanny in self._nannies:
+                    if nanny.worker_address == order["worker"] and nanny.pid:
+                        os.kill(nanny.pid, signal.SIGKILL)
+        except CommClosedError:
+            if not self.node.launch.holds_head:
+                self.node.launch.declare(Verdict(Cause.HEAD_LOST, "exited, as its head was gone"))
+            return 1
+        return int(order["status"])
+
+    async def _send(self) -> None:
+        while True:
+            await self._line.write(await self._outbox.get())
+
+    def _usage(self) -> dict[str, Any]:
+        self._meter.sample(self._pids())
+        return {"op": "usage", "cpu": self._meter.cpu_seconds, "peak": self._meter.peak_memory}
+
+    async def _measure(self) -> None:
+        while True:
+            await asyncio.sleep(USAGE_PERIOD)
+            self._outbox.put_nowait(self._usage())
+
+    def _pids(self) -> list[int]:
+        return [nanny.pid for nanny in self._nannies if nanny.pid]
+
+    async def _close(self) -> None:
+        with suppress(CommClosedError):
+            await self._line.write(self._usage())
+        closing = [asyncio.ensure_future(nanny.close(reason="job-ends")) for nanny in self._nannies]
+        await asyncio.wait(closing, timeout=CLOSE_SECONDS)
+        self._kill_workers()
+        self._line.abort()
+
+    def _kill_workers(self) -> None:
+        for pid in self._pids():
+            with suppress(psutil.Error):
+                worker = psutil.Process(pid)
+                for process in (*worker.children(recursive=True), worker):
+                    with suppress(psutil.Error):
+                        process.kill()

@@ -1,0 +1,139 @@
+"""One MPI rank, which is one node: imports Dask once, checks the world, and hands over to
+dask-mpi."""
+
+import importlib
+import os
+import shutil
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import dask
+import dask_mpi.cli
+from dask.system import CPU_COUNT
+from distributed.system import MEMORY_LIMIT
+from distributed.versions import get_versions
+
+from .. import control, keys
+from ..batch._runner import RANK_VARIABLES
+from ..errors import ClusterError, Unanswered
+from ..record import Launch
+from ..states import Cause, Verdict
+from . import internals, mpi, network, settings, shares
+from .keeper import KEPT_VARIABLES
+from .nannies import Nannies, Node
+
+#: What each worker would otherwise import for itself.
+_WORKER_IMPORTS = ("dask.multiprocessing", "multiprocessing.synchronize", "numpy.random")
+Nodes = dict[str, network.Interfaces]
+
+
+def _forget_launcher() -> None:
+    """Otherwise a task that uses MPI, or a job submitted from here, would try to join our world."""
+    kept = os.environ.get(KEPT_VARIABLES, "").split()
+    for name in [name for name in os.environ if name.startswith(RANK_VARIABLES)]:
+        if name not in kept:
+            del os.environ[name]
+
+
+def _join_world(launch: Launch) -> Any:
+    library = mpi.load()
+    library.Init_thread(library.THREAD_FUNNELED)
+    size = library.COMM_WORLD.Get_size()
+    if size != launch.nodes:
+        found = mpi.detect()
+        raise ClusterError(
+            f"wrong MPI: the world has size {size}, not {launch.nodes}. mpi4py loads "
+            f"{found.vendor} {found.version}, which does not match the launcher. Build mpi4py for "
+            "the site's MPI, load that MPI in job_extra, or set launcher"
+        )
+    return library
+
+
+def _preferred_endpoint(launch: Launch, endpoints: list[Any], nodes: Nodes) -> Any:
+    """The head's best address that all our nodes can use."""
+    wanted = launch.group.interface
+    if wanted and any(endpoint["interface"] == wanted for endpoint in endpoints):
+        endpoints = [endpoint for endpoint in endpoints if endpoint["interface"] == wanted]
+    everywhere = network.common(next(iter(nodes.values())), nodes)
+    endpoints = [
+        endpoint
+        for endpoint in endpoints
+        if endpoint["interface"] in everywhere or not network.is_fabric(endpoint["interface"])
+    ] or endpoints
+    if launch.holds_head:
+        return next((e for e in endpoints if e["interface"] in everywhere), endpoints[0])
+    for endpoint in endpoints[:-1]:
+        with suppress(Unanswered):
+            return control.reachable(launch.record, [endpoint])
+    try:
+        return control.reachable(launch.record, endpoints[-1:], timeout=40)
+    except Unanswered as error:
+        remedy = 'If the head still runs, a firewall is in the way: try head="job".'
+        launch.declare(Verdict(Cause.HEAD_LOST, "found no head, and exited", (str(error),), remedy))
+        raise
+
+
+def _meet(launch: Launch, library: Any, nodes: Nodes, heads: list[Any]) -> tuple[str, str]:
+    """Pass on the scheduler's address, and end MPI: its listeners are open to all, and a task
+    that starts MPI for itself must not find ours."""
+    world, endpoint = library.COMM_WORLD, None
+    if world.Get_rank() == 0:
+        endpoints = heads[0].endpoints if heads else launch.record.head()["endpoints"]
+        endpoint = _preferred_endpoint(launch, endpoints, nodes)
+    endpoint = world.bcast(endpoint)
+    library.Finalize()
+    _forget_launcher()
+    if wanted := launch.group.interface:
+        return endpoint["address"], network.interfaces()[wanted]
+    return endpoint["address"], network.address_towards(endpoint["host"])
+
+
+def run(launch: Launch) -> int:
+    settings.apply()
+    for name in _WORKER_IMPORTS:
+        with suppress(ImportError):
+            importlib.import_module(name)
+    get_versions()  # cached from now on; each worker would search the environment again
+    scratch = shares.make_scratch(dask.config.get("temporary-directory", None))
+    internals.start_fork_server(_forget_launcher, partial(shutil.rmtree, scratch, True))
+
+    library = _join_world(launch)
+    rank = library.COMM_WORLD.Get_rank()
+    own = network.interfaces()
+    gathered = library.COMM_WORLD.gather((os.uname().nodename, own))
+    nodes: Nodes = dict(gathered or ())
+    if rank == 0:
+        network.require(launch.group.interface, nodes)
+        if launch.system.remote and len(nodes) < launch.nodes:
+            raise ClusterError(
+                f"the launcher put {launch.nodes} ranks on {', '.join(nodes)}, not one on each "
+                "node. Use an MPI that was built for this batch system, or set launcher"
+            )
+
+    cpus, memory = launch.system.allocation(launch.job)
+    cpus, memory = cpus or CPU_COUNT, memory or MEMORY_LIMIT
+    available = shares.memory_for_workers(memory, launch.holds_head and rank == 0)
+    heads: list[Any] = []
+    Nannies.node = Node(
+        launch,
+        rank,
+        cpus,
+        memory,
+        shares.divide(cpus, available, launch.job.gpus, launch.group.processes, os.environ),
+        scratch,
+        keys.security(launch.record),
+        partial(_meet, launch, library, nodes, heads),
+    )
+    if launch.holds_head and rank == 0:
+        from .head import Head
+
+        def make_head(**_: Any) -> Head:
+            heads.append(Head(launch))
+            return heads[0]
+
+        dask_mpi.cli.Scheduler = make_head  # it has an option for the worker's class only
+    arguments = ["--worker-class", f"{Nannies.__module__}.{Nannies.__name__}", "--inclusive-workers"]
+    arguments.append("--scheduler" if launch.holds_head else "--no-scheduler")
+    dask_mpi.cli.main(arguments, standalone_mode=False)
+    return int(heads[0].supervisor.status) if heads else 0

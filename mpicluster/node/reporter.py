@@ -1,0 +1,70 @@
+"""Tells the world what the head is doing: head.json, the job's log, and connected clients."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from distributed import Scheduler
+
+from .. import files
+from ..record import Record
+from ..tracker import HEARTBEAT
+from .fleet import Fleet
+
+logger = logging.getLogger("mpicluster")
+KEPT_NOTICES = 50
+#: The shortest time between two writes, which is longer after the first few.
+FIRST_GAP, GAP = 0.02, 0.5
+
+
+class Reporter:
+    def __init__(
+        self, scheduler: Scheduler, record: Record, fleet: Fleet, describe: Callable[[], dict[str, Any]]
+    ) -> None:
+        self._scheduler, self._record, self._fleet = scheduler, record, fleet
+        self._describe = describe
+        self._notices: deque[tuple[int, str]] = deque(maxlen=KEPT_NOTICES)
+        self._beat = 0
+        self._gist: object = None
+        self._urgent = asyncio.Event()
+        self._writing = asyncio.Lock()
+
+    def announce(self, text: str) -> None:
+        self._notices.append((self._notices[-1][0] + 1 if self._notices else 1, text))
+        print(f"mpicluster: {text}", flush=True)
+        self._scheduler.log_event("print", {"args": (f"mpicluster: {text}",), "file": 2, "flush": True})
+        self._urgent.set()
+
+    def note(self, gist: object) -> None:
+        """Write soon if this differs from last time. The rest waits for the heartbeat."""
+        if gist != self._gist:
+            self._gist = gist
+            self._urgent.set()
+
+    async def write(self) -> None:
+        async with self._writing:
+            self._urgent.clear()
+            self._beat += 1
+            state = self._describe() | {"beat": self._beat, "time": time.time()}
+            state["notices"] = list(self._notices)
+            state["groups"] = {number: group.report() for number, group in self._fleet.groups.items()}
+            try:
+                await self._fleet.in_thread(self._store, state)
+            except OSError as error:
+                if self._beat == 1:
+                    raise
+                logger.warning(f"Cannot write head.json: {error}")  # the work can go on
+
+    def _store(self, state: dict[str, Any]) -> None:
+        files.replace(self._record.folder / "head.json", files.to_json(state))
+
+    async def keep_writing(self) -> None:
+        while True:
+            urgent = asyncio.ensure_future(self._urgent.wait())
+            await asyncio.wait([urgent], timeout=HEARTBEAT)
+            urgent.cancel()
+            await self.write()
+            await asyncio.sleep(FIRST_GAP if self._beat < 20 else GAP)

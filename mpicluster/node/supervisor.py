@@ -1,0 +1,345 @@
+"""Owns all that must outlive the user's process: retries, size, and the end."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from distributed import Scheduler
+from distributed.comm import Comm
+from distributed.core import Status
+from distributed.scheduler import TaskState, WorkerState
+
+from .. import files, lifetime, policy
+from ..errors import ClusterError, ClusterFailed
+from ..killed import KilledForMemory
+from ..record import SCHEDULER_FILE, Launch
+from ..states import Cause, Verdict
+from ..units import format_clock
+from . import announcements, handover, internals, network, suspects
+from .ending import Ending
+from .faults import declare_fault
+from .fleet import Fleet
+from .groups import GroupState, Loss
+from .nannies import time_left
+from .pools import Context, Pool
+from .reporter import Reporter
+from .tasks import TaskWatch
+
+STEP_SECONDS = 0.25
+#: The supervisor takes at most about one part in so many of the scheduler's time.
+SHARE_OF_LOOP = 20
+#: How long the ranks get to report and close when the cluster ends.
+WIND_UP_SECONDS = 1.5
+
+
+class Supervisor:
+    def __init__(self, scheduler: Scheduler, launch: Launch) -> None:
+        self._scheduler, self._launch, self._record = scheduler, launch, launch.record
+        self._request = request = launch.record.request
+        self._woken = asyncio.Event()
+        self.fleet = Fleet(launch, self._woken.set, self._crash)
+        self.reporter = Reporter(scheduler, self._record, self.fleet, self._describe)
+        self.ending = Ending(scheduler, request)
+        self.tasks = TaskWatch(scheduler, request.pools, self._on_worker, self.ending.task_erred)
+        context = Context(scheduler, self.fleet, self.reporter.announce, self._recipients)
+        self.pools = {name: Pool(name, group, context) for name, group in request.pools.items()}
+        if any(rung.tasks_max for pool in request.pools.values() for rung in pool.ladder):
+            self.tasks.hooks.append(self._count_assignment)
+        #: The exit status of the head's process.
+        self.status = 0
+        self._endpoints: list[dict[str, Any]] = []
+        self._deadline = time.monotonic() + time_left(launch)
+        self._is_ready = self._is_warned = self._is_halted = False
+        self._next_end: lifetime.End | None = None
+        self._stamps: dict[str, str] = {}
+        self._seen_stamps: set[str] = set()
+        self._group_by_worker: dict[str, GroupState] = {}
+        self._winding_up: asyncio.Future[None] | None = None
+
+    async def start(self, endpoints: list[dict[str, Any]]) -> None:
+        self._endpoints = endpoints
+        self._scheduler.add_plugin(self.tasks)
+        self._scheduler.handlers["mpicluster_rank"] = self._serve_rank
+        self._scheduler.stream_handlers["mpicluster-hold"] = self.ending.hold
+        # A login host is more likely to share the ordinary network than the fabric.
+        ordinary = min(endpoints, key=lambda endpoint: network.is_fabric(endpoint["interface"]))
+        identity = {"type": "Scheduler", "id": self._scheduler.id, "address": ordinary["address"]}
+        files.replace(self._record.workdir / SCHEDULER_FILE, files.to_json(identity))
+        await self._read_wishes()
+        if self._launch.pool is None:
+            await self.reporter.write()  # before any group looks for the address
+            self._launch.mark_up()
+        for chore in (self._keep_stepping, self._keep_reading, self.fleet.watch, self.reporter.keep_writing):
+            self.fleet.spawn(chore())
+
+    async def _serve_rank(self, comm: Comm, hello: dict[str, Any]) -> Status:
+        await self.fleet.serve_rank(comm, hello)
+        return Status.dont_reply
+
+    # Wishes, from files and from the gate
+
+    async def _keep_reading(self) -> None:
+        period = min(1.0, lifetime.lease_period(self._request.grace or math.inf) / 2)
+        while True:
+            await asyncio.sleep(period)
+            await self._read_wishes()
+
+    async def _read_wishes(self) -> None:
+        record = self._record
+        try:
+            wishes, lease = await self.fleet.in_thread(lambda: (record.wishes(), record.lease()))
+        except (ClusterError, OSError) as error:  # the file system may come back
+            print(f"mpicluster: {error}", flush=True)
+            self.ending.restart_grace()
+            return
+        self.ending.saw_lease(lease)
+        for name, wish in wishes.items():
+            await self._grant(name, wish)
+
+    async def _grant(self, name: str, wish: Mapping[str, Any]) -> None:
+        if wish["stamp"] in self._seen_stamps:
+            return
+        self._seen_stamps.add(wish["stamp"])
+        if name == "stop" and "worker" in wish:
+            if self._after_caller not in self.tasks.hooks:
+                self.tasks.hooks.append(self._after_caller)
+            await self.ending.stop_after_task(wish["by"], wish["worker"], wish["thread"])
+        elif name == "stop":
+            self._end(Verdict(Cause.STOPPED, f"was stopped by {wish['by']}"))
+        elif name == "finish":
+            self.ending.close_when_done = True
+        else:
+            pool = self.pools[name.removeprefix("size-")]
+            pool.resize(wish["minimum"], wish["maximum"], wish.get("stopped_by"))
+        self._stamps[name] = wish["stamp"]
+        self._woken.set()
+
+    async def answer(self, message: dict[str, Any]) -> dict[str, Any]:
+        if message["op"] == "wish":
+            await self._grant(message["name"], message["wish"])
+        elif message["op"] == "flushed":
+            await self.ending.flushed(message["marks"])
+        else:
+            raise ClusterError(f"This head does not know {message['op']!r}; it is an older version.")
+        return {}
+
+    # Dask's events
+
+    def _on_worker(self, address: str) -> None:
+        if worker := self._scheduler.workers.get(address):
+            if group := self.fleet.group_of(worker):
+                self._group_by_worker[address] = group
+                group.workers[address] = worker
+            if self.is_fenced(worker):
+                handover.fence(self._scheduler, [worker])
+        elif group := self._group_by_worker.pop(address, None):
+            del group.workers[address]
+        self._woken.set()
+
+    def is_fenced(self, worker: WorkerState) -> bool:
+        group = self._group_by_worker.get(worker.address)
+        return self._is_halted or bool(group and group.is_fenced)
+
+    def _count_assignment(self, task: TaskState, state: str) -> None:
+        worker = task.processing_on if state == "processing" else None
+        if worker and (group := self._group_by_worker.get(worker.address)):
+            group.assigned += 1
+            self.pools[str(group.launch.pool)].check_budget(group)
+
+    def _after_caller(self, task: TaskState, state: str) -> None:
+        if self.ending.caller_has_left(task, state) and not self._is_halted:
+            self._is_halted = True
+            workers = list(self._scheduler.workers.values())
+            handover.fence(self._scheduler, workers)
+            self.fleet.spawn(handover.drain(self._scheduler, workers))
+
+    def takes_over_loss(self, worker: WorkerState) -> bool:
+        """A worker is about to be removed. If true, Dask is not to count it against its tasks."""
+        group = self._group_by_worker.get(worker.address)
+        if self._winding_up or self.ending.stopped_by or (group and group.released_at):
+            return True
+        if group is None or worker.status in (Status.closing, Status.closed):
+            return False
+        pool, running = self.pools[str(group.launch.pool)], suspects.running_on(worker)
+        keys = [task.key for task in running]
+        group.losses.append(Loss(worker.address, time.monotonic(), worker.memory_limit, keys))
+        if pool.request.max_retries:
+            for task in running:
+                pool.suspects.add(task)
+            return True
+        # The Nanny's word on this death may still be on its way, but not that on the earlier ones.
+        for_memory = worker.address in group.killed_for_memory or pool.memory_hogs.intersection(keys)
+        allowed = self._scheduler.allowed_failures
+        for task in [task for task in worker.processing if task.suspicious >= allowed]:
+            if for_memory:
+                cause = announcements.worker_out_of_memory(group.launch, worker.memory_limit, keys)
+                error = KilledForMemory(task.key, worker.clean(), allowed, cause)
+                internals.fail_task(self._scheduler, task.key, error)
+        return False
+
+    def _recipients(self) -> list[WorkerState]:
+        groups = [group for pool in self.pools.values() for group in pool.staying()]
+        groups += [group for group in self.fleet.groups.values() if group.launch.holds_head]
+        return list({worker: None for group in groups for worker in group.workers.values()})
+
+    # The loop
+
+    async def _keep_stepping(self) -> None:
+        while not self._winding_up:
+            self._woken.clear()
+            began = time.monotonic()
+            self.step(began)
+            await asyncio.sleep(min(5.0, SHARE_OF_LOOP * (time.monotonic() - began)))
+            woken = asyncio.ensure_future(self._woken.wait())
+            await asyncio.wait([woken], timeout=STEP_SECONDS)
+            woken.cancel()
+
+    def step(self, now: float) -> None:
+        """Linear in the workers, and independent of the number of tasks."""
+        runnable = self.tasks.runnable()
+        self._welcome_groups()
+        if self.ending.stopped_by is None:
+            self._step_pools(now, runnable)
+        idle_pools = all(pool.wanted == 0 and not pool.failure for pool in self.pools.values())
+        self._is_ready = self._is_ready or idle_pools or any(p.staying() for p in self.pools.values())
+        self._consider_ending(now, runnable)
+        pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
+        queue = [g.view and g.view.seen for p in self.pools.values() for g in p.groups.values()]
+        because = self._next_end and self._next_end.because
+        self.reporter.note((pools, queue, len(self._scheduler.workers), because, dict(self._stamps)))
+
+    def _welcome_groups(self) -> None:
+        for pool in self.pools.values():
+            for group in pool.groups.values():
+                if not group.is_up and group.is_complete:
+                    group.is_up = True
+                    self.fleet.spawn(self.fleet.in_thread(group.launch.mark_up))
+                    if group.tasks_max:
+                        pool.place_suspects()
+                        handover.unfence(self._scheduler, group.workers.values())
+
+    def _demand(self, pool: Pool, has_work: bool, workers_wanted: int) -> int:
+        """Dask's target is for workers, and is for single-threaded ones when it has none."""
+        staying = pool.staying()
+        nodes = sum(group.launch.nodes for group in staying)
+        if not self._scheduler.workers:
+            cpus = pool.request.rung(pool.memory.rung).cpus_per_task
+            return max(1, math.ceil(workers_wanted / cpus) if cpus else 1) * has_work
+        per_node = sum(group.workers_wanted for group in staying) / nodes if nodes else math.inf
+        elsewhere = sum(len(g.workers) for p in self.pools.values() if p is not pool for g in p.groups.values())
+        share = workers_wanted if self.tasks.for_pool(pool.name) else workers_wanted - elsewhere
+        demand = max(0, math.ceil(share / per_node))
+        return max(demand, bool(self.tasks.for_pool(pool.name) or (has_work and not elsewhere)))
+
+    def _step_pools(self, now: float, runnable: int) -> None:
+        pools = self.pools.values()
+        for_any = self.tasks.for_any_pool(runnable)
+        adapts = any(pool.target.minimum < pool.target.maximum for pool in pools)
+        workers_wanted = self._scheduler.adaptive_target() if adapts else 0
+        for pool in pools:
+            has_work = bool(for_any or self.tasks.for_pool(pool.name))
+            others = any(other.staying() for other in pools if other is not pool)
+            demand = self._demand(pool, has_work, workers_wanted) if adapts else 0
+            pool.step(now, has_work, demand, self._deadline - now, others or self._launch.pool is not None)
+            self._turn_away(pool.name, [pool])
+        if for_any:
+            self._turn_away(None, list(pools))
+
+    def _turn_away(self, name: str | None, pools: list[Pool]) -> None:
+        """Tasks that no pool will ever run must not hang."""
+        if not all(pool.is_stranded or pool.stopped_by for pool in pools):
+            return
+        if failure := next((pool.failure_text for pool in pools if pool.failure_text), None):
+            self.tasks.fail(name, lambda key: ClusterFailed(f"Task {key!r} cannot run: {failure}"))
+        else:
+            self.tasks.cancel(name, f"Its pool was stopped by {pools[0].stopped_by}.")
+
+    def _consider_ending(self, now: float, runnable: int) -> None:
+        own = self.fleet.groups.get(self._launch.number)
+        if own and not own.is_up:
+            self.ending.restart_grace()
+        self._next_end = self.ending.next_end(now, runnable, self._is_ready)
+        failures = [pool.failure for pool in self.pools.values() if pool.is_stranded]
+        if own and own.silent_since:
+            self._end(None)  # the job's log or the batch system knows why
+        elif self.ending.stop_is_due(now):
+            self._end(Verdict(Cause.STOPPED, f"was stopped by {self.ending.stopped_by}"))
+        elif self._next_end and self._next_end.seconds <= 0 and not self.ending.stopped_by:
+            self._end(self.ending.outcome(self._next_end.because))
+        elif len(failures) == len(self.pools) and not self._is_ready:
+            self._end(failures[0])
+        left = self._deadline - now
+        if not self._is_warned and left < policy.lead_time(self._launch.job.walltime):
+            self._is_warned = True
+            self.reporter.announce(
+                f"{self._launch} reaches its walltime in {format_clock(left)}, and the cluster "
+                "ends with it. Save your results now."
+            )
+
+    # The end
+
+    def _crash(self, error: BaseException) -> None:
+        declare_fault(self._launch, error)
+        self._end(None)
+
+    def _end(self, outcome: Verdict | None) -> None:
+        if self._winding_up is None:
+            self._winding_up = asyncio.ensure_future(self._wind_up(outcome))
+            self._closing = asyncio.ensure_future(self._scheduler.close(reason="mpicluster"))
+
+    async def wind_up(self, by: str) -> None:
+        if self._winding_up is None:
+            outcome = Verdict(Cause.STOPPED, f"was stopped by {by}")
+            self._winding_up = asyncio.ensure_future(self._wind_up(outcome))
+        await self._winding_up
+
+    async def _wind_up(self, outcome: Verdict | None) -> None:
+        fleet = self.fleet
+        fleet.is_closed = self._is_halted = True
+        self.status = int(outcome is None)
+        if outcome:
+            print(f"mpicluster: {self._launch} {outcome.summary}", flush=True)
+            await fleet.in_thread(self._launch.declare, outcome)
+        if self.ending.stopped_by:
+            with suppress(OSError):
+                self._record.store_wish("stop", {"by": self.ending.stopped_by, "inside": True, "stamp": ""})
+        farewell = Verdict(Cause.STOPPED, "ended with its head")
+        groups = [group for group in fleet.groups.values() if not group.has_ended]
+        orders = [
+            group.tell(op="exit", status=0) if group.launch.holds_head else fleet.release(group, farewell)
+            for group in groups
+        ]
+        await asyncio.wait([asyncio.ensure_future(asyncio.gather(*orders))], timeout=30)
+        deadline = time.monotonic() + WIND_UP_SECONDS
+        lines = [rank.line for group in groups for rank in group.ranks.values()]
+        while time.monotonic() < deadline and not all(line.closed() for line in lines):
+            await asyncio.sleep(0.02)
+        await self.reporter.write()
+        with suppress(OSError):
+            os.unlink(self._record.workdir / SCHEDULER_FILE)
+
+    def _describe(self) -> dict[str, Any]:
+        scheduler, pools = self._scheduler, self.pools.values()
+        groups = [group for pool in pools for group in pool.groups.values() if group.ranks]
+        per_node = max((rank.workers for g in groups for rank in g.ranks.values()), default=0)
+        end = self._next_end
+        return {
+            "endpoints": self._endpoints,
+            "ready": self._is_ready,
+            "settled": self._is_ready and all(pool.is_settled for pool in pools),
+            "stamps": self._stamps.copy(),
+            "workers": len(scheduler.workers),
+            "workers_wanted": sum(
+                pool.wanted * (per_node if pool.request.processes == "auto" else int(pool.request.processes))
+                for pool in pools
+            ),
+            "cores": scheduler.total_nthreads,
+            "memory": sum(worker.memory_limit for worker in scheduler.workers.values()),
+            "pools": {pool.name: pool.report() for pool in pools},
+            "ends": end and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
+            "failed_tasks": list(self.ending.failed),
+        }

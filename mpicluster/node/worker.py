@@ -1,0 +1,48 @@
+"""Dask's worker, with no HTTP listener, and with answers for the supervisor."""
+
+import os
+import threading
+from typing import Any
+
+from dask.typing import Key
+from distributed import Worker
+from distributed.core import Status
+from distributed.http.routing import RoutingApplication
+from tornado.httpserver import HTTPServer
+
+
+class QuietWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._last_tasks: set[Key] = set()
+        self.handlers["mpicluster_drain"] = self._drain
+        self.handlers["mpicluster_stop_after"] = self._stop_after
+        os.environ["MPICLUSTER_WORKER"] = f"{os.getpid()} {self.name}"
+
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        """Even with no routes, a listener would be open to every user of the machine."""
+        self.http_application = RoutingApplication([])
+        self.http_server = HTTPServer(self.http_application)
+        self.http_server.address, self.http_server.port = "", 0  # type: ignore[attr-defined]
+
+    def _drain(self) -> list[Key]:
+        """Start nothing more. Returns the tasks that have not started."""
+        if self.status in (Status.running, Status.paused):
+            self.status = Status.closing_gracefully
+        unstarted = ("waiting", "ready", "constrained")
+        return [task.key for task in self.state.tasks.values() if task.state in unstarted]
+
+    def _stop_after(self, thread: int | None) -> list[Key]:
+        """Start nothing after the task on this thread, or if it is unknown, those that run now."""
+        idents = {item.ident for item in threading.enumerate() if item.native_id == thread}
+        with self.active_threads_lock:
+            running = dict(self.active_threads)
+        own = [key for ident, key in running.items() if ident in idents]
+        self._last_tasks.update(own or running.values())
+        return list(self._last_tasks)
+
+    async def execute(self, key: Key, *, stimulus_id: str) -> Any:
+        outcome = await super().execute(key, stimulus_id=stimulus_id)
+        if key in self._last_tasks:
+            self._drain()  # now, since the next task starts as soon as this returns
+        return outcome
