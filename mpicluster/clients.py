@@ -48,7 +48,10 @@ def connecting_timeout() -> float | None:
 
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if frame.f_code.co_name == "__init__" and frame.f_globals["__name__"] == "distributed.client":
+        if (
+            frame.f_code.co_name == "__init__"
+            and frame.f_globals["__name__"] == "distributed.client"
+        ):
             timeout = frame.f_locals.get("timeout")
             default = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
             return timeout if isinstance(timeout, int | float) and timeout != default else None

@@ -99,7 +99,9 @@ class MPICluster:
         return cls._from_spec(path, overrides)
 
     @classmethod
-    def _from_spec(cls, path: selection.Target, overrides: dict[str, Any], **how: Any) -> "MPICluster":
+    def _from_spec(
+        cls, path: selection.Target, overrides: dict[str, Any], **how: Any
+    ) -> "MPICluster":
         from .spec import read
 
         spec = read(path)
@@ -128,7 +130,9 @@ class MPICluster:
     if TYPE_CHECKING:  # made below, like those of the other batch systems
 
         @classmethod
-        def slurm(cls, account: str | None = None, queue: Any = None, **keywords: Any) -> "MPICluster": ...
+        def slurm(
+            cls, account: str | None = None, queue: Any = None, **keywords: Any
+        ) -> "MPICluster": ...
 
     # What it is
 
@@ -171,7 +175,7 @@ class MPICluster:
 
     @property
     def status(self) -> str | None:
-        """"Q" queued or starting, "R" running, "F" failed, None closed or finished."""
+        """ "Q" queued or starting, "R" running, "F" failed, None closed or finished."""
         if self._is_closed:
             return None
         if clients.on_io_thread():  # at every heartbeat, where even a slow file would hurt
@@ -193,7 +197,11 @@ class MPICluster:
 
     def __repr__(self) -> str:
         try:
-            return display.NO_CLUSTER if self._is_closed else display.one_line(self._snapshot(ask=False))
+            return (
+                display.NO_CLUSTER
+                if self._is_closed
+                else display.one_line(self._snapshot(ask=False))
+            )
         except Exception as error:
             return f"Failed: its state cannot be read: {error}"
 
@@ -252,7 +260,9 @@ class MPICluster:
         pools = self._record.request.pools
         if name is not None and name not in pools:
             hint = did_you_mean(name, pools) or "."
-            raise InvalidRequest(f"There is no pool {name!r}{hint} The pools are: {', '.join(pools)}.")
+            raise InvalidRequest(
+                f"There is no pool {name!r}{hint} The pools are: {', '.join(pools)}."
+            )
         return [name] if name else [*pools]
 
     def _wish(self, name: str, **wish: Any) -> None:
@@ -274,7 +284,9 @@ class MPICluster:
         """Ask for `n` nodes, and return at once. The group that holds the head always stays."""
         self.adapt(n, n, pool=pool)
 
-    def adapt(self, minimum: int = 0, maximum: int | None = None, *, pool: str | None = None) -> None:
+    def adapt(
+        self, minimum: int = 0, maximum: int | None = None, *, pool: str | None = None
+    ) -> None:
         """Follow Dask's own target between these numbers of nodes, driver or no driver."""
         names = self._pools_named(pool)
         if len(names) > 1:

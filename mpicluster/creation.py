@@ -116,7 +116,9 @@ def _submit(launch: Launch, documents: dict[str, str | bytes]) -> None:
     try:
         workdirs.occupy(launch, documents)
     except OSError as error:
-        raise ClusterError(f"Cannot write the cluster's files, so nothing was submitted: {error}") from error
+        raise ClusterError(
+            f"Cannot write the cluster's files, so nothing was submitted: {error}"
+        ) from error
     try:
         job_id = jobs.submit(launch)
     except SubmissionRefused:

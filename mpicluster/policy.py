@@ -283,7 +283,9 @@ class _Step:
         excess = _nodes(staying) - self.target.maximum
         movable = [g for g in staying if not g.holds_head and g.phase is not Phase.SILENT]
         # Queued groups go first, then those whose going costs least.
-        movable.sort(key=lambda g: (g.phase is not Phase.QUEUED, g.busy, g.holds_results, -g.number))
+        movable.sort(
+            key=lambda g: (g.phase is not Phase.QUEUED, g.busy, g.holds_results, -g.number)
+        )
         for must_fit in (True, False):
             for group in movable:
                 if surplus <= 0 or group.number in self.leaving:

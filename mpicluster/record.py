@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from . import batch, files
 from .errors import ClusterError, ClusterNotFound
-from .request import DEFAULT_POOL, GroupRequest, Request, Resources
+from .request import DEFAULT_POOL, GroupRequest, Request, Resources, with_tuples
 from .states import Cause, Verdict
 
 FORMAT = 1
@@ -65,8 +65,8 @@ class Launch:
 
     @cached_property
     def job(self) -> batch.Job:
-        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in self.plan["job"].items()}
-        return batch.Job(**{**fields, "token": self.token, "folder": self.folder})
+        fields = with_tuples(self.plan["job"])
+        return batch.Job(self.token, self.folder, **fields)
 
     @property
     def resources(self) -> Resources:

@@ -94,7 +94,7 @@ class Request(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Request":
-        fields = _tuples(stored)
+        fields = with_tuples(stored)
         fields["pools"] = {name: _group_from_json(pool) for name, pool in stored["pools"].items()}
         fields["head_job"] = stored["head_job"] and _group_from_json(stored["head_job"])
         return cls(**fields)
@@ -113,7 +113,7 @@ class Request(NamedTuple):
         return sorted(shown) or (["head_options"] if keys else [])
 
 
-def _tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
+def with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
 
 
@@ -122,7 +122,7 @@ def _group_to_json(group: GroupRequest) -> dict[str, Any]:
 
 
 def _group_from_json(stored: Mapping[str, Any]) -> GroupRequest:
-    fields = _tuples(stored)
+    fields = with_tuples(stored)
     fields["ladder"] = tuple(Resources(**rung) for rung in stored["ladder"])
     return GroupRequest(**fields)
 

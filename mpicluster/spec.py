@@ -84,7 +84,9 @@ class _Reader:
         if root is None:
             raise InvalidRequest(f"{self.path}: the spec is empty")
         if not isinstance(root, yaml.MappingNode):
-            raise self.error(root.start_mark, "a spec is a mapping, with lines such as `system: slurm`")
+            raise self.error(
+                root.start_mark, "a spec is a mapping, with lines such as `system: slurm`"
+            )
         return self.value(root, (), 1)
 
     def check_limits(self, mark: Any, depth: int) -> None:
@@ -92,7 +94,9 @@ class _Reader:
         if depth > MAX_DEPTH:
             raise self.error(mark, f"nested deeper than the limit of {MAX_DEPTH} levels")
         if self.values > MAX_VALUES or self.characters > 4 * MAX_BYTES:
-            raise self.error(mark, f"larger than the limit of {MAX_VALUES} values or 1 MiB expanded")
+            raise self.error(
+                mark, f"larger than the limit of {MAX_VALUES} values or 1 MiB expanded"
+            )
 
     def value(self, node: yaml.Node, place: Place, depth: int) -> Any:
         self.check_limits(node.start_mark, depth)  # again, because aliases multiply

@@ -40,7 +40,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return attr in _METHODS
 
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(function, jinja2.Undefined) and function.__name__ == "replace":
             return _replace(function.__self__, *args, **kwargs)
         return super().call(context, function, *args, **kwargs)

@@ -58,7 +58,9 @@ class Stop:
             for job_id in found.doomed:
                 self._cancel_dependent(system, job_id, ours.get(job_id))
 
-    def _cancel_dependent(self, system: batch.BatchSystem, job_id: str, ours: Launch | None) -> None:
+    def _cancel_dependent(
+        self, system: batch.BatchSystem, job_id: str, ours: Launch | None
+    ) -> None:
         try:
             if not self.dry_run:
                 if ours:
@@ -83,7 +85,9 @@ class Stop:
         for sighting in sightings:
             self._store(sighting, name, wish)
         with ThreadPoolExecutor(8) as threads:
-            heads = [s.record for s in sightings if s.head and s.jobs[0].state is not JobState.ENDED]
+            heads = [
+                s.record for s in sightings if s.head and s.jobs[0].state is not JobState.ENDED
+            ]
             list(threads.map(lambda record: control.deliver(record, name, wish, 2), heads))
         self._confirm(records)
         for record in records:

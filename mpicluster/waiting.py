@@ -52,7 +52,9 @@ def has_workers(number: int) -> Goal:
     return goal
 
 
-def wait(tracker: Tracker, goal: Goal, timeout: float, on_look: Callable[[Sighting], None]) -> Sighting:
+def wait(
+    tracker: Tracker, goal: Goal, timeout: float, on_look: Callable[[Sighting], None]
+) -> Sighting:
     began = time.monotonic()
     with Progress() as progress:
         while True:

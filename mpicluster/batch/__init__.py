@@ -24,6 +24,8 @@ def names() -> tuple[str, ...]:
 def get(name: str) -> BatchSystem:
     if name not in names():
         hint = did_you_mean(name, names())
-        raise InvalidOption(f"system: {name!r} is not one of {', '.join(names())}{hint}", ("system",))
+        raise InvalidOption(
+            f"system: {name!r} is not one of {', '.join(names())}{hint}", ("system",)
+        )
     system: BatchSystem = import_module(f".{name}", __name__).SYSTEM
     return system

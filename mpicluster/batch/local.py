@@ -96,7 +96,9 @@ class Local(BatchSystem):
                 text=True,
             )
         if not started.stdout.strip():
-            raise SubmissionRefused("\n".join(["The job did not start:", *files.tail(job.log)[-5:]]))
+            raise SubmissionRefused(
+                "\n".join(["The job did not start:", *files.tail(job.log)[-5:]])
+            )
         return started.stdout.strip()
 
     def poll(self, ids: Collection[str]) -> dict[str, Seen]:

@@ -288,7 +288,9 @@ class Slurm(BatchSystem):
             return
         # Other complaints, such as nodes that are down, may well have passed when it is wanted.
         if reply.status and re.search("can not be satisfied|Invalid|violates", reply.complaint):
-            asked = [line for line in self.own_directives(job) if re.match("--(mem|cpus|gpus)", line)]
+            asked = [
+                line for line in self.own_directives(job) if re.match("--(mem|cpus|gpus)", line)
+            ]
             raise SubmissionRefused(f"Slurm refuses {' '.join(asked)}:\n{reply.complaint}")
 
     def _submit_env(self, job: Job) -> dict[str, str]:
@@ -370,7 +372,9 @@ class Slurm(BatchSystem):
             wanted.insert(0, "cray_shasta")
         plugin = next((name for name in wanted if name in plugins), None)
         if plugin is None or mpi.vendor == "Intel MPI":
-            per_node = ["--map-by", "node", "--bind-to", "none"] if mpi.is_open_mpi else ["-ppn", "1"]
+            per_node = (
+                ["--map-by", "node", "--bind-to", "none"] if mpi.is_open_mpi else ["-ppn", "1"]
+            )
             command = [own_mpiexec(mpi), "-n", str(job.nodes), *per_node]
             return Launcher(command, {"SLURM_MPI_TYPE": "none"})
         command = ["srun", f"--mpi={plugin}", f"--ntasks={job.nodes}", "--ntasks-per-node=1"]
@@ -385,7 +389,9 @@ class Slurm(BatchSystem):
 
         on_node = number("SLURM_CPUS_ON_NODE")
         given = number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * on_node
-        return number("SLURM_CPUS_PER_TASK") or on_node or job.cpus, job.memory or given * MIB or None
+        return number(
+            "SLURM_CPUS_PER_TASK"
+        ) or on_node or job.cpus, job.memory or given * MIB or None
 
 
 SYSTEM = Slurm()

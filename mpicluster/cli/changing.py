@@ -14,7 +14,9 @@ from ..units import count
 @click.option("--minimum", type=int, help="Adapt, from this many nodes. [default: 0]")
 @click.option("--maximum", type=int, help="Adapt, up to this many nodes.")
 @click.option("--pool", help="The pool to scale.")
-def scale_command(words: tuple[str, ...], minimum: int | None, maximum: int | None, pool: str | None) -> None:
+def scale_command(
+    words: tuple[str, ...], minimum: int | None, maximum: int | None, pool: str | None
+) -> None:
     """Change a cluster's number of nodes, or let it adapt."""
     names = list(words)
     if minimum is None and maximum is None:
@@ -48,7 +50,9 @@ def stop_command(
 ) -> None:
     """End clusters, and return once their jobs are gone."""
     if not (targets or tags or here or everything):
-        raise click.UsageError("Say what to stop: a spec, a name, a workdir, --tag, --here or --all.")
+        raise click.UsageError(
+            "Say what to stop: a spec, a name, a workdir, --tag, --here or --all."
+        )
     own = [workflow.current().folder] if here else []
     sightings = selection.select([*targets, *own], tags, everything, pool)
     if not sightings:
@@ -62,10 +66,14 @@ def stop_command(
         click.echo(f"Left job {job_id}, which can still run through another branch")
     for record, views, _ in sightings:
         if record.id not in act.unfinished:
-            jobs = [v.launch for v in views if v.state is not JobState.ENDED and act.concerns(v.launch)]
+            jobs = [
+                v.launch for v in views if v.state is not JobState.ENDED and act.concerns(v.launch)
+            ]
             what = record.request.name if pool is None else f"pool {pool} of {record.request.name}"
             ids = ", ".join(map(str, jobs)) or "no job"
-            click.echo(f"{'Would stop' if dry_run else 'Stopped'} {what} ({ids}) in {record.workdir}")
+            click.echo(
+                f"{'Would stop' if dry_run else 'Stopped'} {what} ({ids}) in {record.workdir}"
+            )
     act.raise_problems()
 
 
@@ -78,7 +86,8 @@ def clean_command(dry_run: bool) -> None:
         if not dry_run:
             workdirs.remove(record)
         kept = " (the folder stays)" if not dry_run and record.workdir.exists() else ""
-        click.echo(f"{'Would remove' if dry_run else 'Removed'} {record.request.name} in {record.workdir}{kept}")
+        verb = "Would remove" if dry_run else "Removed"
+        click.echo(f"{verb} {record.request.name} in {record.workdir}{kept}")
     for cluster_id, folder in registry.entries(ended_too=True).items():
         # With no sign of the folder's parent, its file system may just not be mounted here.
         if not dry_run and not folder.exists() and files.names(folder.parent.parent):

@@ -52,7 +52,9 @@ def list_command(ended_too: bool, as_json: bool) -> None:
     elif infos:
         _print_table([_row(info) for info in infos])
     else:
-        click.echo("No clusters." if ended_too else "No live clusters; --all shows those that ended.")
+        click.echo(
+            "No clusters." if ended_too else "No live clusters; --all shows those that ended."
+        )
 
 
 @click.command("status")

@@ -21,7 +21,8 @@ class Setback(NamedTuple):
     def __str__(self) -> str:
         memory = self.resources.memory
         what = {
-            Cause.OUT_OF_MEMORY: "ran out of memory" + (f" at {format_memory(memory)}" if memory else ""),
+            Cause.OUT_OF_MEMORY: "ran out of memory"
+            + (f" at {format_memory(memory)}" if memory else ""),
             Cause.WALLTIME: f"ran out of time at {format_hms(self.resources.walltime)}",
             Cause.CRASH: "crashed",
             Cause.NODE_FAILURE: "was hit by a node failure",
@@ -31,7 +32,9 @@ class Setback(NamedTuple):
 
 def retry(setback: Setback, how: str, resources: Resources, attempt: int, attempts: int) -> str:
     before = setback.resources.texts()
-    changes = [f"{key}={text}" for key, text in resources.texts().items() if text != before.get(key)]
+    changes = [
+        f"{key}={text}" for key, text in resources.texts().items() if text != before.get(key)
+    ]
     text = f"{setback}; retrying {how} with {' '.join(changes) or 'the same resources'}"
     return text + (f" (attempt {attempt} of {attempts})" if attempts > 1 else "")
 

@@ -39,7 +39,9 @@ def run_script(launch: Launch, head_has_ended: HasEnded) -> int | None:
     while script.poll() is None:
         renewed_at = _hold_lease(record, renewed_at)
         if head_has_ended(0.2):
-            is_own_doing = any((record.wish(name) or {}).get("inside") for name in ("stop", "finish"))
+            is_own_doing = any(
+                (record.wish(name) or {}).get("inside") for name in ("stop", "finish")
+            )
             end_process(script, patience=AFTERWORD if is_own_doing else 0)
             return script.returncode if is_own_doing and script.returncode > 0 else None
 

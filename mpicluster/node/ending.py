@@ -61,7 +61,11 @@ class Ending:
         scheduler = self._scheduler
         if self._has_driver(now):
             self._driver_at = now
-        if runnable or scheduler.n_tasks != self._tasks_done or internals.is_receiving_graph(scheduler):
+        if (
+            runnable
+            or scheduler.n_tasks != self._tasks_done
+            or internals.is_receiving_graph(scheduler)
+        ):
             self._work_at = now
         self._tasks_done = scheduler.n_tasks
         self._used_at = max(self._used_at, self._work_at) if is_ready else now
@@ -120,7 +124,9 @@ class Ending:
             with suppress(OSError):
                 keys = await self._scheduler.rpc(address).mpicluster_stop_after(thread=thread)
         tasks = self._scheduler.tasks
-        self._callers.update(key for key in keys if key in tasks and tasks[key].state == "processing")
+        self._callers.update(
+            key for key in keys if key in tasks and tasks[key].state == "processing"
+        )
         self._unfetched.update(self._callers)
         self._callers_done_at = None
         self.stopped_by = self.stopped_by or (f"task {keys[0]!r}, by {by}" if keys else by)
@@ -135,7 +141,9 @@ class Ending:
     def fetched(self, keys: Iterable[Key]) -> None:
         if self._unfetched:
             # Later, so that the reply is on its way before the scheduler closes.
-            asyncio.get_running_loop().call_later(0.3, self._unfetched.difference_update, list(keys))
+            asyncio.get_running_loop().call_later(
+                0.3, self._unfetched.difference_update, list(keys)
+            )
 
     def stop_is_due(self, now: float) -> bool:
         if self.stopped_by is None or self._callers:

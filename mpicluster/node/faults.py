@@ -21,4 +21,6 @@ def declare_fault(launch: Launch, error: BaseException) -> None:
     if launch.is_up():
         launch.declare(Verdict(Cause.CRASH, f"crashed: {problem}", tuple(evidence)))
     else:
-        launch.declare(Verdict(Cause.COULD_NOT_START, f"could not start: {problem}", tuple(evidence)))
+        launch.declare(
+            Verdict(Cause.COULD_NOT_START, f"could not start: {problem}", tuple(evidence))
+        )

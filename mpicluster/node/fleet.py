@@ -29,7 +29,9 @@ _SUBMIT_REMEDY = (
 
 
 class Fleet:
-    def __init__(self, own: Launch, wake: Callable[[], None], crash: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, own: Launch, wake: Callable[[], None], crash: Callable[[BaseException], None]
+    ) -> None:
         self._own, self._record = own, own.record
         self._wake, self._crash = wake, crash
         self._threads = ThreadPoolExecutor(16, "mpicluster")
@@ -87,7 +89,12 @@ class Fleet:
             try:
                 fitted = launch.system.fit([launch.job])[0]
                 launch = group.launch = jobs.plan(
-                    self._record, launch.number, launch.pool, launch.rung, fitted, launch.system.name
+                    self._record,
+                    launch.number,
+                    launch.pool,
+                    launch.rung,
+                    fitted,
+                    launch.system.name,
                 )
             finally:
                 jobs.store(launch)
@@ -141,7 +148,9 @@ class Fleet:
             groups = [
                 group
                 for group in self.groups.values()
-                if not (group.has_ended or group.launch.holds_head or group.number in self.submitting)
+                if not (
+                    group.has_ended or group.launch.holds_head or group.number in self.submitting
+                )
             ]
             if groups:
                 views = await self.in_thread(self._observe, groups)

@@ -62,7 +62,9 @@ def _only_on(leaving: Collection[WorkerState]) -> dict[Key, tuple[int, list[str]
 
 
 async def move_results(
-    scheduler: Scheduler, workers: Iterable[WorkerState], recipients: Callable[[], list[WorkerState]]
+    scheduler: Scheduler,
+    workers: Iterable[WorkerState],
+    recipients: Callable[[], list[WorkerState]],
 ) -> bool:
     """Whether every result now has a copy elsewhere.
 

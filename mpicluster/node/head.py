@@ -41,7 +41,9 @@ class Head(Scheduler):
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         record = self._launch.record
         self.http_application = Gate(keys.token(record), self.supervisor.answer)
-        server: Any = HTTPServer(self.http_application, ssl_options=keys.context(record, server=True))
+        server: Any = HTTPServer(
+            self.http_application, ssl_options=keys.context(record, server=True)
+        )
         for host in self._interfaces.values():
             sockets = bind_sockets(0, host)
             server.add_sockets(sockets)
@@ -93,6 +95,6 @@ def run_alone(launch: Launch) -> int:
     async def serve() -> int:
         async with Head(launch) as head:
             await head.finished()
-        return head.supervisor.status
+        return int(head.supervisor.status)
 
     return asyncio.run(serve())

@@ -35,7 +35,9 @@ def start_fork_server(on_start: Callable[[], None], on_end: Callable[[], None]) 
     distributed.utils._forkserver_preload_set = True  # or it imports pandas, for nothing
     _start_resource_tracker()
 
-    folder = tempfile.mkdtemp(prefix="mpicluster-", dir="/tmp" if os.access("/tmp", os.W_OK) else None)
+    folder = tempfile.mkdtemp(
+        prefix="mpicluster-", dir="/tmp" if os.access("/tmp", os.W_OK) else None
+    )
     address = os.path.join(folder, "fork")  # a socket's path must be short
     alive_read, alive_write = os.pipe()
     with socket.socket(socket.AF_UNIX) as listener:

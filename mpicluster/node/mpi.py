@@ -22,8 +22,8 @@ def load() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ClusterError(
-            f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]}). Load the site's MPI "
-            "module in job_extra, or on a laptop run `pip install mpich`"
+            f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]}). Load the site's "
+            "MPI module in job_extra, or on a laptop run `pip install mpich`"
         ) from error
     return MPI
 

@@ -73,18 +73,24 @@ class Pool:
     @property
     def is_stranded(self) -> bool:
         """It has no workers, and will get none."""
-        return self.memory.ceiling == 0 and not any(g.launch.holds_head for g in self.groups.values())
+        return self.memory.ceiling == 0 and not any(
+            g.launch.holds_head for g in self.groups.values()
+        )
 
     @property
     def is_settled(self) -> bool:
         complete = [group for group in self.staying() if group.is_complete]
         return sum(group.launch.nodes for group in complete) >= self.wanted and not self.failure
 
-    def step(self, now: float, has_work: bool, demand: int, head_time_left: float, others: bool) -> None:
+    def step(
+        self, now: float, has_work: bool, demand: int, head_time_left: float, others: bool
+    ) -> None:
         self._lost.clear()
         groups = [self._observe(g, now) for g in self.groups.values() if not g.released_at]
         seen = policy.Observed(groups, has_work, demand, head_time_left)
-        self.memory, actions = policy.decide(self.target, self.memory, seen, recipient_elsewhere=others)
+        self.memory, actions = policy.decide(
+            self.target, self.memory, seen, recipient_elsewhere=others
+        )
         self.wanted = policy.wanted_nodes(self.target, self.memory, seen)
         submits = [action for action in actions if isinstance(action, policy.Submit)]
         successor = None
@@ -147,7 +153,9 @@ class Pool:
                     group.killed_for_memory.add(address)
                     self._fleet.spawn(group.tell(op="kill", worker=address))
                 else:
-                    words = announcements.worker_out_of_memory(group.launch, worker.memory_limit, [])
+                    words = announcements.worker_out_of_memory(
+                        group.launch, worker.memory_limit, []
+                    )
                     self._announce(f"{words} It is paused, and takes no tasks.")
 
     def check_budget(self, group: GroupState) -> None:
@@ -187,7 +195,12 @@ class Pool:
             case policy.Drain():
                 group.is_draining = True
                 handover.fence(self._scheduler, group.workers.values())
-                self._again("drain", group, now, lambda: handover.drain(self._scheduler, group.workers.values()))
+                self._again(
+                    "drain",
+                    group,
+                    now,
+                    lambda: handover.drain(self._scheduler, group.workers.values()),
+                )
             case policy.Retire(force=force):
                 self._again("retire", group, now, lambda: self._retire(group, force))
             case policy.Cancel():
@@ -223,7 +236,9 @@ class Pool:
                 await asyncio.wait([submitting])
             how = f"as {successor.launch}" if successor.launch.job_id() else "in a new job"
         attempts = self.request.max_retries + 1
-        self._announce(announcements.retry(setback, how, self.request.rung(rung), rung + 1, attempts))
+        self._announce(
+            announcements.retry(setback, how, self.request.rung(rung), rung + 1, attempts)
+        )
 
     def _exhaust(self, group: GroupState, cause: Cause) -> None:
         lost = self._lost.get(group.number, [])
@@ -258,13 +273,17 @@ class Pool:
         if not force and (not is_moved or any(worker.processing for worker in workers)):
             return
         if not is_moved and not self.stopped_by:
-            self._announce(f"{group.launch} had nowhere to move its results; they will be recomputed")
+            self._announce(
+                f"{group.launch} had nowhere to move its results; they will be recomputed"
+            )
         group.released_at = time.monotonic()
         for worker in workers:
             if self.request.max_retries:  # cut short by the walltime: they need the longer rung
                 for task in suspects.running_on(worker):
                     self.suspects.add(task)
-            await scheduler.remove_worker(worker.address, stimulus_id="retire", expected=True, close=False)
+            await scheduler.remove_worker(
+                worker.address, stimulus_id="retire", expected=True, close=False
+            )
         await self._fleet.release(group, farewell)
 
     def report(self) -> dict[str, Any]:

@@ -129,11 +129,15 @@ def run(launch: Launch) -> int:
         from .head import Head
 
         def make_head(**_: Any) -> Head:
-            heads.append(Head(launch))
-            return heads[0]
+            heads.append(head := Head(launch))
+            return head
 
         dask_mpi.cli.Scheduler = make_head  # it has an option for the worker's class only
-    arguments = ["--worker-class", f"{Nannies.__module__}.{Nannies.__name__}", "--inclusive-workers"]
+    arguments = [
+        "--worker-class",
+        f"{Nannies.__module__}.{Nannies.__name__}",
+        "--inclusive-workers",
+    ]
     arguments.append("--scheduler" if launch.holds_head else "--no-scheduler")
     dask_mpi.cli.main(arguments, standalone_mode=False)
     return int(heads[0].supervisor.status) if heads else 0

@@ -22,7 +22,11 @@ FIRST_GAP, GAP = 0.02, 0.5
 
 class Reporter:
     def __init__(
-        self, scheduler: Scheduler, record: Record, fleet: Fleet, describe: Callable[[], dict[str, Any]]
+        self,
+        scheduler: Scheduler,
+        record: Record,
+        fleet: Fleet,
+        describe: Callable[[], dict[str, Any]],
     ) -> None:
         self._scheduler, self._record, self._fleet = scheduler, record, fleet
         self._describe = describe
@@ -35,7 +39,9 @@ class Reporter:
     def announce(self, text: str) -> None:
         self._notices.append((self._notices[-1][0] + 1 if self._notices else 1, text))
         print(f"mpicluster: {text}", flush=True)
-        self._scheduler.log_event("print", {"args": (f"mpicluster: {text}",), "file": 2, "flush": True})
+        self._scheduler.log_event(
+            "print", {"args": (f"mpicluster: {text}",), "file": 2, "flush": True}
+        )
         self._urgent.set()
 
     def note(self, gist: object) -> None:
@@ -50,7 +56,9 @@ class Reporter:
             self._beat += 1
             state = self._describe() | {"beat": self._beat, "time": time.time()}
             state["notices"] = list(self._notices)
-            state["groups"] = {number: group.report() for number, group in self._fleet.groups.items()}
+            state["groups"] = {
+                number: group.report() for number, group in self._fleet.groups.items()
+            }
             try:
                 await self._fleet.in_thread(self._store, state)
             except OSError as error:

@@ -73,7 +73,12 @@ class Supervisor:
         if self._launch.pool is None:
             await self.reporter.write()  # before any group looks for the address
             self._launch.mark_up()
-        for chore in (self._keep_stepping, self._keep_reading, self.fleet.watch, self.reporter.keep_writing):
+        for chore in (
+            self._keep_stepping,
+            self._keep_reading,
+            self.fleet.watch,
+            self.reporter.keep_writing,
+        ):
             self.fleet.spawn(chore())
 
     async def _serve_rank(self, comm: Comm, hello: dict[str, Any]) -> Status:
@@ -124,7 +129,9 @@ class Supervisor:
         elif message["op"] == "flushed":
             await self.ending.flushed(message["marks"])
         else:
-            raise ClusterError(f"This head does not know {message['op']!r}; it is an older version.")
+            raise ClusterError(
+                f"This head does not know {message['op']!r}; it is an older version."
+            )
         return {}
 
     # Dask's events
@@ -172,7 +179,9 @@ class Supervisor:
                 pool.suspects.add(task)
             return True
         # The Nanny's word on this death may still be on its way, but not that on the earlier ones.
-        for_memory = worker.address in group.killed_for_memory or pool.memory_hogs.intersection(keys)
+        for_memory = worker.address in group.killed_for_memory or pool.memory_hogs.intersection(
+            keys
+        )
         allowed = self._scheduler.allowed_failures
         for task in [task for task in worker.processing if task.suspicious >= allowed]:
             if for_memory:
@@ -205,12 +214,16 @@ class Supervisor:
         if self.ending.stopped_by is None:
             self._step_pools(now, runnable)
         idle_pools = all(pool.wanted == 0 and not pool.failure for pool in self.pools.values())
-        self._is_ready = self._is_ready or idle_pools or any(p.staying() for p in self.pools.values())
+        self._is_ready = (
+            self._is_ready or idle_pools or any(p.staying() for p in self.pools.values())
+        )
         self._consider_ending(now, runnable)
         pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
         queue = [g.view and g.view.seen for p in self.pools.values() for g in p.groups.values()]
         because = self._next_end and self._next_end.because
-        self.reporter.note((pools, queue, len(self._scheduler.workers), because, dict(self._stamps)))
+        self.reporter.note(
+            (pools, queue, len(self._scheduler.workers), because, dict(self._stamps))
+        )
 
     def _welcome_groups(self) -> None:
         for pool in self.pools.values():
@@ -230,7 +243,9 @@ class Supervisor:
             cpus = pool.request.rung(pool.memory.rung).cpus_per_task
             return max(1, math.ceil(workers_wanted / cpus) if cpus else 1) * has_work
         per_node = sum(group.workers_wanted for group in staying) / nodes if nodes else math.inf
-        elsewhere = sum(len(g.workers) for p in self.pools.values() if p is not pool for g in p.groups.values())
+        elsewhere = sum(
+            len(g.workers) for p in self.pools.values() if p is not pool for g in p.groups.values()
+        )
         share = workers_wanted if self.tasks.for_pool(pool.name) else workers_wanted - elsewhere
         demand = max(0, math.ceil(share / per_node))
         return max(demand, bool(self.tasks.for_pool(pool.name) or (has_work and not elsewhere)))
@@ -244,7 +259,9 @@ class Supervisor:
             has_work = bool(for_any or self.tasks.for_pool(pool.name))
             others = any(other.staying() for other in pools if other is not pool)
             demand = self._demand(pool, has_work, workers_wanted) if adapts else 0
-            pool.step(now, has_work, demand, self._deadline - now, others or self._launch.pool is not None)
+            pool.step(
+                now, has_work, demand, self._deadline - now, others or self._launch.pool is not None
+            )
             self._turn_away(pool.name, [pool])
         if for_any:
             self._turn_away(None, list(pools))
@@ -306,11 +323,15 @@ class Supervisor:
             await fleet.in_thread(self._launch.declare, outcome)
         if self.ending.stopped_by:
             with suppress(OSError):
-                self._record.store_wish("stop", {"by": self.ending.stopped_by, "inside": True, "stamp": ""})
+                self._record.store_wish(
+                    "stop", {"by": self.ending.stopped_by, "inside": True, "stamp": ""}
+                )
         farewell = Verdict(Cause.STOPPED, "ended with its head")
         groups = [group for group in fleet.groups.values() if not group.has_ended]
         orders = [
-            group.tell(op="exit", status=0) if group.launch.holds_head else fleet.release(group, farewell)
+            group.tell(op="exit", status=0)
+            if group.launch.holds_head
+            else fleet.release(group, farewell)
             for group in groups
         ]
         await asyncio.wait([asyncio.ensure_future(asyncio.gather(*orders))], timeout=30)
@@ -334,12 +355,14 @@ class Supervisor:
             "stamps": self._stamps.copy(),
             "workers": len(scheduler.workers),
             "workers_wanted": sum(
-                pool.wanted * (per_node if pool.request.processes == "auto" else int(pool.request.processes))
+                pool.wanted
+                * (per_node if pool.request.processes == "auto" else int(pool.request.processes))
                 for pool in pools
             ),
             "cores": scheduler.total_nthreads,
             "memory": sum(worker.memory_limit for worker in scheduler.workers.values()),
             "pools": {pool.name: pool.report() for pool in pools},
-            "ends": end and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
+            "ends": end
+            and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
             "failed_tasks": list(self.ending.failed),
         }

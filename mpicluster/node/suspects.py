@@ -19,7 +19,9 @@ def running_on(worker: WorkerState) -> list[TaskState]:
     takes its tasks by priority, and the end of the first may not have reached us."""
     ordinary = (task for task in worker.processing if task not in worker.long_running)
     first = heapq.nsmallest(worker.nthreads + 1, ordinary, key=lambda task: task.priority or ())
-    heard = [task for task in (*worker.executing, *worker.long_running) if task in worker.processing]
+    heard = [
+        task for task in (*worker.executing, *worker.long_running) if task in worker.processing
+    ]
     return list(dict.fromkeys([*heard, *first]))
 
 
@@ -62,7 +64,7 @@ class Suspects:
         """Of several tasks that have not had their turn alone, none is blamed the first time."""
         lost = [key for key in lost if key in self._tasks]
         if self._alone in lost and not all_of_them:
-            lost = [self._alone]  # type: ignore[list-item]
+            lost = [self._alone]
         elif len(lost) > 1 and not all_of_them and not self._has_spared:
             self._has_spared = True
             return []
