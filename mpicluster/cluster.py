@@ -120,7 +120,8 @@ class MPICluster:
     def list(cls, all: bool = False) -> "builtins.list[MPICluster]":
         """This user's clusters that have a job; with `all`, the ended ones too."""
         sightings = tracker.survey(registry.records(ended_too=all))
-        return [cls._on(s.record, is_driver=False) for s in sightings if all or s.has_jobs]
+        records = [sighting.record for sighting in sightings if all or sighting.has_jobs]
+        return _Clusters(cls._on(record, is_driver=False) for record in records)
 
     @classmethod
     def current(cls) -> "MPICluster":
@@ -206,9 +207,9 @@ class MPICluster:
             return f"Failed: its state cannot be read: {error}"
 
     def _repr_html_(self) -> str:
-        from html import escape
+        from .cards import card
 
-        return f"<pre>{escape(repr(self))}</pre>"
+        return card(self._record, lambda: self._snapshot(ask=False))
 
     # Connecting
 
@@ -247,7 +248,10 @@ class MPICluster:
 
     @property
     def dashboard_link(self) -> str | None:
-        return None
+        """On this host, with a secret token. None unless the cluster runs."""
+        from .dashboard import link
+
+        return None if self._is_closed else link(self._record)
 
     def get_client(self, **keywords: Any) -> "Client":
         from distributed import Client
@@ -355,6 +359,21 @@ class MPICluster:
     def __exit__(self, error_type: object, *_: object) -> None:
         if not self._record.wish("finish"):
             self._close(dependents=False, by="the end of a with block")
+
+
+class _Clusters(list[MPICluster]):
+    """A list that shows as a table."""
+
+    def _infos(self) -> Iterator[Info]:
+        return (cluster._snapshot(ask=False) for cluster in self)
+
+    def __repr__(self) -> str:
+        return display.table(self._infos())
+
+    def _repr_html_(self) -> str:
+        from .cards import table
+
+        return table(self._infos())
 
 
 def _onlooker(workdir: Path, stored: dict[str, Any]) -> MPICluster:

@@ -1,5 +1,7 @@
 """Text from a snapshot."""
 
+from collections.abc import Iterable
+
 from .snapshot import Attempt, Info, State
 from .units import count, format_clock, format_memory
 
@@ -70,3 +72,7 @@ def details(info: Info) -> str:
     rows += [("failed task", key) for key in info.failed_tasks]
     lines = [f"{label + ':':<13}{value}" for label, value in rows if value]
     return "\n".join([*lines, *(["", info.error] if info.error else [])])
+
+
+def table(infos: Iterable[Info]) -> str:
+    return "\n".join(f"{info.name}: {one_line(info)}" for info in infos) or "No clusters"

@@ -368,7 +368,7 @@ class Slurm(BatchSystem):
         offered = _runner.run(["srun", "--mpi=list"])
         plugins = set(re.findall(r"\w+", offered.out + offered.err))
         wanted = ["pmix"] if mpi.is_open_mpi else ["pmi2"]
-        if "cray_shasta" in plugins and not mpi.bundled:
+        if "CRAY_MPICH_DIR" in os.environ and not (mpi.bundled or mpi.is_open_mpi):
             wanted.insert(0, "cray_shasta")
         plugin = next((name for name in wanted if name in plugins), None)
         if plugin is None or mpi.vendor == "Intel MPI":

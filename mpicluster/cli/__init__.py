@@ -16,8 +16,10 @@ _COMMANDS = {
     "list": "showing",
     "status": "showing",
     "logs": "showing",
+    "dashboard": "dashboard",
     "scale": "changing",
     "stop": "changing",
+    "doctor": "doctor",
     "clean": "changing",
 }
 

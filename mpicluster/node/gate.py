@@ -5,12 +5,14 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from distributed import Scheduler
 from distributed.http.routing import RoutingApplication
 from tornado import web
 from tornado.httputil import HTTPServerRequest
 
-from .. import control
+from .. import control, keys
 from ..errors import ClusterError
+from ..record import Record
 
 Answer = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 
@@ -27,9 +29,9 @@ class _Control(web.RequestHandler):
 
 
 class Gate(RoutingApplication):
-    def __init__(self, token: str, answer: Answer) -> None:
+    def __init__(self, scheduler: Scheduler, record: Record, answer: Answer) -> None:
         super().__init__([(control.ROUTE, _Control, {"answer": answer})])
-        self._expected = f"token {token}".encode()
+        self._expected = f"token {keys.token(record)}".encode()
 
     def find_handler(self, request: HTTPServerRequest, **kwargs: Any) -> Any:
         if hmac.compare_digest(request.headers.get("Authorization", "").encode(), self._expected):

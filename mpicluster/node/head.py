@@ -40,7 +40,7 @@ class Head(Scheduler):
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         record = self._launch.record
-        self.http_application = Gate(keys.token(record), self.supervisor.answer)
+        self.http_application = Gate(self, record, self.supervisor.answer)
         server: Any = HTTPServer(
             self.http_application, ssl_options=keys.context(record, server=True)
         )

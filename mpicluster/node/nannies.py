@@ -101,6 +101,7 @@ class Nannies:
         if not orders.done():
             chores.result()
         chores.cancel()
+        await asyncio.gather(chores, return_exceptions=True)  # moot, now that the job ends
         await self._close()
         return orders.result()
 

@@ -1,0 +1,1 @@
+"""A tiny real job that tests a site."""

@@ -1,0 +1,53 @@
+"""What the tests run on workers. Each test's folder gets a copy, which the nodes can see."""
+
+import os
+import time
+from pathlib import Path
+
+
+def host():
+    return os.uname().nodename
+
+
+def worker_name(*_):
+    return os.environ["MPICLUSTER_WORKER"].split()[1]
+
+
+def note(path, text="ran"):
+    with open(path, "a") as file:
+        file.write(f"{text}\n")
+    return text
+
+
+def wait_for(path, started=None):
+    if started:
+        note(started)
+    while not Path(path).exists():
+        time.sleep(0.05)
+    return path
+
+
+def fill_memory(mebibytes, done=None):
+    """Needs so much memory: on a worker that has less, it stays until it is killed."""
+    from distributed import get_worker
+
+    limit = get_worker().memory_manager.memory_limit
+    block = b"x" * (mebibytes * 2**20)
+    while len(block) > 0.95 * limit:
+        time.sleep(0.05)
+    return note(done, mebibytes) if done else mebibytes
+
+
+def stop_and_return(value, calls, dependents=False):
+    import mpicluster
+
+    note(calls)
+    mpicluster.stop_workflow(dependents=dependents)
+    return value
+
+
+def rank_pid():
+    """A worker is the child of the fork server, which is the rank's."""
+    import psutil
+
+    return psutil.Process().parent().ppid()
