@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from .record import Record
@@ -38,6 +38,10 @@ def on_io_thread() -> bool:
         client.status != "closed" and getattr(client.loop, "asyncio_loop", None) is loop
         for client in _all()
     )
+
+
+def off_io_thread(function: Callable[[], None]) -> Awaitable[None]:
+    return asyncio.get_running_loop().run_in_executor(None, function)
 
 
 def connecting_timeout() -> float | None:

@@ -225,9 +225,13 @@ class MPICluster:
         A bare timeout is seconds."""
         self._wait(waiting.all_joined, timeout)
 
-    def wait_for_workers(self, n_workers: int, timeout: Any = None) -> None:
+    def wait_for_workers(self, n_workers: int, timeout: Any = None) -> Any:
         """Counts Dask workers, not nodes."""
-        self._wait(waiting.has_workers(n_workers), timeout)
+
+        def wait() -> None:
+            self._wait(waiting.has_workers(n_workers), timeout)
+
+        return clients.off_io_thread(wait) if clients.on_io_thread() else wait()
 
     @property
     def scheduler_address(self) -> str:
@@ -324,9 +328,7 @@ class MPICluster:
         """End the cluster, and return once its jobs are gone. With `dependents`, first cancel
         this user's jobs that wait for it."""
         if clients.on_io_thread():  # Client.shutdown(), or an asynchronous client's own loop
-            import asyncio
-
-            return asyncio.get_running_loop().run_in_executor(None, self._close, dependents)
+            return clients.off_io_thread(lambda: self._close(dependents))
         self._close(dependents)
         return _Closed()
 

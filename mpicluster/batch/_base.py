@@ -31,6 +31,8 @@ class Job(NamedTuple):
     after: tuple[str, ...] = ()
     extra: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
+    #: Directives that `fit` chose from the site's configuration. None if it has not been asked.
+    site: tuple[str, ...] | None = None
 
     @property
     def whole_nodes(self) -> bool:
@@ -125,7 +127,8 @@ class BatchSystem(ABC):
         """The id of this user's job that carries the token. Raises Unanswered."""
 
     def history(self, job_id: str, token: str) -> Seen | None:
-        """What accounting knows of a job that has ended, if the site has any."""
+        """What accounting knows of a job that has ended, if the site has any.
+        An empty token matches any job."""
         return None
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """Dask's worker, with no HTTP listener, and with answers for the supervisor."""
 
+import logging
 import os
 import threading
 from typing import Any
@@ -18,6 +19,12 @@ class QuietWorker(Worker):
         self.handlers["mpicluster_drain"] = self._drain
         self.handlers["mpicluster_stop_after"] = self._stop_after
         os.environ["MPICLUSTER_WORKER"] = f"{os.getpid()} {self.name}"
+        logging.getLogger("distributed.worker").addFilter(self._is_worth_logging)
+
+    def _is_worth_logging(self, entry: logging.LogRecord) -> bool:
+        """Closing cuts off a heartbeat, whose traceback would look like the cause of the end."""
+        is_closing = self.status in (Status.closing, Status.closed)
+        return not (is_closing and "scheduler during heartbeat" in str(entry.msg))
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         """Even with no routes, a listener would be open to every user of the machine."""

@@ -1,0 +1,134 @@
+"""What runs inside the job, on `local`."""
+
+import asyncio
+import glob
+import os
+import random
+import ssl
+import stat
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import numpy
+import psutil
+import pytest
+import tasks
+from distributed import Client, KilledWorker
+from distributed.security import Security
+from support import driver, ended, onlooker, until
+
+
+def processes_of(cluster):
+    """Every process that has the cluster in its environment."""
+    found = []
+    for process in psutil.process_iter(["environ", "status"]):
+        inside = (process.info["environ"] or {}).get("MPICLUSTER_CURRENT", "")
+        if inside.startswith(str(cluster.workdir)) and process.info["status"] != "zombie":
+            found.append(process)
+    return found
+
+
+def test_each_worker_has_its_share_its_own_random_state_and_the_same_hashes(local):
+    cluster = local.start(cpus_per_task=5, processes=2, gpus=4, memory="2G")
+    client = Client(cluster)
+
+    def look(dask_worker):
+        return {
+            "threads": dask_worker.state.nthreads,
+            "random": random.random(),
+            "numpy": numpy.random.random(),
+            "hash": hash("text"),
+            "omp": os.environ["OMP_NUM_THREADS"],
+            "gpus": os.environ["CUDA_VISIBLE_DEVICES"],
+            "spill": dask_worker.local_directory,
+            "parent": os.getppid(),
+        }
+
+    one, other = client.run(look).values()
+    assert sorted([one["threads"], other["threads"]]) == [2, 3]
+    assert sorted([one["gpus"], other["gpus"]]) == ["0,2", "1,3"]
+    assert all(one[key] != other[key] for key in ("random", "numpy", "spill"))
+    assert all(one[key] == other[key] for key in ("hash", "omp", "parent"))
+    assert not Path(one["spill"]).is_relative_to(cluster.workdir)
+
+    client.restart()
+    restarted = next(iter(client.run(look).values()))
+    assert restarted["parent"] == one["parent"]
+    assert restarted["random"] not in (one["random"], other["random"])
+    cluster.close()
+    until(lambda: not Path(one["spill"]).parent.parent.exists())
+
+
+@pytest.mark.parametrize("library", ["the environment's", "Open MPI"])
+def test_a_busy_cluster_survives_its_driver_and_leaves_no_process(local, need, library):
+    env = {}
+    if library == "Open MPI":
+        found = glob.glob("/usr/lib/*/libmpi.so.40")
+        need("site", found)
+        env = {"MPI4PY_LIBMPI": found[0]}
+    with driver(f"""
+        import distributed, subprocess, tasks
+        client = distributed.Client({local.call(nworkers=2, env=env)})
+        client.submit(lambda: subprocess.Popen(["setsid", "sleep", "600"]).pid).result()
+        distributed.fire_and_forget(client.submit(tasks.wait_for, "never", "started"))
+        """):
+        until(Path("started").exists)
+    cluster = onlooker()
+    assert cluster.status == "R"
+    assert len(processes_of(cluster)) > 4
+    cluster.close()
+    assert processes_of(cluster) == []
+    assert "Traceback" not in cluster.logs()
+
+
+def test_nothing_is_open_to_another_user(local):
+    cluster = local.start(nworkers=2)
+    cluster.wait()
+    for path in (cluster.workdir, *cluster.workdir.glob("*"), *cluster.workdir.glob("*/t*")):
+        assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO), path
+
+    for security in (Security.temporary(), Security(require_encryption=False)):
+        with pytest.raises((OSError, TypeError)):
+            Client(cluster.scheduler_address, security=security, timeout=1)
+
+    sockets = {True: set(), False: set()}
+    for process in processes_of(cluster):
+        listening = {c.laddr for c in process.net_connections() if c.status == "LISTEN"}
+        sockets["python" in process.name()] |= listening
+    listeners = sockets[True] - sockets[False]  # mpiexec passes its own socket on to the ranks
+    assert len(listeners) == 6  # the scheduler, its gate, and each worker and its Nanny
+    trusting = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trusting)
+    for host, port in listeners:
+        assert host == "127.0.0.1"
+        for scheme in ("http", "https"):
+            with pytest.raises(OSError):
+                opener.open(f"{scheme}://{host}:{port}/info/main/logs.html", timeout=20)
+
+
+def test_without_tls_and_with_shutdown_from_the_client(local):
+    cluster = local.start(tls=False)
+    client = Client(cluster)
+    assert cluster.scheduler_address.startswith("tcp://")
+    assert client.submit(abs, -2).result() == 2
+    assert "running" in client._repr_html_().lower()
+    client.shutdown()
+    assert ended(cluster).status is None
+
+
+def test_a_worker_killed_for_memory_is_named_as_the_cause(local, capfd):
+    client = Client(local.start(memory="400M"))
+    with pytest.raises(KilledWorker, match=r'ran out of memory.*memory=\["400M", "800M"\]'):
+        client.submit(tasks.fill_memory, 400).result()
+    assert "ran out of memory" in capfd.readouterr().err
+    assert client.submit(abs, -1).result() == 1
+
+
+def test_an_asynchronous_client_connects(local):
+    async def compute(cluster):
+        async with Client(cluster, asynchronous=True) as client:
+            await client.wait_for_workers(1)
+            return await client.submit(abs, -5)
+
+    assert asyncio.run(compute(local.start())) == 5
