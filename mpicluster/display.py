@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable
 
-from .snapshot import Attempt, Info, State
+from .snapshot import Attempt, Info, PoolInfo, State, Usage
 from .units import count, format_clock, format_memory
 
 NO_CLUSTER = "No cluster running"
+COLUMNS = ("NAME", "JOB", "STATE", "NODES", "TIME", "WORKDIR", "REASON")
+
+
+def printable(text: str) -> str:
+    """On one line, with nothing that a terminal would obey."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
 
 
 def _workers(info: Info) -> str:
@@ -42,10 +48,55 @@ def one_line(info: Info) -> str:
     return f"{line} ({remark})" if remark else line
 
 
+def role(job: Attempt) -> str:
+    return "head" if job.pool is None else f"{count(job.nodes, 'node')} of {job.pool}"
+
+
 def _job_line(job: Attempt) -> str:
-    role = "head" if job.pool is None else f"{count(job.nodes, 'node')} of {job.pool}"
     told = ": ".join(filter(None, [job.cause or job.state, job.reason]))
-    return f"{job.job or '-'} ({role}; {job.resources}) {told}"
+    return f"{job.job or '-'} ({role(job)}; {job.resources}) {told}"
+
+
+def notable_pools(info: Info) -> tuple[PoolInfo, ...]:
+    """A lone pool of a fixed size, with no trouble, adds nothing to the cluster's own figures."""
+    is_notable = any(p.retries or p.failure or p.minimum < p.maximum for p in info.pools)
+    return info.pools if is_notable or len(info.pools) > 1 else ()
+
+
+def pool_size(pool: PoolInfo) -> str:
+    adapts = f" (adapts from {pool.minimum} to {pool.maximum})" * (pool.minimum < pool.maximum)
+    return f"{pool.nodes} of {count(pool.nodes_wanted, 'node')}{adapts}"
+
+
+def _pool_line(pool: PoolInfo) -> str:
+    retries = f"retry {pool.retries} of {pool.max_retries}" if pool.retries else ""
+    failure = (pool.failure or "").partition("\n")[0]
+    return "; ".join(filter(None, [f"{pool.name}: {pool_size(pool)}", retries, failure]))
+
+
+def node_hours(usage: Usage) -> str:
+    hours = usage.node_hours
+    return "< 0.01" if hours < 0.005 else f"{hours:.2f}" if hours < 10 else f"{hours:,.1f}"
+
+
+def memory_share(usage: Usage) -> float | None:
+    if usage.peak_memory and usage.memory_per_node:
+        return usage.peak_memory / usage.memory_per_node
+    return None
+
+
+def usage_rows(usage: Usage, *, briefly: bool = False) -> list[tuple[str, str]]:
+    rows = [("node-hours", node_hours(usage), "")]
+    if usage.peak_memory:
+        peak, more = format_memory(usage.peak_memory), " on the fullest node"
+        if usage.memory_per_node:
+            peak += f" of {format_memory(usage.memory_per_node)}"
+            more = f" ({memory_share(usage):.0%}){more}"
+        rows.append(("peak memory", peak, more))
+    if usage.cpu_use is not None and usage.cpu_seconds:
+        spent = f" ({format_clock(usage.cpu_seconds)} of CPU time)"
+        rows.append(("CPU use", f"{usage.cpu_use:.0%}", spent))
+    return [(label, text if briefly else text + more) for label, text, more in rows]
 
 
 def details(info: Info) -> str:
@@ -67,12 +118,30 @@ def details(info: Info) -> str:
         rows.append(("time", f"{format_clock(info.time_used)} used{left}"))
     if info.ends_in is not None:
         rows.append(("ends", f"in {format_clock(info.ends_in)}: {info.ends_because}"))
+    if info.usage:
+        rows += usage_rows(info.usage)
+    if info.status in ("Q", "R"):
+        rows += [("pool", _pool_line(pool)) for pool in notable_pools(info)]
     rows += [("job", _job_line(job)) for job in info.jobs]
     rows += [("notice", notice) for notice in info.notices]
     rows += [("failed task", key) for key in info.failed_tasks]
-    lines = [f"{label + ':':<13}{value}" for label, value in rows if value]
+    lines = [f"{label + ':':<13}{printable(str(value))}" for label, value in rows if value]
     return "\n".join([*lines, *(["", info.error] if info.error else [])])
 
 
+def row(info: Info) -> tuple[str, ...]:
+    """One cell for each of COLUMNS."""
+    job = info.jobs[0].job if info.jobs else None
+    used = "-" if info.time_used is None else format_clock(info.time_used)
+    nodes = f"{info.nodes}/{info.nodes_wanted}" if info.status in ("Q", "R") else "-"
+    reason = info.reason.partition("\n")[0]
+    cells = info.name, job or "-", info.state, nodes, used, str(info.workdir), reason
+    return tuple(map(printable, cells))
+
+
 def table(infos: Iterable[Info]) -> str:
-    return "\n".join(f"{info.name}: {one_line(info)}" for info in infos) or "No clusters"
+    rows = [COLUMNS, *map(row, infos)]
+    if len(rows) == 1:
+        return "No clusters."
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)

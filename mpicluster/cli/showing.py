@@ -8,32 +8,20 @@ import click
 
 from .. import display, registry, selection, snapshot, tracker
 from ..record import Launch
-from ..units import format_clock
-
-_COLUMNS = ("NAME", "JOB", "STATE", "NODES", "TIME", "WORKDIR", "REASON")
 
 
-def _row(info: snapshot.Info) -> tuple[str, ...]:
-    job = info.jobs[0].job if info.jobs else None
-    used = "-" if info.time_used is None else format_clock(info.time_used)
-    nodes = f"{info.nodes}/{info.nodes_wanted}"
-    reason = info.reason.partition("\n")[0]
-    return info.name, job or "-", info.state, nodes, used, str(info.workdir), reason
-
-
-def _print_table(rows: list[tuple[str, ...]]) -> None:
+def _print_table(infos: list[snapshot.Info]) -> None:
     if not sys.stdout.isatty():
-        widths = [max(len(row[k]) for row in (_COLUMNS, *rows)) for k in range(len(_COLUMNS))]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (_COLUMNS, *rows)]
-        click.echo("\n".join(lines))
+        click.echo(display.table(infos))
         return
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
-    table = Table(*(Column(title, overflow="fold") for title in _COLUMNS), box=None, pad_edge=False)
+    columns = (Column(title, overflow="fold") for title in display.COLUMNS)
+    table = Table(*columns, box=None, pad_edge=False)
     colours = {"running": "green", "failed": "red", "closed": "dim"}
-    for row in rows:
+    for row in map(display.row, infos):
         cells = [Text(str(cell)) for cell in row]  # as Text, so that [brackets] are no markup
         cells[2].stylize(colours.get(row[2], "yellow"))
         table.add_row(*cells)
@@ -50,7 +38,7 @@ def list_command(ended_too: bool, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps([snapshot.to_plain(info) for info in infos], indent=2))
     elif infos:
-        _print_table([_row(info) for info in infos])
+        _print_table(infos)
     else:
         click.echo(
             "No clusters." if ended_too else "No live clusters; --all shows those that ended."

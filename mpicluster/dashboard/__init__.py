@@ -1,7 +1,104 @@
-"""The way to the head's dashboard from the login host."""
+"""The way to the head's dashboard from the login host: one detached relay for each cluster and
+host, so that a link and its ssh tunnel outlive the kernel that asked for them."""
 
+import os
+import socket
+import subprocess
+import sys
+import threading
+import warnings
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from .. import files
+from ..batch.local import identity
+from ..errors import ClusterError
 from ..record import Record
+from .access import PARAMETER, Access
+
+#: Not "localhost", which may mean ::1, where another user could listen on the same port.
+HOST = "127.0.0.1"
+RELAYS, LOG = "dashboard.json", "dashboard.log"
+PLAIN_LINK = "{scheme}://{host}:{port}/status"
+
+
+def has_head(record: Record) -> bool:
+    if record.is_legacy or not record.head().get("endpoints"):
+        return False
+    return not any(job.outcome() or job.exit() or job.verdict() for job in record.launches()[:1])
+
+
+def _listen(earlier_port: int) -> socket.socket:
+    with suppress(OSError):  # taken since
+        return socket.create_server((HOST, earlier_port))
+    return socket.create_server((HOST, 0))
+
+
+def _start_relay(record: Record, listener: socket.socket) -> "subprocess.Popen[bytes]":
+    log = os.open(record.folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    try:
+        relay = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(record.folder), str(listener.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[listener.fileno()],
+            cwd="/",
+            env=os.environ | {"MPICLUSTER_HOME": str(files.home())},
+            start_new_session=True,
+        )
+    finally:
+        os.close(log)
+    threading.Thread(target=relay.wait, name="mpicluster", daemon=True).start()  # no zombie
+    return relay
+
+
+def relay_port(record: Record) -> int:
+    """Starts this host's relay if need be, but does not wait for it: the socket listens already.
+    If two processes race there are two relays, which both work and both end."""
+    host, relays = os.uname().nodename, files.read_json(record.folder / RELAYS) or {}
+    known = relays.get(host, {})
+    if known.get("identity") and identity(known["pid"]) == known["identity"]:
+        return int(known["port"])
+    relay = None
+    try:
+        with _listen(known.get("port", 0)) as listener:
+            port: int = listener.getsockname()[1]
+            relay = _start_relay(record, listener)
+        relays[host] = {"port": port, "pid": relay.pid, "identity": identity(relay.pid)}
+        files.replace(record.folder / RELAYS, files.to_json(relays))
+    except OSError as error:
+        if relay:  # or each repr would leave one more
+            relay.kill()
+        raise ClusterError(f"The dashboard cannot be served on {host}: {error}") from error
+    return port
+
+
+def address(record: Record, port: int, template: str = PLAIN_LINK) -> str:
+    """The template is Dask's, which may also name environment variables."""
+    parts = urlsplit(
+        template.format(**{**os.environ, "scheme": "http", "host": HOST, "port": port})
+    )
+    query = "&".join(filter(None, [parts.query, f"{PARAMETER}={Access(record).token}"]))
+    return parts._replace(query=query).geturl()
+
+
+def configured_address(record: Record, port: int) -> str:
+    import dask
+
+    template = dask.config.get("distributed.dashboard.link", None) or PLAIN_LINK
+    try:
+        return address(record, port, str(template))
+    except (LookupError, ValueError, AttributeError) as error:
+        why = f"{error} is not set" if isinstance(error, KeyError) else error
+        warnings.warn(f"distributed.dashboard.link {template!r} is ignored: {why}", stacklevel=1)
+        return address(record, port)
 
 
 def link(record: Record) -> str | None:
-    return None
+    """Neither waits nor raises, since a Client's repr asks for it."""
+    try:
+        return configured_address(record, relay_port(record)) if has_head(record) else None
+    except (ClusterError, OSError) as error:
+        warnings.warn(f"There is no dashboard link. {error}", stacklevel=1)
+        return None

@@ -1,0 +1,42 @@
+"""Who may see the dashboard. The relay and the head each check for themselves."""
+
+import hmac
+from typing import TYPE_CHECKING
+
+from .. import keys
+from ..record import Record
+
+if TYPE_CHECKING:
+    from tornado.httputil import HTTPServerRequest
+
+PARAMETER = "token"
+REFUSAL = (
+    "This dashboard needs its token. Open the whole link that cluster.dashboard_link or "
+    "`mpicluster dashboard` gives, and allow cookies.\n"
+)
+
+
+def is_same(offered: str | bytes, secret: str) -> bool:
+    data = offered if isinstance(offered, bytes) else offered.encode(errors="replace")
+    return hmac.compare_digest(data, secret.encode())
+
+
+class Access:
+    def __init__(self, record: Record) -> None:
+        #: Links get saved in notebooks, so theirs is not the token that commands the head.
+        self.token = hmac.digest(keys.token(record).encode(), b"dashboard", "sha256")[:24].hex()
+        #: A browser shares one host's cookies among all its ports.
+        self.cookie = f"mpicluster-{record.id}"
+
+    def is_in_query(self, request: "HTTPServerRequest") -> bool:
+        offered = request.query_arguments.get(PARAMETER, ())
+        return any(is_same(value, self.token) for value in offered)
+
+    def admits(self, request: "HTTPServerRequest") -> bool:
+        """A wrong one does not spoil a right one: a proxy passes on Jupyter's own too."""
+        cookies = ";".join(request.headers.get_list("Cookie")).split(";")
+        return (
+            self.is_in_query(request)
+            or is_same(request.headers.get("Authorization", ""), f"token {self.token}")
+            or any(is_same(cookie.strip(), f"{self.cookie}={self.token}") for cookie in cookies)
+        )
