@@ -121,6 +121,7 @@ def _words(
         return "vanished with no exit record, as in a node failure", "Submit it again."
     return {
         Cause.NODE_FAILURE: (f"was ended by a node failure{after}", "Submit it again."),
+        Cause.REFUSED: ("can never start, so the batch system ended it", "Change the request."),
         Cause.PREEMPTED: (f"was preempted{after}", "Submit it again, or use another queue."),
         Cause.CANCELLED: (f"was cancelled{after}, by a user or an administrator", ""),
         Cause.COULD_NOT_START: (

@@ -4,9 +4,12 @@ import asyncio
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterable
+from types import FrameType
 from typing import Any
 
 from .record import Record
+
+_CLIENT_CONSTRUCTOR = ("distributed.client", "__init__")
 
 
 def _all() -> list[Any]:
@@ -44,6 +47,19 @@ def off_io_thread(function: Callable[[], None]) -> Awaitable[None]:
     return asyncio.get_running_loop().run_in_executor(None, function)
 
 
+def _passes_timeout(frame: FrameType) -> bool:
+    """Whether the call that this frame is making has `timeout=`. Its keywords' names are a constant
+    that is loaded just before it."""
+    import dis
+
+    code = frame.f_code
+    steps = [step for step in dis.get_instructions(code) if step.offset <= frame.f_lasti][-3:]
+    loads = [step.arg or 0 for step in steps if step.opname in ("KW_NAMES", "LOAD_CONST")]
+    return any(
+        isinstance(code.co_consts[k], tuple) and "timeout" in code.co_consts[k] for k in loads
+    )
+
+
 def connecting_timeout() -> float | None:
     """The timeout of the `Client(...)` call that is asking for our address, which is not passed on.
     Dask's default is meant for a connection, not for a queue, so it does not count."""
@@ -52,13 +68,11 @@ def connecting_timeout() -> float | None:
 
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if (
-            frame.f_code.co_name == "__init__"
-            and frame.f_globals["__name__"] == "distributed.client"
-        ):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _CLIENT_CONSTRUCTOR:
             timeout = frame.f_locals.get("timeout")
             default = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-            return timeout if isinstance(timeout, int | float) and timeout != default else None
+            is_given = timeout != default or _passes_timeout(frame.f_back)
+            return timeout if isinstance(timeout, int | float) and is_given else None
     return None
 
 

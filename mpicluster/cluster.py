@@ -260,6 +260,8 @@ class MPICluster:
     def get_client(self, **keywords: Any) -> "Client":
         from distributed import Client
 
+        if "timeout" in keywords:
+            self._wait(waiting.is_running, keywords["timeout"])
         return Client(self, **keywords)
 
     # Size

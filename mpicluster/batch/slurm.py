@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import InvalidRequest, SubmissionRefused, Unanswered, did_you_mean
@@ -34,12 +35,13 @@ _FINAL_STATES = {
 }
 _HOPELESS = (
     r"DependencyNeverSatisfied|PartitionTimeLimit|MaxMemPerLimit|BadConstraints|Invalid(Account|QOS)"
-    r"|(Account|QOS)NotAllowed|\w*PerJob\w*|QOSMin\w*|launch.failed.requeued.held"
+    r"|(Account|QOS)NotAllowed|\w*PerJob\w*|QOSMin\w*|PartitionConfig|launch.failed.requeued.held"
 )
 _TRANSIENT = (
     r"Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted"
     r"|controller in standby mode"
 )
+_NEVER = r"can not be satisfied|node configuration is not available|Invalid|violates"
 _SAME_OPTION = {
     "A": "account",
     "c": "cpus-per-task",
@@ -123,6 +125,15 @@ def _squeue(cluster: str, *fields: str) -> list[list[str]]:
     out = _query("squeue", *options, *where, "--format=" + _SEPARATOR.join(fields)).checked()
     rows = [line.split(_SEPARATOR) for line in out.split("\n")]
     return [row for row in rows if len(row) == len(fields)]
+
+
+def _add_largest_nodes(partitions: dict[str, dict[str, str]]) -> None:
+    with suppress(Unanswered):
+        out = _query("sinfo", "--all", "--exact", "--noheader", "--format=%R %c %m").checked()
+        for name, *sizes in re.findall(r"^(\S+) ([0-9]+) ([0-9]+)$", out, re.MULTILINE):
+            row = partitions.get(name, {})
+            for key, size in zip(("NodeCPUs", "NodeMemory"), sizes, strict=True):
+                row[key] = max(row.get(key, "0"), size, key=int)
 
 
 def _clusters(ids: Collection[str]) -> set[str]:
@@ -243,6 +254,8 @@ class Slurm(BatchSystem):
 
     def fit(self, jobs: Sequence[Job]) -> list[Job]:
         partitions = self._partitions()
+        if partitions and any(job.cpus or job.memory for job in jobs):
+            _add_largest_nodes(partitions)
         fitted = [self._fit(job, self._partition(job, partitions)) for job in jobs]
         if partitions:
             for job in fitted[1:]:  # the first is about to be submitted, which checks as much
@@ -270,6 +283,10 @@ class Slurm(BatchSystem):
             job = job._replace(memory=None)  # the ranks ask Slurm what they were given
         elif most_memory and job.memory is None and job.whole_nodes:
             job = job._replace(memory=most_memory)  # --mem=0 would be held for ever
+        if (largest := limit("NodeMemory")) and job.memory and job.memory > largest * MIB:
+            raise refuse(f"memory={format_memory(job.memory)}", f"whose nodes have {largest}M")
+        if (most_cpus := limit("NodeCPUs")) and job.cpus and job.cpus > most_cpus:
+            raise refuse(f"cpus_per_task={job.cpus}", f"whose nodes have {most_cpus} CPUs")
         if "qos" in settings or "SBATCH_QOS" in os.environ:
             return job  # a QOS can lift a partition's limits
         if most_memory and job.memory and job.memory > most_memory:
@@ -287,7 +304,7 @@ class Slurm(BatchSystem):
         except Unanswered:
             return
         # Other complaints, such as nodes that are down, may well have passed when it is wanted.
-        if reply.status and re.search("can not be satisfied|Invalid|violates", reply.complaint):
+        if reply.status and re.search(_NEVER, reply.complaint):
             asked = [
                 line for line in self.own_directives(job) if re.match("--(mem|cpus|gpus)", line)
             ]

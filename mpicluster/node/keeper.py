@@ -81,6 +81,7 @@ class Keeper:
         env = mpi.environment(library) | dict(os.environ) | {KEPT_VARIABLES: kept}
         if launch.group.launcher:
             return [*launch.group.launcher, *command], env
+        os.environ.update(env)  # a launcher may have to name each variable that it passes on
         launcher = launch.system.launcher(launch.job, library)
         return [*launcher.command, *command], env | dict(launcher.env) | dict(launch.group.env)
 

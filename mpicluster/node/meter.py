@@ -1,8 +1,6 @@
-"""Measures what one node's workers use."""
+"""Measures what one node's share of a job uses: its workers, and the programs that tasks run."""
 
-import os
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,17 +19,14 @@ def _peak(process: psutil.Process) -> int:
 class Meter:
     def __init__(self) -> None:
         self.peak_memory = 0
-        self._cpu_seconds: dict[int, float] = {}
+        self.cpu_seconds = 0.0
 
-    @property
-    def cpu_seconds(self) -> float:
-        return sum(self._cpu_seconds.values())
-
-    def sample(self, workers: Iterable[int]) -> None:
-        memory = 0
-        for pid in (os.getpid(), *workers):
+    def sample(self) -> None:
+        """A process that has ended lives on in the CPU times of its parent."""
+        rank, memory, cpu_seconds = psutil.Process(), 0, 0.0
+        for process in (rank, *rank.children(recursive=True)):
             with suppress(psutil.Error):
-                process = psutil.Process(pid)
+                cpu_seconds += sum(process.cpu_times()[:4])
                 memory += _peak(process)
-                self._cpu_seconds[pid] = sum(process.cpu_times()[:4])
         self.peak_memory = max(self.peak_memory, memory)
+        self.cpu_seconds = max(self.cpu_seconds, cpu_seconds)

@@ -143,7 +143,7 @@ class Nannies:
             await self._line.write(await self._outbox.get())
 
     def _usage(self) -> dict[str, Any]:
-        self._meter.sample(self._pids())
+        self._meter.sample()
         return {"op": "usage", "cpu": self._meter.cpu_seconds, "peak": self._meter.peak_memory}
 
     async def _measure(self) -> None:

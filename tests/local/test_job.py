@@ -6,10 +6,12 @@ import os
 import random
 import ssl
 import stat
+import threading
 import urllib.error
 import urllib.request
 from pathlib import Path
 
+import dask
 import numpy
 import psutil
 import pytest
@@ -17,6 +19,8 @@ import tasks
 from distributed import Client, KilledWorker
 from distributed.security import Security
 from support import driver, ended, onlooker, until
+
+from mpicluster import ClusterTimeout
 
 
 def processes_of(cluster):
@@ -132,3 +136,15 @@ def test_an_asynchronous_client_connects(local):
             return await client.submit(abs, -5)
 
     assert asyncio.run(compute(local.start())) == 5
+
+
+def test_dasks_default_timeout_does_not_bound_the_queue_but_the_same_one_given_does(local):
+    cluster = local.start(job_extra="until [ -e go ]; do sleep 0.1; done")
+    with dask.config.set({"distributed.comm.timeouts.connect": "1s"}):
+        with pytest.raises(ClusterTimeout):
+            Client(cluster, timeout=1)
+        with pytest.raises(ClusterTimeout):
+            cluster.get_client(timeout="1s")
+        opener = threading.Timer(2, Path("go").touch)
+        opener.start()
+        assert Client(cluster).status == "running"

@@ -26,9 +26,10 @@ def jobs_named(name):
         ({"queue": "express", "memory": "9G"}, "memory=9G is above the limit.*8000M"),
         ({"queue": "express", "walltime": "2h"}, "walltime=02:00:00 is above the limit.*01:00:00"),
         ({"queue": "express", "nworkers": 3}, "nworkers=3 is above the limit.*2 nodes"),
-        ({"cpus_per_task": 999}, "CPU count per node can not be satisfied"),
+        ({"cpus_per_task": 999}, "cpus_per_task=999 is above the limit.*48 CPUs"),
+        ({"gpus": [0, 2]}, "Invalid generic resource"),
         ({"queue": "express", "memory": ["1G", "9G"]}, "memory=9G is above the limit"),
-        ({"memory": ["1G", "2T"]}, "Memory specification can not be satisfied"),
+        ({"memory": ["1G", "2T"]}, "memory=2T is above the limit.*160000M"),
         ({"queue": ["compute", "expres"]}, "did you mean express"),
     ],
 )

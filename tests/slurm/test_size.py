@@ -64,7 +64,10 @@ def test_pools_are_task_queues_and_one_can_be_stopped(slurm):
     cluster.wait()
     for pool in ("simulate", "post"):
         with cluster.pool(pool):
-            futures = [client.submit(tasks.worker_name, pool), *client.map(tasks.worker_name, pool)]
+            futures = [
+                client.submit(tasks.worker_name, pool),
+                *client.map(tasks.worker_name, [pool], [0]),
+            ]
             lazy = [dask.delayed(tasks.worker_name)(pool, number) for number in range(3)]
             futures += [client.compute(lazy[0]), lazy[1].persist()]
             names = [lazy[2].compute(), futures.pop().compute(), *client.gather(futures)]

@@ -1,0 +1,1 @@
+"""mpicluster beside its peers, on the test site. See docs/performance.md."""

@@ -1,0 +1,27 @@
+"""Small tasks, against the same Dask with no supervisor."""
+
+import time
+from functools import partial
+
+from .trials import Figures, in_new_process, interleave, judge, middle, show
+
+TASKS = 10_000
+RATE = "tasks per second"
+
+
+def trial(name: str) -> Figures:
+    from . import contenders
+
+    with getattr(contenders, name)(2, 1) as client:
+        client.gather(client.map(abs, range(-200, 0)))
+        began = time.perf_counter()
+        assert client.gather(client.map(abs, range(TASKS))) == list(range(TASKS))
+        return {RATE: TASKS / (time.perf_counter() - began)}
+
+
+def measure(repeats: int) -> None:
+    trials = {name: partial(in_new_process, trial, name) for name in ("mpicluster", "plain_dask")}
+    results = interleave(trials, repeats)
+    show(f"{TASKS:,} tasks on 2 x 1, with TLS", results)
+    share = middle(results, "mpicluster", RATE) / middle(results, "plain_dask", RATE)
+    judge("Throughput, of plain Dask's", share, at_least=0.95)
