@@ -1,0 +1,203 @@
+"""Judges what the probe found. Pure. A check returns None if it has nothing to go on."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..states import Word
+from ..units import count
+
+Findings = Mapping[str, Any]
+#: Dask's protocol and our own files differ between versions of these.
+_MUST_MATCH = ("Python", "mpicluster", "dask", "distributed")
+SLOW_IMPORT = 60.0
+WORKDIR_REMEDY = (
+    "Choose a folder on a shared file system with --workdir, or move the default with "
+    "MPICLUSTER_HOME; /tmp is usually private to each node."
+)
+PYTHON_REMEDY = (
+    "Use one environment, on a shared file system, for the login host and the nodes; name its "
+    "interpreter with --python, and load what it needs with --job-extra."
+)
+
+
+class Result(Word):
+    OK = "ok"
+    WARNING = "warning"
+    FAILED = "FAILED"
+    SKIPPED = "skipped"
+
+
+class Check(NamedTuple):
+    result: Result
+    summary: str
+    evidence: Sequence[str] = ()
+    remedy: str = ""
+
+
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(sorted(names))
+
+
+def _nodes(found: Findings, having: str = "host") -> dict[str, Any]:
+    return {host: node for host, node in sorted(found.get("nodes", {}).items()) if having in node}
+
+
+def _failed_if(is_essential: bool) -> Result:
+    return Result.FAILED if is_essential else Result.WARNING
+
+
+def workdir(found: Findings, place: str, cwd: str) -> Check | None:
+    if not (nodes := _nodes(found)):
+        return None
+    if problems := {host: node["workdir"] for host, node in nodes.items() if node["workdir"]}:
+        summary = f"{place} {next(iter(problems.values()))} {_names(problems)}"
+        return Check(Result.FAILED, summary, (), WORKDIR_REMEDY)
+    summary = f"{place} can be written from {_names(nodes)}"
+    if blind := [host for host, node in nodes.items() if not node["sees_cwd"]]:
+        summary += f", but the current folder, {cwd}, is not seen from {_names(blind)}"
+        remedy = "Start from a shared folder if your tasks need its modules or relative paths."
+        return Check(Result.WARNING, summary, (), remedy)
+    return Check(Result.OK, summary)
+
+
+def python(found: Findings, own: Mapping[str, str | None]) -> Check | None:
+    nodes, imports = _nodes(found), found.get("imports", {})
+    if errors := [f"{h}: {i['import_error']}" for h, i in imports.items() if "import_error" in i]:
+        return Check(Result.FAILED, "Dask cannot be imported", sorted(errors), PYTHON_REMEDY)
+    if not nodes:
+        return None
+    differences = [
+        (name, version, theirs, host)
+        for host, node in nodes.items()
+        for name, version in own.items()
+        if (theirs := node["versions"].get(name)) != version
+    ]
+    if differences:
+        is_essential = any(_is_incompatible(*difference[:3]) for difference in differences)
+        lines = [
+            f"{name} is {ours or 'missing'} here, and {theirs or 'missing'} on {host}"
+            for name, ours, theirs, host in differences
+        ]
+        return Check(_failed_if(is_essential), "the versions differ", lines, PYTHON_REMEDY)
+    if not imports:
+        return None
+    seconds = max(answer["import_seconds"] for answer in imports.values())
+    summary = f"{next(iter(nodes.values()))['python']} imports Dask in {seconds:.0f} s"
+    lines = ["as here: " + ", ".join(f"{name} {own[name]}" for name in _MUST_MATCH)]
+    if seconds > SLOW_IMPORT:
+        return Check(Result.WARNING, summary, lines, "Put it on a faster file system.")
+    return Check(Result.OK, summary, lines)
+
+
+def _is_incompatible(name: str, ours: str | None, theirs: str | None) -> bool:
+    if name == "Python":
+        return str(ours).split(".")[:2] != str(theirs).split(".")[:2]
+    return name in _MUST_MATCH
+
+
+def mpi(found: Findings, ranks: int) -> Check | None:
+    tried = found.get("given") or found.get("own")
+    if error := found.get("mpi_error") or (not tried and found.get("launcher_error")):
+        summary, _, remedy = error.rpartition(". ") if ". " in error else (error, "", "")
+        return Check(Result.FAILED, summary, (), remedy and f"{remedy}.")
+    if not tried:
+        return None
+    if not tried["problem"]:
+        summary = f"{found['mpi']} made a world of {count(ranks, 'rank')}"
+        return Check(Result.OK, summary, [f"launcher: {tried['command']}"])
+    remedy = (
+        "Load the site's MPI with --job-extra, and build mpi4py for it (the mpich wheel hides "
+        "it); or name a launcher that fits this MPI with --launcher."
+    )
+    if "own" in found and not found["own"]["problem"]:
+        remedy = f"Leave out --launcher: the default works, `{found['own']['command']}`."
+    summary = f"with {found['mpi']}, `{tried['command']}` {tried['problem']}"
+    return Check(Result.FAILED, summary, tried["lines"], remedy)
+
+
+def interfaces(found: Findings, wanted: str | None) -> Check | None:
+    if not (nodes := _nodes(found)):
+        return None
+    lines = [
+        f"{host}: " + ", ".join(map(" ".join, node["interfaces"].items()))
+        for host, node in nodes.items()
+    ]
+    offered = [endpoint["interface"] for endpoint in found["endpoints"]]
+    callers = _nodes(found, "to_head")
+    working = [n for n in offered if all(not node["to_head"].get(n) for node in callers.values())]
+    common = [n for n in offered if all(n in node["interfaces"] for node in nodes.values())]
+    if lacking := [h for h, node in nodes.items() if wanted and wanted not in node["interfaces"]]:
+        remedy = "Leave out --interface" + (f", or use {working[0]}." if working else ".")
+        summary = f"there is no interface {wanted!r} on {_names(lacking)}"
+        return Check(Result.FAILED, summary, lines, remedy)
+    if not callers or not offered:
+        return None
+    chosen = (common or offered)[0]
+    if chosen in working:
+        return Check(
+            Result.OK, f"the scheduler is reached over {chosen} from {_names(callers)}", lines
+        )
+    lines = [
+        f"{host} to {problem}"
+        for host, node in callers.items()
+        if (problem := node["to_head"].get(chosen))
+    ]
+    remedy = "Ask the site to let a job's nodes connect to each other over TCP."
+    if working:
+        remedy = f"Use --interface {working[0]}, which works."
+    return Check(Result.FAILED, f"the scheduler is not reached over {chosen}", lines, remedy)
+
+
+def _reached(problems: Mapping[str, str | None]) -> list[str]:
+    return [name for name, problem in problems.items() if problem is None]
+
+
+def client(from_login: Mapping[str, str | None] | None, head: str) -> Check | None:
+    if from_login is None:
+        return None
+    if reached := _reached(from_login):
+        return Check(Result.OK, f"this host reaches the scheduler's node over {_names(reached)}")
+    return Check(
+        _failed_if(head != "here"),
+        "this host cannot reach the scheduler's node",
+        [str(problem) for problem in from_login.values()],
+        "Run the script in the job with `mpicluster run --detach`, or start your notebook on a "
+        'node; or use head="here", if the way back is open.',
+    )
+
+
+def way_back(found: Findings, head: str) -> Check | None:
+    if not (nodes := _nodes(found, "to_login")):
+        return None
+    if not (cut_off := [host for host, node in nodes.items() if not _reached(node["to_login"])]):
+        return Check(Result.OK, f'this host is reached from {_names(nodes)}, as head="here" needs')
+    return Check(
+        _failed_if(head == "here"),
+        f"this host cannot be reached from {_names(cut_off)}",
+        [str(problem) for problem in nodes[cut_off[0]]["to_login"].values()],
+        'Only head="here" needs this; keep the head in a job.',
+    )
+
+
+def submitting(found: Findings, head: str) -> Check | None:
+    if "submitted" in found:
+        return Check(Result.OK, "a job may submit and cancel jobs, as retries and scaling need")
+    if "submitted_error" not in found:
+        return None
+    return Check(
+        _failed_if(head == "job"),
+        "a job may not submit or cancel jobs",
+        found["submitted_error"].splitlines(),
+        'For retries, pools, scale and adapt, use head="here", which runs the head on this host.',
+    )
+
+
+def accounting(is_accounted: bool) -> Check:
+    if is_accounted:
+        return Check(Result.OK, "the batch system remembers how the job ended")
+    return Check(
+        Result.WARNING,
+        "the batch system shows no record of the ended job",
+        remedy="Nothing to do: causes then come from each job's own exit record and log. Only "
+        "one that leaves no trace there, such as a lost node, is told less surely.",
+    )

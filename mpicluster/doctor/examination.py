@@ -1,0 +1,264 @@
+"""Runs trials until one gets far enough. What keeps a job from starting is reported and then
+worked around in the next job, so that it does not hide the other checks."""
+
+import math
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from .. import batch, creation, defaults, files, options, request
+from ..errors import ClusterError, SubmissionRefused, Unanswered
+from ..request import DEFAULT_POOL, Request, Resources
+from ..states import Cause
+from ..units import GIB, count, format_clock
+from . import checks, ranks
+from .checks import Check, Result
+from .trial import Trial
+
+NAME = "mpicluster-doctor"
+SMALL = Resources(cpus_per_task=1, memory=GIB, walltime=600)
+#: How long a job of the user's own size may wait, before a small one is tried in its place.
+LARGE_JOB_PATIENCE = 120.0
+#: In the order of the report.
+TOPICS = (
+    *("request", "job", "workdir", "script", "python", "mpi", "interfaces"),
+    *("client", "way back", "submitting", "accounting"),
+)
+_REQUEST_REMEDY = (
+    "Check the account (-A) and the queue (-p). Add what the site demands with "
+    "--{system}-extra, and drop what it forbids with --skip-directives."
+)
+
+
+def other_systems(patience: float = 5.0) -> list[str]:
+    """The batch systems that answer on this host."""
+    answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+    def ask(name: str) -> None:
+        answer = None
+        with suppress(ClusterError):
+            batch.get(name).find(NAME)
+            answer = name
+        answers.put(answer)
+
+    names = [name for name in batch.names() if name != batch.LOCAL]
+    for name in names:
+        threading.Thread(target=ask, args=(name,), daemon=True).start()
+    found, deadline = [], time.monotonic() + patience
+    with suppress(queue.Empty):
+        for _ in names:
+            found.append(answers.get(timeout=max(0.0, deadline - time.monotonic())))
+    return sorted(filter(None, found))
+
+
+def _lines(error: object) -> list[str]:
+    return str(error).splitlines()
+
+
+class Examination:
+    def __init__(self, system: str, keywords: Mapping[str, Any], nodes: object = None) -> None:
+        """Raises InvalidRequest as `start` would, but not for what only the site refuses."""
+        batch.get(system)
+        given = options.parse(keywords, options.CLUSTER_OPTIONS, system)
+        unsaid = [("account", None), ("queue", (None,))]
+        values = defaults.configured(system) | dict(i for i in given.items() if i not in unsaid)
+        wanted = request.build(system, values)
+        self._system, self._head = system, wanted.head
+        self._checks: dict[str, Check] = {}
+        self._refusals: dict[tuple[Resources, int], list[str]] = {}
+        self._silent: Check | None = None
+        try:
+            creation.create(system, keywords, dry_run=True)
+        except SubmissionRefused as error:
+            self._refuse_request(_lines(error))
+
+        self._group = next(iter(wanted.pools.values()))._replace(processes=1, max_retries=0)
+        asked = self._group.rung(0)
+        small = SMALL._replace(queue=asked.queue, gpus=asked.gpus)
+        has_walltime = "walltime" in values or asked.walltime != Resources().walltime
+        first = small._replace(
+            cpus_per_task=asked.cpus_per_task or small.cpus_per_task,
+            memory=asked.memory or small.memory,
+            walltime=asked.walltime if has_walltime else small.walltime,
+        )
+        most = max(1, int(str(nodes or 2)))
+        #: These two list what is being tried, and then what to fall back on.
+        self._sizes = list(dict.fromkeys((size, n) for n in (most, 1) for size in (first, small)))
+        self._first_size = self._sizes[0]
+        self._place = Path(
+            os.path.abspath(os.path.expanduser(values.get("workdir") or files.home()))
+        )
+        self._places = list(dict.fromkeys([self._place, files.home(), Path.cwd(), Path.home()]))
+        #: The first trial's folder, which later ones look for.
+        self._marker: Path | None = None
+
+    def report(self) -> dict[str, Check]:
+        skipped = Check(Result.SKIPPED, "could not be checked")
+        shown = [topic for topic in TOPICS if topic != "request" or topic in self._checks]
+        return {topic: self._checks.get(topic, skipped) for topic in shown}
+
+    def has_findings(self) -> bool:
+        return bool(self._checks)
+
+    def is_healthy(self) -> bool:
+        results = [check.result for check in self.report().values()]
+        return Result.FAILED not in results and Result.SKIPPED not in results
+
+    def _note(self, topic: str, check: Check | None) -> None:
+        """The first word counts: a later trial has worked around the fault."""
+        if check:
+            self._checks.setdefault(topic, check)
+
+    def _fail(self, topic: str, summary: str, evidence: Any = (), remedy: str = "") -> None:
+        self._note(topic, Check(Result.FAILED, summary, evidence, remedy))
+
+    def _refuse_request(self, evidence: list[str]) -> None:
+        self._fail("request", "a cluster like this would be refused", evidence)
+
+    def run(self, timeout: float, say: Callable[[str], None]) -> None:
+        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        with ExitStack() as trials:
+            while self._try(trials, say):
+                say("that did not get far; changing the job, to make the other checks")
+
+    def _try(self, trials: ExitStack, say: Callable[[str], None]) -> bool:
+        """Whether another trial would get further."""
+        resources, nodes = self._sizes[0]
+        group = self._group._replace(ladder=(resources,), nworkers=nodes)
+        tiny = Request(self._system, {DEFAULT_POOL: group}, name=NAME, grace=None)
+        is_small = resources == self._sizes[-1][0]
+        patience = math.inf if is_small else min(LARGE_JOB_PATIENCE, self._timeout / 3)
+        try:
+            trial = Trial(tiny, self._places[0], self._marker)
+            trials.callback(trial.clear_up)
+            trial.run(self._deadline, patience, say)
+        except SubmissionRefused as error:
+            return self._ask_for_less(_lines(error))
+        except Unanswered as error:
+            remedy = "Try again when the batch system's own commands answer."
+            self._fail("job", f"{self._system} does not answer", _lines(error), remedy)
+            return False
+        except ClusterError as error:
+            if not isinstance(error.__cause__, OSError):
+                raise
+            summary = f"{self._places[0]} cannot be written"
+            self._fail("workdir", summary, _lines(error.__cause__), checks.WORKDIR_REMEDY)
+            return self._move()
+        self._marker = self._marker or trial.launch.record.workdir
+        if trial.verdict is None and time.monotonic() < self._deadline:
+            trial.end()
+            summary = f"a job with {resources} did not start soon, so a smaller one was tried"
+            remedy = "If the reason is a limit, and not a busy queue, ask for less."
+            self._note("request", Check(Result.WARNING, summary, [trial.state], remedy))
+            self._sizes = [size for size in self._sizes if size[0] != resources]
+            return True
+        if trial.verdict and not trial.launch.started():
+            return self._explain_no_start(trial)
+        if trial.findings:
+            self._judge_findings(trial)
+        elif trial.verdict and trial.verdict.cause in (Cause.COULD_NOT_START, Cause.CRASH):
+            return self._explain_no_probe(trial)
+        self._judge_job(trial)
+        return False
+
+    def _ask_for_less(self, refusal: list[str]) -> bool:
+        self._refusals[self._sizes.pop(0)] = refusal
+        if not self._sizes:
+            remedy = _REQUEST_REMEDY.format(system=self._system) if self._is_remote() else ""
+            self._checks.pop("request", None)
+            self._fail("job", f"{self._system} refuses even a tiny job", refusal, remedy)
+        return bool(self._sizes)
+
+    def _is_remote(self) -> bool:
+        return batch.get(self._system).remote
+
+    def _move(self) -> bool:
+        del self._places[0]
+        return bool(self._places)
+
+    def _explain_no_start(self, trial: Trial) -> bool:
+        verdict = trial.verdict
+        assert verdict
+        names_folder = any(trial.launch.record.workdir.name in line for line in verdict.evidence)
+        if verdict.cause is Cause.REFUSED and not names_folder:
+            return self._ask_for_less([f"{trial.launch} {verdict.summary}", *verdict.evidence])
+        is_hidden = verdict.cause in (Cause.COULD_NOT_START, Cause.REFUSED)
+        failure = Check(Result.FAILED, f"{trial.launch} {verdict.summary}", verdict.evidence)
+        if is_hidden and self._move():
+            self._silent = self._silent or failure._replace(
+                summary=f"{trial.launch} could not start, and wrote nothing; a later one ran",
+                remedy="A node may be faulty: tell the site's support that job's id.",
+            )
+            return True
+        self._note("job", failure)
+        if is_hidden:
+            summary = f"no job could write to {self._place}, the current folder or your home"
+            self._fail("workdir", summary, (), checks.WORKDIR_REMEDY)
+        return False
+
+    def _explain_no_probe(self, trial: Trial) -> bool:
+        group = self._group
+        if (lines := trial.interpreter_lines()) is None:
+            exit = trial.launch.exit()
+            summary = "it ended before it ran Python" + (
+                f", with status {exit.status}" if exit else ""
+            )
+            self._fail("script", summary, trial.script_lines(), "Mend job_extra or the template.")
+            self._group = group._replace(job_extra=(), template=None)
+        else:
+            self._note_script(trial)
+            summary = f"{group.python} cannot run mpicluster on the nodes"
+            self._fail("python", summary, lines, checks.PYTHON_REMEDY)
+            self._group = group._replace(python=sys.executable)
+        if self._group == group:
+            self._judge_job(trial)
+        return self._group != group
+
+    def _note_script(self, trial: Trial) -> None:
+        lines = trial.script_lines() if self._group.job_extra or self._group.template else ()
+        self._note(
+            "script", Check(Result.OK, "it runs" + (", and prints:" if lines else ""), lines)
+        )
+
+    def _judge_job(self, trial: Trial) -> None:
+        launch, verdict = trial.launch, trial.verdict
+        if verdict is None:
+            remedy = "Allow more with --timeout"
+            remedy += "." if launch.started() else ", or ask for a free queue (-p), or for less."
+            summary = f"gave up after {format_clock(self._timeout)}: {trial.state}"
+            self._fail("job", summary, (), remedy)
+            return
+        if verdict.cause.is_failure:
+            evidence = verdict.evidence or trial.interpreter_lines() or ()
+            self._fail("job", f"{launch} {verdict.summary}", evidence, verdict.remedy)
+        if self._silent and self.report()["workdir"].result is not Result.FAILED:
+            self._note("job", self._silent)  # the workdir was not to blame after all
+        (size, nodes), (first_size, most) = self._sizes[0], self._first_size
+        summary = f"{self._system} ran {launch} on {count(nodes, 'node')} ({size})"
+        if size != first_size and (first_size, nodes) in self._refusals:
+            self._refuse_request(self._refusals[first_size, nodes])
+        if nodes < most:
+            evidence = (f"{most} nodes were refused:", *self._refusals[size, most])
+            remedy = "To test MPI across nodes, choose a queue that allows several."
+            self._note("job", Check(Result.WARNING, summary, evidence, remedy))
+        self._note("job", Check(Result.OK, summary))
+        if self._is_remote():
+            self._note("accounting", checks.accounting(trial.is_accounted(self._deadline)))
+        self._note("accounting", Check(Result.OK, f"not needed on {self._system}"))
+
+    def _judge_findings(self, trial: Trial) -> None:
+        found, head = trial.findings, self._head
+        self._note_script(trial)
+        self._note("workdir", checks.workdir(found, str(self._place), os.getcwd()))
+        self._note("python", checks.python(found, ranks.versions()))
+        self._note("mpi", checks.mpi(found, trial.launch.nodes))
+        self._note("interfaces", checks.interfaces(found, self._group.interface))
+        self._note("client", checks.client(trial.from_login, head))
+        self._note("way back", checks.way_back(found, head))
+        self._note("submitting", checks.submitting(found, head))

@@ -1,0 +1,150 @@
+"""The first process of the doctor's job. It stores its findings after each step, so that a step
+which hangs does not hide those before it."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from .. import batch, causes, files, jobs
+from ..errors import ClusterError, SubmissionRefused
+from ..node import mpi
+from ..node.keeper import end_process
+from ..record import Launch
+from ..states import Cause, Verdict
+from ..units import format_clock, parse_timeout
+from . import ranks
+from .listener import Listener
+
+LAUNCH_TIMEOUT = "2m"
+#: Longer than NFS may hide a new file from the login host, and its answer from us.
+LOGIN_PATIENCE = 150.0
+#: Some launchers start any program, so the nodes can be surveyed though mpi4py loads nothing.
+_NO_MPI = batch.Mpi("no MPI", "", None, False)
+
+
+class Probe:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._findings: dict[str, Any] = {}
+        self._library = _NO_MPI
+
+    def run(self) -> None:
+        launch = self._launch
+        if launch.outcome():  # the doctor has given up on this job
+            return
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        launch.mark_up()
+        self._found(endpoints=Listener(launch).endpoints)
+        deadline = time.monotonic() + LOGIN_PATIENCE
+        self._step("mpi", self._detect_mpi)
+        self._step("launcher", self._try_launchers)
+        self._step("first_node", self._survey_first_node)
+        self._step("submitted", self._submit_a_job)
+        while time.monotonic() < deadline and not launch.record.wishes().keys() & {"tried", "stop"}:
+            time.sleep(0.1)
+
+    def _found(self, **findings: Any) -> None:
+        self._findings |= findings
+        files.replace(self._launch.folder / ranks.FINDINGS, files.to_json(self._findings))
+
+    def _step(self, name: str, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except Exception as error:  # the next steps can still be made
+            kind = "" if isinstance(error, ClusterError) else f"{type(error).__name__}: "
+            self._found(**{f"{name}_error": f"{kind}{error}"})
+
+    def _detect_mpi(self) -> None:
+        self._library = mpi.detect()
+        self._found(mpi=f"{self._library.vendor} {self._library.version}")
+
+    def _try_launchers(self) -> None:
+        """If the user's launcher fails, ours may both reach the nodes and be the remedy."""
+        launch, group = self._launch, self._launch.group
+        env = mpi.environment(self._library) | dict(os.environ)
+        if group.launcher and self._try("given", group.launcher, env):
+            return
+        os.environ.update(env)  # a launcher may have to name each variable that it passes on
+        own = launch.system.launcher(launch.job, self._library)
+        self._try("own", own.command, env | dict(own.env) | dict(group.env))
+
+    def _try(self, whose: str, launcher: Sequence[str], env: Mapping[str, str]) -> bool:
+        nodes = self._launch.nodes
+        answers, problem, lines = self._start(launcher, env, "survey")
+        hosts = {answer["host"]: answer for answer in answers}
+        self._found(nodes=self._findings.get("nodes", {}) | hosts)
+        if not problem and len(answers) != nodes:
+            problem = f"started {len(answers)} of {nodes} ranks"
+        elif not problem and self._launch.system.remote and len(hosts) < nodes:
+            problem = f"put {nodes} ranks on {', '.join(hosts)}, not one on each node"
+        if not problem and self._library is not _NO_MPI:
+            answers, problem, lines = self._start(launcher, env, "world")
+            self._note_imports(answers)
+            sizes = [len(answer["met"]) for answer in answers if "met" in answer]
+            if not problem and sizes != [nodes] * nodes:
+                problem = f"made a world of size {min(sizes, default=0)}, not {nodes}"
+        tried = {"command": shlex.join(launcher), "problem": problem, "lines": lines}
+        self._found(**{whose: tried})
+        return not problem
+
+    def _note_imports(self, answers: list[dict[str, Any]]) -> None:
+        imports = {answer["host"]: answer for answer in answers if "met" not in answer}
+        self._found(imports=self._findings.get("imports", {}) | imports)
+
+    def _survey_first_node(self) -> None:
+        """Whatever no launcher has brought back."""
+        if not self._findings.get("nodes"):
+            answers = self._start((), os.environ, "survey")[0]
+            self._found(nodes={answer["host"]: answer for answer in answers})
+        if not self._findings.get("imports"):
+            self._note_imports(self._start((), os.environ, "imports")[0])
+
+    def _start(
+        self, launcher: Sequence[str], env: Mapping[str, str], role: str
+    ) -> tuple[list[dict[str, Any]], str | None, tuple[str, ...]]:
+        """The ranks' answers, what went wrong, and the lines that show it."""
+        command = [*launcher, sys.executable, "-m", __package__, role, str(self._launch.folder)]
+        limit = parse_timeout(os.environ.get("MPICLUSTER_STARTUP_TIMEOUT", LAUNCH_TIMEOUT))
+        with tempfile.TemporaryFile(dir=self._launch.folder) as output:
+            try:
+                process = subprocess.Popen(command, env=env, stdout=output, stderr=output)
+            except OSError as error:
+                return [], f"cannot be run: {error.strerror}", ()
+            problem: str | None = f"had not finished after {format_clock(limit)}"
+            try:
+                with suppress(subprocess.TimeoutExpired):
+                    status = process.wait(limit)
+                    problem = f"failed with exit status {status}" if status else None
+            finally:
+                end_process(process)
+            output.seek(0)
+            lines = output.read().decode(errors="replace").splitlines()
+        others = [line for line in lines if ranks.MARK not in line]
+        return ranks.answers(lines), problem, causes.telling_lines(others)
+
+    def _submit_a_job(self) -> None:
+        """All that a head does with its groups. The job waits for ours, so it never starts."""
+        from .. import scripts
+
+        launch, system = self._launch, self._launch.system
+        job = launch.job._replace(nodes=1, after=(str(launch.job_id()),))
+        child = jobs.plan(launch.record, 1, launch.pool, 0, job, system.name)
+        script = scripts.render(child)
+        jobs.store(child)
+        files.replace(child.script, script)
+        try:
+            job_id = jobs.submit(child)
+        except SubmissionRefused:
+            child.conclude(Verdict(Cause.REFUSED, "was refused"))
+            raise
+        child.declare(Verdict(Cause.STOPPED, "was only a test"))
+        system.poll([job_id])
+        system.cancel(job_id)
+        self._found(submitted=system.plain_id(job_id))

@@ -1,0 +1,114 @@
+"""One job of the doctor's. It is a cluster's own script with the probe in the cluster's place, and
+it is on the list while it lasts, so that `stop` can end it should the doctor be killed."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .. import causes, control, creation, display, files, jobs, scripts, snapshot, workdirs
+from ..errors import ClusterError, InvalidOption, StopFailed
+from ..request import Request
+from ..states import JobState, Verdict
+from ..stopping import Stop, caller, stopped_by
+from ..tracker import Tracker
+from .listener import Listener, try_each
+from .ranks import FINDINGS, PROBE_LOG
+
+ACCOUNTING_PATIENCE = 10.0
+_CLUSTER_COMMAND = "-m mpicluster.node launch"
+#: The redirection also shows that the script got as far as the interpreter.
+_PROBE_COMMAND = f'-m {__package__} 2>"$mpicluster_job/{PROBE_LOG}" launch'
+
+
+class Trial:
+    def __init__(self, request: Request, place: Path, workdir: Path | None) -> None:
+        """It works in a new folder in `place`. The nodes look for `workdir`, or else for that."""
+        folder = place / f"doctor-{os.urandom(4).hex()}"
+        self.launch = creation._plan(request, folder, None, ())
+        self._record = record = self.launch.record
+        script = scripts.render(self.launch)
+        if _CLUSTER_COMMAND not in script:
+            message = f"template: the doctor needs the `{_CLUSTER_COMMAND}` of the launch block"
+            raise InvalidOption(message, ("template",))
+        self._new_parents = [parent for parent in folder.parents if not os.path.lexists(parent)]
+        self._listener = Listener(self.launch)
+        brief = {"workdir": str(workdir or folder), "cwd": os.getcwd()}
+        record.stored = {
+            **record.stored,
+            "job_script": script.replace(_CLUSTER_COMMAND, _PROBE_COMMAND),
+            "cwd": str(folder),  # or load() would prefer it to the user's own cluster
+            "doctor": brief | {"endpoints": self._listener.endpoints},
+        }
+        #: None if the time ran out first.
+        self.verdict: Verdict | None = None
+        self.state = ""
+        self.findings: dict[str, Any] = {}
+        #: As `try_each`, from this host to the job's first node.
+        self.from_login: dict[str, str | None] | None = None
+
+    def run(self, deadline: float, queue_patience: float, say: Callable[[str], None]) -> None:
+        creation._submit(self.launch, {})
+        tracker, began = Tracker(self._record), time.monotonic()
+        while True:
+            sighting = tracker.look_briefly()
+            self.verdict = sighting.jobs[0].verdict
+            if FINDINGS in files.names(self.launch.folder):
+                self.findings = files.read_json(self.launch.folder / FINDINGS) or self.findings
+            if self.verdict:
+                return
+            state = f"{self.launch} is running"
+            if sighting.jobs[0].state in (JobState.QUEUED, JobState.UNKNOWN):
+                state = display.progress_line(snapshot.take(sighting))
+            if state != self.state:
+                say(state)
+            self.state, now = state, time.monotonic()
+            if now > deadline or (now - began > queue_patience and not self.launch.started()):
+                return
+            if self.findings and self.from_login is None and not self.launch.exit():
+                self.from_login = try_each(self._record, self.findings["endpoints"])
+                self._record.store_wish("tried", control.stamped())
+            time.sleep(min(1.0, 0.1 + (now - began) / 100))
+
+    def script_lines(self) -> tuple[str, ...]:
+        return causes.telling_lines(files.tail(self.launch.log))
+
+    def interpreter_lines(self) -> tuple[str, ...] | None:
+        """None if the script ended before it ran the interpreter."""
+        if PROBE_LOG not in files.names(self.launch.folder):
+            return None
+        return causes.telling_lines(files.tail(self.launch.folder / PROBE_LOG))
+
+    def is_accounted(self, deadline: float) -> bool:
+        deadline = min(deadline, time.monotonic() + ACCOUNTING_PATIENCE)
+        while not (seen := causes.history(self.launch)) and time.monotonic() < deadline:
+            time.sleep(2)
+        return seen is not None
+
+    def end(self) -> None:
+        """Raises StopFailed, and then the job stays on the list."""
+        sighting = Tracker(self._record).look()
+        if not sighting.has_jobs:
+            return
+        act = Stop(caller("`mpicluster doctor`"))
+        for view in reversed(sighting.jobs):
+            if view.state is not JobState.ENDED and not view.launch.exit():
+                with suppress(ClusterError):  # tried again, and reported, below
+                    jobs.cancel(view, stopped_by(act.by))
+        act.run([sighting], dependents=False)
+        if act.problems:
+            remedy = f"End it with `mpicluster stop {self._record.workdir}`."
+            raise StopFailed("\n".join([*act.problems, remedy]))
+
+    def clear_up(self) -> None:
+        self._listener.close()
+        if os.path.isdir(self._record.folder):
+            self.end()
+            for name in (FINDINGS, PROBE_LOG):
+                (self.launch.folder / name).unlink(missing_ok=True)
+            workdirs.remove(self._record)
+        for parent in self._new_parents:
+            with suppress(OSError):  # somebody has put it to use
+                parent.rmdir()
