@@ -1,5 +1,6 @@
 """HTML from a snapshot. Nothing here asks the batch system or the head, and nothing raises."""
 
+import time
 from collections.abc import Callable, Iterable
 from functools import cache
 from html import escape
@@ -30,6 +31,7 @@ class Figure(NamedTuple):
 class Failure(NamedTuple):
     cause: str
     remedy: str
+    log: str
 
 
 def _state_word(info: Info) -> str:
@@ -38,7 +40,9 @@ def _state_word(info: Info) -> str:
 
 def _subtitle(info: Info) -> str:
     job = f" job {info.jobs[0].job}" if info.jobs and info.jobs[0].job else ""
-    return " · ".join([info.system + job, *info.tags])
+    # A notebook shows its "ends in 5:00" for ever.
+    now = [time.strftime("as of %H:%M:%S")] if info.status in ("Q", "R") else []
+    return " · ".join([info.system + job, *info.tags, *now])
 
 
 def _sentence(text: str) -> str:
@@ -63,7 +67,8 @@ def _failure(info: Info) -> Failure:
     cause, _, rest = (info.error or "").partition("\n")
     for line in info.log_lines:
         rest = rest.replace(f"  {line}", "", 1)
-    return Failure(_sentence(cause), rest.strip())
+    remedy, has_log, log = rest.rpartition("Log: ")
+    return Failure(_sentence(cause), (remedy if has_log else rest).strip(), log if has_log else "")
 
 
 def _request_figures(info: Info) -> list[Figure]:
@@ -109,7 +114,7 @@ def _figures(info: Info) -> list[Figure]:
         if info.time_used is not None:
             return _live_figures(info)
         return _request_figures(info) if info.state is State.QUEUED else []
-    ran = [] if info.time_used is None else [Figure("Ran for", format_clock(info.time_used))]
+    ran = [Figure("Ran for", format_clock(info.time_used))] if info.time_used else []
     return ran + (_usage_figures(info.usage) if info.usage else [])
 
 

@@ -23,14 +23,15 @@ def progress_line(info: Info) -> str:
     job = f"job {info.job_id}" if info.job_id else "the job"
     if info.state in (State.STARTING, State.RUNNING):
         details = [_workers(info), info.reason]
-    elif info.state is State.QUEUED and info.time_used is not None:
-        job, details = "the cluster", [info.reason]  # its head runs, and waits for a group
     else:
         details = [info.reason]
     if info.expected_start:
         details.append(f"expected to start at {info.expected_start}")
     state = "in an unknown state" if info.state is State.UNKNOWN else info.state
-    return ": ".join(filter(None, [f"{job} is {state}", "; ".join(filter(None, details))]))
+    told = "; ".join(filter(None, details))
+    if info.state is State.QUEUED and info.time_used is not None and info.reason:
+        return told  # the head runs, and the reason names the job that it waits for
+    return ": ".join(filter(None, [f"{job} is {state}", told]))
 
 
 def one_line(info: Info) -> str:
@@ -52,9 +53,14 @@ def role(job: Attempt) -> str:
     return "head" if job.pool is None else f"{count(job.nodes, 'node')} of {job.pool}"
 
 
+def job_state(job: Attempt) -> str:
+    if job.cause and job.cause in job.reason:  # "was stopped by ..."
+        return job.reason
+    return ": ".join(filter(None, [job.cause or job.state, job.reason]))
+
+
 def _job_line(job: Attempt) -> str:
-    told = ": ".join(filter(None, [job.cause or job.state, job.reason]))
-    return f"{job.job or '-'} ({role(job)}; {job.resources}) {told}"
+    return f"{job.job or '-'} ({role(job)}; {job.resources}) {job_state(job)}"
 
 
 def notable_pools(info: Info) -> tuple[PoolInfo, ...]:
@@ -65,7 +71,8 @@ def notable_pools(info: Info) -> tuple[PoolInfo, ...]:
 
 def pool_size(pool: PoolInfo) -> str:
     adapts = f" (adapts from {pool.minimum} to {pool.maximum})" * (pool.minimum < pool.maximum)
-    return f"{pool.nodes} of {count(pool.nodes_wanted, 'node')}{adapts}"
+    short = f"{pool.nodes} of " * (pool.nodes != pool.nodes_wanted)
+    return short + count(pool.nodes_wanted, "node") + adapts
 
 
 def _pool_line(pool: PoolInfo) -> str:
@@ -140,7 +147,10 @@ def row(info: Info) -> tuple[str, ...]:
 
 
 def table(infos: Iterable[Info]) -> str:
-    rows = [COLUMNS, *map(row, infos)]
+    try:
+        rows = [COLUMNS, *map(row, infos)]
+    except Exception as error:  # it is a repr, whose snapshots are taken only now
+        return f"The state of a cluster cannot be read: {error}"
     if len(rows) == 1:
         return "No clusters."
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
