@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -27,14 +27,18 @@ if TYPE_CHECKING:
 #: What sites account memory in. Resident sizes first, since they are what `memory` means.
 _MEMORY = ("m_mem_free", "mem", "mem_free", "ram_free", "h_rss", "virtual_free", "h_data", "h_vmem")
 #: What a job's processes map and never touch, which h_vmem counts: for a node, and for each CPU.
-_UNUSED_PER_NODE, _UNUSED_PER_CPU = 2048 * MIB, 512 * MIB
+_UNUSED_PER_NODE, _UNUSED_PER_CPU = 1024 * MIB, 256 * MIB
 _GPUS = ("gpu", "gpus", "ngpus", "gpu_card", "cuda")
 _SAME_OPTION = {"-wd": "-cwd", "-P": "-A", "h": "hostname", "mf": "mem_free", "vf": "virtual_free"}
 _TRANSIENT = (
     r"unable to (contact|send message to) qmaster|failed receiving gdi request|commlib error"
 )
-#: A job gets these only if it has a use for them, so those of the submitter's job would stay.
-_JOB_VARIABLES = ("PE_HOSTFILE", "SGE_TASK_", "SGE_HGR_", "SGE_BINDING", "SGE_JOB_SPOOL_DIR")
+#: These describe the submitter's job, host or shell, and a new job has its own.
+_OWN_VARIABLES = (
+    r"SGE_.*|JOB_(ID|NAME|SCRIPT)|PE|PE_HOSTFILE|N(SLOTS|HOSTS|QUEUES)|QUEUE|REQNAME|REQUEST"
+    r"|RESTARTED|ENVIRONMENT|ARC|HOSTNAME|TMP|TMPDIR|KRB5CCNAME|(CUDA|ROCR)_VISIBLE_DEVICES"
+    r"|BASH.*|SHELLOPTS|SHLVL|SECONDS|(OLD)?PWD|E?UID|PPID|_|MPICLUSTER_(HOME|JOB_START)"
+)
 #: The `failed` codes of accounting, from sge_status(5).
 _NOT_STARTED, _OVER_A_LIMIT, _KILLED = range(26, 30), 37, 100
 
@@ -98,6 +102,15 @@ def _settings(directive: str) -> Iterator[tuple[str, str]]:
             yield f"{option} {value}", value
         else:
             yield _SAME_OPTION.get(option, option), value
+
+
+def exports(env: Mapping[str, str]) -> str:
+    """Shell lines that give a job the submitter's variables, as other systems do by themselves."""
+    return "".join(
+        f"export {name}={shlex.quote(value)}\n"
+        for name, value in env.items()
+        if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) and not re.fullmatch(_OWN_VARIABLES, name)
+    )
 
 
 def _user() -> str:
@@ -385,8 +398,8 @@ class _Fitting:
     def _layout(self, cpus: int | None) -> Layout:
         nodes, (name, _, total) = self._job.nodes, self._given.get("-pe", "").partition(" ")
         if total:
-            least = int(re.match("[0-9]*", total)[0] or nodes)  # type: ignore[index]
-            return Layout(max(1, least // nodes))
+            least = total.replace(",", "-").partition("-")[0]  # of a range
+            return Layout(max(1, int(least) // nodes) if least.isdecimal() else 1)
         if (nodes, cpus) == (1, 1) and not name:
             return Layout(1)
         names = self._site.qconf("-spl").split()
@@ -426,7 +439,7 @@ class _Fitting:
 
         def usable(name: str, text: str) -> int | None:
             size = (parse_size(text) or 0) * multiplier(name)
-            return (max(size - unused, size // 4) if name == "h_vmem" else size) or None
+            return (max(size - unused, size // 2) if name == "h_vmem" else size) or None
 
         unused = _UNUSED_PER_NODE + cpus * _UNUSED_PER_CPU
         counted = self._site.consumables(_MEMORY)
@@ -487,7 +500,6 @@ class GridEngine(BatchSystem):
             f"-l h_rt={format_hms(job.walltime)}",
             job.after and f"-hold_jid {','.join(map(_number, job.after))}",
             "-S /bin/bash",
-            "-V",
             "-cwd",  # `submit` names the folder, since a directive cannot hold every path
             job.folder and not self._moves_away(job) and "-o log",
             "-j y",
@@ -564,7 +576,7 @@ class GridEngine(BatchSystem):
         script = "\n".join([*self.directives(job._replace(folder=None, after=())), "true", ""])
         if not site.consumables(["mem_free"]):  # then it is a load, which this check cannot see
             script = re.sub(r"\b(mem_free|mf)=", "mem_total=", script)
-        reply = _runner.run(["qsub", "-w", "v"], env=self._submit_env(), stdin=script)
+        reply = _runner.run(["qsub", "-w", "v"], stdin=script)
         if reply.status == 0 or "found suitable queue" in reply.out:
             return
         if re.search(_TRANSIENT, reply.complaint):
@@ -579,22 +591,17 @@ class GridEngine(BatchSystem):
             f"{count(job.cpus or 1, 'CPU')}{memory}:\n" + "\n".join(lines[:6])
         )
 
-    def _submit_env(self) -> dict[str, str]:
-        env = _runner.environment(_JOB_VARIABLES)
-        if "JOB_ID" in env:
-            env.pop("PE", None)
-        return env
-
     def submit(self, job: Job, script: Path) -> str:
         if job.site is None:  # a guess must not run
             _Site().qconf("-sql")
             raise Unanswered("Grid Engine did not answer when it was asked for its configuration")
-        place = [] if job.folder is None or self._moves_away(job) else ["-wd", str(job.folder)]
-        reply = _runner.run(
-            ["qsub", "-terse", *place, str(script)],
-            env=self._submit_env(),
-            timeout=_runner.SUBMIT_TIMEOUT,
-        )
+        assert job.folder
+        try:
+            files.replace(job.folder / "environment", exports(_runner.environment()))
+        except OSError as error:
+            raise SubmissionRefused(f"Cannot write the job's environment: {error}") from None
+        place = [] if self._moves_away(job) else ["-wd", str(job.folder)]
+        reply = _runner.run(["qsub", "-terse", *place, str(script)], timeout=_runner.SUBMIT_TIMEOUT)
         ids: list[str] = re.findall(r"^(?:Your job )?([0-9]+)(?: \(.*submitted)?$", reply.out, re.M)
         if reply.status == 0 and ids:
             return ids[-1]

@@ -6,12 +6,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from .. import registry
+from .. import files, registry
 from ..errors import Unanswered
 from ..record import Launch
 from ..states import Cause, Verdict
 
 _PAUSE = 2.0
+_ENDED_WELL = "ended well"
 
 
 def _own_launch(child: Launch, job_id: str) -> Launch | None:
@@ -22,33 +23,40 @@ def _own_launch(child: Launch, job_id: str) -> Launch | None:
     return None
 
 
-def _own_failure(parent: Launch) -> str | None:
+def _from_own_record(parent: Launch) -> str | None:
+    files.names(parent.folder)
     exit = parent.exit()
     if exit and exit.status == 0:
-        return None
-    if verdict := parent.verdict() or parent.outcome():
+        return _ENDED_WELL
+    if exit:
+        return f"ended with exit status {exit.status}"
+    if verdict := parent.verdict():
         return verdict.summary
-    return f"ended with exit status {exit.status}" if exit else "left no exit record"
+    return None if parent.started() else "never started"
 
 
-def _failure(child: Launch, job_id: str) -> str | None:
-    """Why the parent does not count as having ended well."""
-    if parent := _own_launch(child, job_id):
-        return _own_failure(parent)
+def _from_accounting(child: Launch, job_id: str) -> str | None:
+    with suppress(Unanswered):
+        if seen := child.system.history(job_id, ""):
+            return _ENDED_WELL if seen.cause is Cause.FINISHED else f"ended with {seen.reason}"
+    return None
+
+
+def _ending(child: Launch, job_id: str) -> str:
+    """Accounting is written late, and so is a file as another node sees it."""
+    parent = _own_launch(child, job_id)
     deadline = time.monotonic() + child.system.settle_time
-    while True:
-        with suppress(Unanswered):
-            if seen := child.system.history(job_id, ""):
-                return None if seen.cause is Cause.FINISHED else f"ended with {seen.reason}"
+    while not (told := _from_own_record(parent) if parent else _from_accounting(child, job_id)):
         if time.monotonic() > deadline:
-            return "is not in the accounting that this node can read, so it may never have run"
+            return "left no record of its end that this node can read"
         time.sleep(_PAUSE)
+    return told
 
 
 def main(folder: str) -> int:
     launch = Launch.open(Path(folder))
     for job_id in launch.job.after:
-        if failure := _failure(launch, job_id):
+        if (failure := _ending(launch, job_id)) != _ENDED_WELL:
             summary = f"did not run after {job_id}: a dependency did not end well"
             launch.declare(Verdict(Cause.CANCELLED, summary, (f"job {job_id} {failure}",)))
             print(f"mpicluster: this job {summary}: it {failure}")
