@@ -16,6 +16,7 @@ from mpicluster import MPICluster, keys
 from .trials import output, until
 
 GIB_PER_WORKER = 4
+PATIENCE = 300
 
 
 def ours(nodes: int, workers: int, **keywords: Any) -> MPICluster:
@@ -27,17 +28,17 @@ def ours(nodes: int, workers: int, **keywords: Any) -> MPICluster:
 @contextmanager
 def mpicluster(nodes: int, workers: int, tls: bool = True) -> Iterator[Client]:
     with ours(nodes, workers, tls=tls) as cluster, Client(cluster) as client:
-        client.wait_for_workers(nodes * workers)
+        client.wait_for_workers(nodes * workers, PATIENCE)
         yield client
 
 
 @contextmanager
 def dask_jobqueue(nodes: int, workers: int) -> Iterator[Client]:
     size = {"cores": workers, "processes": workers, "memory": f"{GIB_PER_WORKER * workers}GiB"}
-    with SLURMCluster(queue="compute", interface="eth0", **size) as cluster:
+    with SLURMCluster(queue="compute", interface="eth0", death_timeout=PATIENCE, **size) as cluster:
         cluster.scale(jobs=nodes)
         with Client(cluster) as client:
-            client.wait_for_workers(nodes * workers)
+            client.wait_for_workers(nodes * workers, PATIENCE)
             yield client
 
 
@@ -54,8 +55,8 @@ def batch_job(nodes: int, tasks: int, script: str) -> Iterator[None]:
 @contextmanager
 def _connected(file: Path, workers: int, security: Security | None = None) -> Iterator[Client]:
     until(lambda: file.exists() and file.read_text().endswith("}"))
-    with Client(scheduler_file=str(file), security=security, timeout=300) as client:
-        client.wait_for_workers(workers)
+    with Client(scheduler_file=str(file), security=security, timeout=PATIENCE) as client:
+        client.wait_for_workers(workers, PATIENCE)
         yield client
 
 

@@ -1,6 +1,7 @@
 """This process's Dask clients. Holds the driver's every use of a Client's private names."""
 
 import asyncio
+import logging
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterable
@@ -85,12 +86,19 @@ def hand_over_futures(clients: Iterable[Any]) -> list[str]:
     return marks
 
 
+def _is_not_cut_short(entry: logging.LogRecord) -> bool:
+    """Closing a client that tries to reconnect logs a long traceback, which buries the cause."""
+    return not (entry.exc_info and isinstance(entry.exc_info[1], asyncio.CancelledError))
+
+
 def close(clients: Iterable[Any]) -> None:
     """Or they would try to reconnect, and log that they cannot."""
     for client in clients:
+        if client.status == "connecting":
+            logging.getLogger("distributed.client").addFilter(_is_not_cut_short)
         if client.asynchronous:
             client.loop.add_callback(client._close)
-        elif client.status == "running":
+        elif client.status in ("running", "connecting"):
             try:
                 client.close(timeout=2)
             except (TimeoutError, asyncio.TimeoutError):

@@ -100,11 +100,11 @@ class Watcher:
     def _tell_of_end(self, info: Info) -> None:
         if info.status in ("Q", "R") or self._done.is_set() or self._waits:
             return
+        orphans = clients.of(self._record)
+        if info.error or self._is_head_gone or orphans:
+            say(info.error or info.reason)
+        clients.close(orphans)
         self.stop()
-        if info.error:
-            say(info.error)
-        elif self._is_head_gone or clients.of(self._record):
-            say(info.reason)
 
     def last_word(self, *, is_suspicious: bool = False) -> None:
         """A script dies of its cancelled futures sooner than the cause is known."""

@@ -20,7 +20,7 @@ _CLUSTER_FILES = {
     *("head.json", "lease", "superseded", "dashboard.json", "dashboard.log"),
 }
 _JOB_FILES = {"plan.json", "job.sh", "id", "log", "started", "up", "exit", "missed"}
-_JOB_FILES |= {"outcome.json", "verdict.json"}
+_JOB_FILES |= {"outcome.json", "verdict.json", "environment", "probe.json", "probe.log"}
 #: Longer than any takeover of a workdir; an older claim was left by a crash.
 _TAKEOVER_SECONDS = 60
 

@@ -93,6 +93,7 @@ def test_a_script_whose_job_slurm_kills_for_memory_is_told_so_unasked(slurm):
     )
     assert "ran out of memory on node" in done.stderr
     assert 'memory=["400M", "800M"]' in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("Ask for more")
     assert "exceeded memory limit" in ended(onlooker()).error
 
 
