@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from .request import DEFAULT_POOL
 from .snapshot import Attempt, Info, PoolInfo, State, Usage
 from .units import count, format_clock, format_memory
 
@@ -15,7 +16,7 @@ def printable(text: str) -> str:
 
 
 def _workers(info: Info) -> str:
-    wanted = "" if info.workers_wanted is None else f" of {info.workers_wanted}"
+    wanted = f" of {info.workers_wanted}" if info.workers_wanted else ""
     return f"{info.workers}{wanted} workers joined"
 
 
@@ -50,7 +51,9 @@ def one_line(info: Info) -> str:
 
 
 def role(job: Attempt) -> str:
-    return "head" if job.pool is None else f"{count(job.nodes, 'node')} of {job.pool}"
+    if job.pool is None:
+        return "head"
+    return count(job.nodes, "node") + ("" if job.pool == DEFAULT_POOL else f" of {job.pool}")
 
 
 def job_state(job: Attempt) -> str:

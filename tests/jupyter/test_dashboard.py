@@ -75,6 +75,11 @@ def relays(cluster):
     ]
 
 
+def is_in_use(port):
+    """A killed process looks dead a moment before its last thread lets go of its sockets."""
+    return any(c.laddr.port == port and c.status == "LISTEN" for c in psutil.net_connections())
+
+
 def has_bokeh(client):
     return client.run_on_scheduler(lambda: "bokeh" in sys.modules)
 
@@ -211,7 +216,7 @@ def test_the_commands_link_outlives_it_and_works_behind_a_proxy(local, monkeypat
     # A relay that was killed comes back on the same port, so that a tunnel still fits.
     (process,) = relays(cluster)
     process.kill()
-    until(lambda: not relays(cluster) and not dashboard.identity(process.pid))
+    until(lambda: not dashboard.identity(process.pid) and not is_in_use(port))
     assert cluster.dashboard_link == link
     assert visit(link, f"/health?token={token}").text == "ok"
 
