@@ -165,12 +165,14 @@ def test_slots_that_are_spread_otherwise_than_asked_fail_the_job_with_the_reason
     ended(cluster)
 
 
-@pytest.mark.parametrize("name", ["1st", "all", "é/x:y@z*", "-q", "n" * 600])
-def test_any_name_and_path_are_taken(gridengine, name):
-    workdir = Path.cwd() / "a #b,c:d \"e' $x%"
-    cluster = gridengine.start(name=name, workdir=workdir, job_extra="exit 3")
-    assert "exit status 3" in ended(cluster).error
-    assert cluster.name == name
+def test_any_name_and_path_are_taken(gridengine):
+    names = ["1st", "all", "é/x:y@z*", "-q", "n" * 600]
+    clusters = [
+        gridengine.start(name=name, workdir=f"a #b,c:d \"e' $x%{k}", job_extra="exit 3")
+        for k, name in enumerate(names)
+    ]
+    assert all("exit status 3" in ended(cluster).error for cluster in clusters)
+    assert [cluster.name for cluster in clusters] == names
 
 
 def test_the_submitters_variables_reach_the_job_but_no_other_user(gridengine, monkeypatch):
