@@ -12,8 +12,9 @@ from .states import Cause
 MAX_MISHAPS = 10
 #: Under `adapt`, a group goes after being unwanted for so long.
 IDLE_SECONDS = 5.0
-#: A failed group keeps its results for its successor so long. It may hold the very nodes that the
-#: successor is waiting for.
+#: Under `adapt`, a group that is larger than wanted is exchanged after having no work for so long.
+SHRINK_SECONDS = 120.0
+#: While work waits, a group idles so long for its successor, whose nodes it may be holding.
 HANDOVER_PATIENCE = 120.0
 _CLIMB = (Cause.OUT_OF_MEMORY, Cause.WALLTIME, Cause.CRASH)
 _MISHAPS = (Cause.NODE_FAILURE, Cause.PREEMPTED, Cause.NOT_ACCEPTED)
@@ -61,6 +62,8 @@ class Group:
     holds_results: bool = False
     #: It has done its `tasks_max`.
     spent: bool = False
+    #: Since it last had a task that had not seceded. Until it runs: since the pool last wanted all
+    #: the nodes that it has asked for.
     idle_for: float = 0.0
     time_left: float = math.inf
 
@@ -82,11 +85,15 @@ class Memory:
     #: Retries in a row, which is also the rung of the next launch.
     rung: int = 0
     mishaps: int = 0
+    #: The newest group at the last mishap. Only a later one can be a retry that failed again.
+    newest_at_mishap: int = -1
     #: Set when a group was given up: the pool does not grow past this until it is scaled anew.
     ceiling: int | None = None
     #: A group ran out of time with nothing to do, so the next waits for work.
     dormant: bool = False
     leaving: Mapping[int, Leave] = field(default_factory=dict)
+    #: Leaving groups that take tasks again, since their successor is slow to come.
+    standing_in: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -128,6 +135,13 @@ class Drain:
 
 
 @dataclass(frozen=True)
+class Resume:
+    """Undo a drain: give it tasks again, with no `tasks_max`, until it is drained anew."""
+
+    group: int
+
+
+@dataclass(frozen=True)
 class Retire:
     """Move its results off, and let it go. With `force`, also if some cannot be moved."""
 
@@ -140,7 +154,7 @@ class Cancel:
     group: int
 
 
-Action = Submit | Retry | Exhaust | GiveUp | Drain | Retire | Cancel
+Action = Submit | Retry | Exhaust | GiveUp | Drain | Resume | Retire | Cancel
 
 
 def lead_time(walltime: float) -> float:
@@ -169,24 +183,31 @@ def decide(
     target: Target, memory: Memory, seen: Observed, *, recipient_elsewhere: bool = False
 ) -> tuple[Memory, list[Action]]:
     """`recipient_elsewhere`: another pool has a group that could take over results."""
-    step = _Step(target, memory, seen)
+    step = _Step(target, memory, seen, recipient_elsewhere)
     if target.stopped:
         step.dismiss_all()
     else:
         step.answer_troubles()
         step.notice_normal_ends()
         step.resize()
-        step.see_off(recipient_elsewhere)
+        step.see_off()
     alive = {group.number for group in seen.groups if group.phase is not Phase.ENDED}
     leaving = {number: why for number, why in step.leaving.items() if number in alive}
-    return replace(step.memory, leaving=leaving), step.actions
+    standing_in = frozenset(step.standing_in & alive)
+    return replace(step.memory, leaving=leaving, standing_in=standing_in), step.actions
 
 
 class _Step:
-    def __init__(self, target: Target, memory: Memory, seen: Observed) -> None:
+    def __init__(
+        self, target: Target, memory: Memory, seen: Observed, recipient_elsewhere: bool
+    ) -> None:
         self.target, self.request, self.seen = target, target.request, seen
+        self.recipient_elsewhere = recipient_elsewhere
         self.memory = replace(memory, dormant=memory.dormant and not seen.has_work)
         self.leaving = dict(memory.leaving)
+        self.standing_in = set(memory.standing_in)
+        #: With those that are about to be retried, and less those that are given up.
+        self.owed = _nodes([group for group in seen.groups if group.number not in self.leaving])
         self.actions: list[Action] = []
 
     def remember(self, **changes: object) -> None:
@@ -195,8 +216,17 @@ class _Step:
     def staying(self) -> list[Group]:
         return _staying(self.leaving, self.seen.groups)
 
+    def departing(self) -> list[Group]:
+        groups = [g for g in self.seen.groups if g.phase is Phase.RUNNING and not g.holds_head]
+        return [group for group in groups if group.number in self.leaving]
+
     def wanted(self) -> int:
-        return wanted_nodes(self.target, replace(self.memory, leaving=self.leaving), self.seen)
+        target, memory = self.target, replace(self.memory, leaving=self.leaving)
+        if not self.recipient_elsewhere and any(g.holds_results for g in self.departing()):
+            # Whatever the demand, somebody has to take them over.
+            target = replace(target, minimum=max(target.minimum, min(target.maximum, 1)))
+            memory = replace(memory, dormant=False)
+        return wanted_nodes(target, memory, self.seen)
 
     def dismiss_all(self) -> None:
         for group in self.seen.groups:
@@ -210,22 +240,39 @@ class _Step:
             cause = group.trouble
             if cause is None or not cause.is_failure:
                 continue
-            if group.number in self.leaving:
-                continue  # it was going anyway, and its successor is already counted
-            if cause is Cause.WALLTIME and not (self.seen.has_work or group.had_tasks):
+            if group.number in self.leaving:  # its successor is already counted
+                if self.has_failed_anew(group):
+                    self.climb(group, cause)
+            elif cause is Cause.WALLTIME and not (self.seen.has_work or group.had_tasks):
                 self.end_normally(group)
                 self.remember(dormant=True)
-            elif cause in _MISHAPS and self.memory.mishaps < MAX_MISHAPS:
-                self.remember(mishaps=self.memory.mishaps + 1)
+            elif cause in _MISHAPS and self.forgive(group):
                 self.actions.append(Retry(group.number, cause, self.memory.rung))
             elif cause in _CLIMB and self.request.max_retries:
                 self.climb(group, cause)
             elif group.phase is Phase.ENDED:
                 self.give_up(group, cause)
 
+    def has_failed_anew(self, group: Group) -> bool:
+        """A leaving group takes tasks until its successor runs, and for good if it holds the head.
+        Unless a larger group is on its way, a task could go on killing its workers unnoticed."""
+        is_fatal = group.had_tasks and group.trouble in (Cause.OUT_OF_MEMORY, Cause.CRASH)
+        is_last_resort = group.rung >= self.memory.rung or self.memory.ceiling == 0
+        return is_fatal and is_last_resort and self.request.max_retries > 0
+
+    def forgive(self, group: Group) -> bool:
+        if group.number <= self.memory.newest_at_mishap:
+            return True
+        if self.memory.mishaps >= MAX_MISHAPS:
+            return False
+        newest = max(other.number for other in self.seen.groups)
+        self.remember(mishaps=self.memory.mishaps + 1, newest_at_mishap=newest)
+        return True
+
     def climb(self, group: Group, cause: Cause) -> None:
         is_behind = group.rung < self.memory.rung  # a sibling has already paid for this rung
         is_exhausted = not is_behind and group.rung >= self.request.max_retries
+        is_exhausted |= group.number in self.leaving and self.memory.ceiling == 0
         if is_exhausted and not group.had_tasks:
             self.leaving[group.number] = Leave.REPLACED
             self.give_up(group, cause)
@@ -233,8 +280,11 @@ class _Step:
         rung = 0 if is_exhausted else max(self.memory.rung, group.rung + 1)
         self.remember(rung=rung)
         same_job = self.request.rung(rung).needs_same_job(self.request.rung(group.rung))
-        in_place = same_job and group.phase is not Phase.ENDED
-        if not in_place:
+        in_place = same_job and group in self.staying()
+        if in_place:
+            groups = [replace(g, rung=rung) if g == group else g for g in self.seen.groups]
+            self.seen = replace(self.seen, groups=groups)
+        else:
             self.leaving[group.number] = Leave.REPLACED
         if is_exhausted:
             self.actions.append(Exhaust(group.number, cause, in_place))
@@ -242,19 +292,22 @@ class _Step:
             self.actions.append(Retry(group.number, cause, rung, in_place))
 
     def give_up(self, group: Group, cause: Cause) -> None:
-        self.remember(ceiling=_nodes(self.staying()))
+        self.owed -= group.nodes
+        self.remember(ceiling=self.owed)
         self.actions.append(GiveUp(group.number, cause))
 
     def end_normally(self, group: Group) -> None:
-        if group.rung >= self.memory.rung:  # else a larger sibling is still on trial
+        # Else a larger sibling is still on trial, or a task is about to be cut short and need one.
+        if group.rung >= self.memory.rung and not self.is_cutting_short():
             self.remember(rung=0, mishaps=0)
+
+    def is_cutting_short(self) -> bool:
+        return any(g.busy and self.leaving[g.number] is Leave.EXPIRING for g in self.departing())
 
     def notice_normal_ends(self) -> None:
         # One handover at a time, or each successor would be spent before it took the results.
-        handing_over = any(
-            g.number in self.leaving and not g.holds_head and g.phase is not Phase.ENDED
-            for g in self.seen.groups
-        )
+        # A busy group is not waited for, as its task may be waiting for those of the next group.
+        handing_over = any(not group.busy for group in self.departing())
         for group in self.staying():
             if group.phase is not Phase.RUNNING or group.holds_head or group.trouble:
                 continue
@@ -262,8 +315,15 @@ class _Step:
                 self.leaving[group.number] = Leave.SPENT
                 self.end_normally(group)
                 handing_over = True
-            elif group.time_left < lead_time(self.request.rung(group.rung).walltime):
+            elif group.time_left < self.lead_time(group):
                 self.prepare_succession(group)
+        for group in self.departing():  # a task that is cut short there needs the next rung too
+            is_well = self.leaving[group.number] in (Leave.SPENT, Leave.SURPLUS)
+            if is_well and group.busy and group.time_left < self.lead_time(group):
+                self.prepare_succession(group)
+
+    def lead_time(self, group: Group) -> float:
+        return lead_time(self.request.rung(group.rung).walltime)
 
     def prepare_succession(self, group: Group) -> None:
         head_outlives = self.seen.head_time_left > group.time_left + 30
@@ -277,36 +337,72 @@ class _Step:
         self.actions.append(Retry(group.number, Cause.WALLTIME, self.memory.rung))
 
     def resize(self) -> None:
-        staying = self.staying()
-        surplus = _nodes(staying) - self.wanted()
-        is_fixed = self.target.minimum == self.target.maximum
-        excess = _nodes(staying) - self.target.maximum
-        movable = [g for g in staying if not g.holds_head and g.phase is not Phase.SILENT]
-        # Queued groups go first, then those whose going costs least.
-        movable.sort(
-            key=lambda g: (g.phase is not Phase.QUEUED, g.busy, g.holds_results, -g.number)
+        self.shrink()
+        self.keep_rung_manned()
+        if (missing := self.wanted() - _nodes(self.staying())) > 0:
+            self.actions.append(Submit(self.memory.rung, missing))
+
+    def able(self) -> list[Group]:
+        return [group for group in self.staying() if group.rung >= self.memory.rung]
+
+    def cheapest_first(self) -> list[Group]:
+        """Queued groups go first, unless they are all that the tasks on the ladder wait for."""
+        able = self.able() if self.memory.rung and self.seen.has_work else []
+        awaited = able[:1] if all(group.phase is not Phase.RUNNING for group in able) else []
+        return sorted(
+            (group for group in self.staying() if group.phase is not Phase.SILENT),
+            key=lambda g: (
+                g.holds_head,
+                g in awaited,
+                g.phase is not Phase.QUEUED,
+                g.busy,
+                g.holds_results,
+                -g.number,
+            ),
         )
+
+    def shrink(self) -> None:
+        surplus = _nodes(self.staying()) - self.wanted()
+        excess = _nodes(self.staying()) - self.target.maximum
+        movable = [g for g in self.cheapest_first() if not g.holds_head] if surplus > 0 else []
         for must_fit in (True, False):
             for group in movable:
                 if surplus <= 0 or group.number in self.leaving:
                     continue
                 is_queued = group.phase is Phase.QUEUED
-                if must_fit and group.nodes > surplus and not (is_queued and is_fixed):
+                if must_fit and group.nodes > surplus and not (is_queued and excess > 0):
                     continue
-                # A group that is too large is replaced by a smaller one, but not just to adapt.
-                is_idle = not group.busy and group.idle_for >= IDLE_SECONDS
-                if excess > 0 or (must_fit and is_idle):
+                # A group that is too large is replaced by a smaller one.
+                if excess > 0 or self.can_be_spared(group, fits=must_fit):
                     self.leaving[group.number] = Leave.SURPLUS
                     surplus, excess = surplus - group.nodes, excess - group.nodes
-                    if not is_queued or not self.seen.has_work:
+                    if group.phase is Phase.RUNNING or not self.seen.has_work:
                         self.end_normally(group)
-        if surplus < 0:
-            self.actions.append(Submit(self.memory.rung, -surplus))
 
-    def see_off(self, recipient_elsewhere: bool) -> None:
+    def can_be_spared(self, group: Group, *, fits: bool) -> bool:
+        if group.busy or group.idle_for < (IDLE_SECONDS if fits else SHRINK_SECONDS):
+            return False
+        if group.phase is not Phase.QUEUED and self.cheapest_first()[0].phase is Phase.QUEUED:
+            return False  # that one has not been unwanted for so long yet, but goes first
+        if self.seen.has_work and (not fits or (self.memory.rung and self.able() == [group])):
+            return False
+        # The last to hold results would only have to be succeeded by another of its size.
+        is_last = self.staying() == [group] and not self.recipient_elsewhere
+        return not (is_last and group.holds_results and group.nodes == 1)
+
+    def keep_rung_manned(self) -> None:
+        """The tasks that failed wait for their rung, even where the pool is full without it."""
+        is_full = 0 < self.wanted() <= _nodes(self.staying())
+        if is_full and self.seen.has_work and self.memory.ceiling is None and not self.able():
+            for group in self.cheapest_first():
+                if _nodes(self.staying()) >= self.wanted():
+                    self.leaving[group.number] = Leave.REPLACED
+
+    def see_off(self) -> None:
         running = [group for group in self.staying() if group.phase is Phase.RUNNING]
         is_succeeded = _nodes(running) >= self.wanted()
-        has_recipient = bool(running) or recipient_elsewhere
+        has_recipient = bool(running) or self.recipient_elsewhere
+        is_stalled = self.seen.has_work and {g.phase for g in self.staying()} == {Phase.QUEUED}
         for group in self.seen.groups:
             why = self.leaving.get(group.number)
             if why is None or group.holds_head or group.phase in (Phase.SILENT, Phase.ENDED):
@@ -314,12 +410,25 @@ class _Step:
             if group.phase is not Phase.RUNNING:
                 self.actions.append(Cancel(group.number))
                 continue
-            if is_succeeded or why in (Leave.SPENT, Leave.SURPLUS):
+            is_done = why in (Leave.SPENT, Leave.SURPLUS) and group.number not in self.standing_in
+            if is_succeeded or is_done:
+                self.standing_in.discard(group.number)
                 self.actions.append(Drain(group.number))
-            lead = lead_time(self.request.rung(group.rung).walltime)
-            is_last_moment = group.time_left < min(60.0, lead / 3)
-            is_stale = why is Leave.REPLACED and group.idle_for > HANDOVER_PATIENCE
-            if is_stale or (is_last_moment and has_recipient):
+            is_last_moment = group.time_left < min(60.0, self.lead_time(group) / 3)
+            is_overdue = group.idle_for > HANDOVER_PATIENCE
+            is_stale = is_overdue and why is Leave.REPLACED and not group.busy
+            if has_recipient and (is_last_moment or is_stale):
                 self.actions.append(Retire(group.number, force=True))
             elif not group.busy and (has_recipient or not group.holds_results):
                 self.actions.append(Retire(group.number))
+            elif is_stalled and is_overdue:
+                self.break_stall(group)
+
+    def break_stall(self, group: Group) -> None:
+        """The group waits for a successor, which may be waiting for the group's nodes."""
+        if self.memory.rung > 0 and not group.busy:  # it cannot do the work that waits
+            self.actions.append(Retire(group.number, force=True))
+        elif self.memory.rung == 0 and group.number not in self.standing_in:
+            self.standing_in.add(group.number)
+            self.actions = [action for action in self.actions if action != Drain(group.number)]
+            self.actions.append(Resume(group.number))
