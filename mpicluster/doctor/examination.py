@@ -87,7 +87,7 @@ class Examination:
             memory=asked.memory or small.memory,
             walltime=asked.walltime if has_walltime else small.walltime,
         )
-        most = max(1, int(str(nodes or 2)))
+        most = max(1, options.whole(0)(nodes)) if nodes else 2
         #: These two list what is being tried, and then what to fall back on.
         self._sizes = list(dict.fromkeys((size, n) for n in (most, 1) for size in (first, small)))
         self._first_size = self._sizes[0]

@@ -134,14 +134,21 @@ def test_the_job_of_a_killed_doctor_can_be_stopped_and_cleaned(local):
     assert not list(Path.cwd().rglob("doctor-*"))
 
 
+def test_a_launcher_that_hangs_is_given_up(local):
+    hangs = ["--launcher=sh -c 'exec sleep 600'", "--env=MPICLUSTER_STARTUP_TIMEOUT=3s"]
+    report = Report("--system=local", "--nworkers=1", *hangs, status=1)
+    assert "sleep 600'` had not finished after 0:03" in report["mpi"]
+    assert "submitting" in report.those("ok")
+
+
 def test_a_spec_is_tested_without_touching_its_workdir(local):
     Path("broken/distributed").mkdir(parents=True)
     Path("broken/distributed/__init__.py").write_text("import no_such_module")
     Path("run").mkdir()
     Path("run/cluster.json").write_text("the user's")
     Path("my.yaml").write_text(
-        "system: local\nworkdir: run\nnworkers: 64\nlauncher: sh -c 'exec sleep 600'\n"
-        "env: {PYTHONPATH: broken, MPI4PY_LIBMPI: /no/libmpi.so, MPICLUSTER_STARTUP_TIMEOUT: 8s}"
+        "system: local\nworkdir: run\nnworkers: 64\nlauncher: /no/mpiexec\n"
+        "env: {PYTHONPATH: broken, MPI4PY_LIBMPI: /no/libmpi.so}"
     )
     report = Report("my.yaml", status=1)
     assert report.those("FAILED") == ["python", "mpi"]

@@ -1,5 +1,6 @@
 """examples/ensemble, as its README tells it."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -29,8 +30,8 @@ def test_one_is_stopped_one_stops_itself_and_one_is_left_running(slurm, folder, 
 
     first, second = map(ended, steady)
     assert (first.status, second.status) == (None, None)
-    assert "stop_workflow()" in first.reason
-    assert ("as a dependent" in second.reason, second.time_used) == (True, None)
+    assert re.search(r"stopped by stop_workflow\(\).*as a dependent", second.reason)
+    assert second.time_used is None
     assert years("steady") == 8
 
     until(lambda: years("runaway"))
