@@ -87,15 +87,17 @@ def hand_over_futures(clients: Iterable[Any]) -> list[str]:
 
 
 def _is_not_cut_short(entry: logging.LogRecord) -> bool:
-    """Closing a client that tries to reconnect logs a long traceback, which buries the cause."""
     return not (entry.exc_info and isinstance(entry.exc_info[1], asyncio.CancelledError))
+
+
+def close_quietly_from_now() -> None:
+    """Closing a client that tries to reconnect logs a long traceback, which buries the cause."""
+    logging.getLogger("distributed.client").addFilter(_is_not_cut_short)
 
 
 def close(clients: Iterable[Any]) -> None:
     """Or they would try to reconnect, and log that they cannot."""
     for client in clients:
-        if client.status == "connecting":
-            logging.getLogger("distributed.client").addFilter(_is_not_cut_short)
         if client.asynchronous:
             client.loop.add_callback(client._close)
         elif client.status in ("running", "connecting"):

@@ -244,6 +244,7 @@ class MPICluster:
         except AttributeError as error:  # Client would take it for "this is no cluster"
             raise ClusterError(f"The scheduler's address cannot be found: {error}") from error
         watcher.speak_before_clients_close()
+        clients.close_quietly_from_now()
         return self._address
 
     @property

@@ -156,14 +156,17 @@ def _attempt(view: JobView, reported: Mapping[str, Any]) -> Attempt:
 def _pools(record: Record, head: Mapping[str, Any], is_over: bool) -> tuple[PoolInfo, ...]:
     pools = []
     for name, group in record.request.pools.items():
-        size = {"minimum": group.nworkers, "maximum": group.nworkers}
-        wish = None if head else record.wish(f"size-{name}")
-        size = {key: (wish or size)[key] for key in size}
-        values = {"nodes": 0, "nodes_wanted": size["minimum"], "workers": 0, "retries": 0, **size}
-        values |= {"failure": None, **head.get("pools", {}).get(name, {})}  # type: ignore[dict-item]
+        wish = (None if head else record.wish(f"size-{name}")) or {}
+        values: dict[str, Any] = {
+            key: wish.get(key, group.nworkers) for key in ("minimum", "maximum")
+        }
+        values |= {"nodes": 0, "nodes_wanted": values["minimum"], "workers": 0, "retries": 0}
+        values |= {"failure": None, **head.get("pools", {}).get(name, {})}
         if is_over:
             values |= {"nodes": 0, "nodes_wanted": 0, "workers": 0}
-        pools.append(PoolInfo(name=name, max_retries=group.max_retries, **values))  # type: ignore[arg-type]
+        elif record.request.head == "shared":  # that group always stays
+            values["nodes_wanted"] = max(values["nodes_wanted"], group.nworkers)
+        pools.append(PoolInfo(name=name, max_retries=group.max_retries, **values))
     return tuple(pools)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from ..errors import ClusterError
@@ -14,13 +15,11 @@ def _run(role: str, launch: Launch) -> int:
         from .keeper import Keeper
 
         return Keeper(launch).run()
-    if role == "rank":
-        from . import rank
+    from .imports import hurried
 
-        return rank.run(launch)
-    from . import head
-
-    return head.run_alone(launch)
+    with hurried():
+        module = import_module(f".{role}", __package__)
+    return int(module.run(launch))
 
 
 def main(role: str, *arguments: str) -> int:

@@ -35,7 +35,7 @@ class Ending:
         self._lease: str | None = None
         self._lease_until = 0.0
         self._flushed: dict[str, asyncio.Event] = {}
-        self.close_when_done = False
+        self.close_when_done = self._is_holding = False
         self.failed: dict[str, str] = {}
         self.failed_count = 0
         #: Who asked from inside a task, the tasks still to finish, and the results to be fetched.
@@ -86,7 +86,7 @@ class Ending:
 
     def task_erred(self, task: TaskState) -> None:
         """Nobody else will hear of a task that no client holds."""
-        if self.close_when_done or not (task.who_wants or task.dependents):
+        if self.close_when_done or self._is_holding or not (task.who_wants or task.dependents):
             self._note_failure(task)
 
     def _note_failure(self, task: TaskState) -> None:
@@ -102,6 +102,7 @@ class Ending:
             await asyncio.sleep(0.02)
         state = self._scheduler.clients.get(client)
         wanted = list(state.wants_what) if state else []
+        self._is_holding = True  # a task may fail before the wish to finish arrives
         for task in wanted:
             if task.state == "erred":
                 self._note_failure(task)

@@ -22,6 +22,8 @@ logger = logging.getLogger("mpicluster")
 T = TypeVar("T")
 #: A job that has not left this long after it was let go, or lost a rank, is cancelled.
 LEAVE_SECONDS = 30.0
+#: How long the ranks get to report and close when the cluster ends.
+WIND_UP_SECONDS = 1.5
 _SUBMIT_REMEDY = (
     'If jobs may not submit jobs at this site, use head="here", which runs the head on the login '
     "host."
@@ -142,6 +144,19 @@ class Fleet:
             await asyncio.wait([self.submitting[group.number]])
         await self.in_thread(group.launch.declare, outcome)
         await group.tell(op="exit", status=0)
+
+    async def dismiss_all(self) -> None:
+        farewell = Verdict(Cause.STOPPED, "ended with its head")
+        groups = [group for group in self.groups.values() if not group.has_ended]
+        orders = [
+            g.tell(op="exit", status=0) if g.launch.holds_head else self.release(g, farewell)
+            for g in groups
+        ]
+        await asyncio.wait([asyncio.ensure_future(asyncio.gather(*orders))], timeout=LEAVE_SECONDS)
+        deadline = time.monotonic() + WIND_UP_SECONDS
+        lines = [rank.line for group in groups for rank in group.ranks.values()]
+        while time.monotonic() < deadline and not all(line.closed() for line in lines):
+            await asyncio.sleep(0.02)
 
     async def watch(self) -> None:
         while True:

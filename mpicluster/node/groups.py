@@ -60,6 +60,8 @@ class GroupState:
     assigned: int = 0
     is_spent: bool = False
     is_draining: bool = False
+    #: It works on past its `tasks_max`, until its successor runs.
+    stands_in: bool = False
     losses: list[Loss] = field(default_factory=list)
     killed_for_memory: set[str] = field(default_factory=set)
     exit_statuses: dict[str, int] = field(default_factory=dict)
@@ -72,7 +74,8 @@ class GroupState:
 
     @property
     def tasks_max(self) -> int | None:
-        return None if self.launch.holds_head else self.launch.group.rung(self.rung).tasks_max
+        is_exempt = self.launch.holds_head or self.stands_in
+        return None if is_exempt else self.launch.group.rung(self.rung).tasks_max
 
     @property
     def has_ended(self) -> bool:

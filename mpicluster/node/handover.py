@@ -36,6 +36,14 @@ def unfence(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
         scheduler.handle_worker_status_change(Status.running, worker, _STIMULUS)
 
 
+def resume(scheduler: Scheduler, workers: Collection[WorkerState]) -> None:
+    """Undoes a drain, of which the workers know too."""
+    for worker in workers:
+        order = {"op": "worker-status-change", "status": "running", "stimulus_id": _STIMULUS}
+        scheduler.worker_send(worker.address, order)
+    unfence(scheduler, workers)
+
+
 async def drain(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
     """They also hand back the tasks that they have not started."""
 

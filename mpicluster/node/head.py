@@ -72,14 +72,18 @@ class Head(Scheduler):
         self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True
     ) -> Any:
         if not expected and (worker := self.workers.get(address)):
-            expected = self.supervisor.takes_over_loss(worker)
+            expected = self.supervisor.roster.takes_over_loss(worker)
         return await super().remove_worker(
             address, stimulus_id=stimulus_id, expected=expected, close=close
         )
 
     def handle_worker_status_change(self, status: Any, worker: Any, stimulus_id: str) -> None:
         state = self.workers.get(worker) if isinstance(worker, str) else worker
-        if state and status in (Status.running, "running") and self.supervisor.is_fenced(state):
+        if (
+            state
+            and status in (Status.running, "running")
+            and self.supervisor.roster.is_fenced(state)
+        ):
             status = Status.closing_gracefully  # the one status in which Dask assigns nothing
         super().handle_worker_status_change(status, worker, stimulus_id)
 
@@ -89,7 +93,8 @@ class Head(Scheduler):
         return reply
 
 
-def run_alone(launch: Launch) -> int:
+def run(launch: Launch) -> int:
+    """In a job of its own."""
     settings.apply()
 
     async def serve() -> int:

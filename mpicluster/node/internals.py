@@ -8,6 +8,7 @@ import os
 import pickle
 import socket
 import tempfile
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,8 +17,10 @@ import dask
 import distributed.utils
 from dask.typing import Key
 from distributed import Nanny, Scheduler
+from distributed.scheduler import TaskState
 
 logger = logging.getLogger("mpicluster")
+CONFIG_PATHS = tuple(dask.config.paths)
 
 
 def start_fork_server(on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
@@ -48,6 +51,7 @@ def start_fork_server(on_start: Callable[[], None], on_end: Callable[[], None]) 
             try:
                 os.close(alive_write)
                 on_start()
+                dask.config.paths.clear()  # each worker would read them, and then get its Nanny's
                 multiprocessing.forkserver.main(listener.detach(), alive_read, [])
             except SystemExit:  # the rank and all workers are gone
                 with suppress(OSError):
@@ -64,18 +68,32 @@ def start_fork_server(on_start: Callable[[], None], on_end: Callable[[], None]) 
 
 
 def _start_resource_tracker() -> None:
-    """It removes the Nannies' semaphores, and need not say so whenever a job is cancelled."""
-    before = os.environ.get("PYTHONWARNINGS")
-    os.environ["PYTHONWARNINGS"] = "ignore"
-    multiprocessing.resource_tracker.ensure_running()
-    del os.environ["PYTHONWARNINGS"]
-    os.environ.update({} if before is None else {"PYTHONWARNINGS": before})
+    """It removes the Nannies' semaphores. The stock one is a new interpreter, and complains
+    whenever a job is cancelled."""
+    tracker: Any = getattr(multiprocessing.resource_tracker, "_resource_tracker", None)
+    if getattr(tracker, "_fd", "unknown") is not None:
+        return
+    read, write = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.close(write)
+            warnings.simplefilter("ignore")
+            multiprocessing.resource_tracker.main(read)
+        finally:
+            os._exit(0)
+    os.close(read)
+    tracker._fd, tracker._pid = write, pid
 
 
 class ReportingNanny(Nanny):
     """Says at once why its worker died, which the scheduler cannot tell."""
 
     report: Callable[..., None]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in ("monitor", "tick", "ticks"):  # of the rank, once for each of its Nannies
+            self.periodic_callbacks.pop(name, None)
 
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == "worker-restart-memory":
@@ -89,6 +107,12 @@ class ReportingNanny(Nanny):
 
 def is_receiving_graph(scheduler: Scheduler) -> bool:
     return bool(getattr(scheduler, "_active_graph_updates", 0))
+
+
+def users_restriction(task: TaskState) -> set[str] | None:
+    """A shuffle puts its own in that place, and names a worker that may be gone by the retry."""
+    noted: dict[str, set[str] | None] = task.annotations or {}
+    return noted.get("shuffle_original_restrictions", task.worker_restrictions)
 
 
 def reschedule(scheduler: Scheduler, key: Key, worker: str | None = None) -> None:

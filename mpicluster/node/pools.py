@@ -86,7 +86,9 @@ class Pool:
         self, now: float, has_work: bool, demand: int, head_time_left: float, others: bool
     ) -> None:
         self._lost.clear()
-        groups = [self._observe(g, now) for g in self.groups.values() if not g.released_at]
+        present = [group for group in self.groups.values() if not group.released_at]
+        asked = sum(g.launch.nodes for g in present if g.number not in self.memory.leaving)
+        groups = [self._observe(group, now, asked <= self.wanted) for group in present]
         seen = policy.Observed(groups, has_work, demand, head_time_left)
         self.memory, actions = policy.decide(
             self.target, self.memory, seen, recipient_elsewhere=others
@@ -104,10 +106,12 @@ class Pool:
             self._setbacks.clear()
         self.place_suspects()
 
-    def _observe(self, group: GroupState, now: float) -> policy.Group:
+    def _observe(self, group: GroupState, now: float, all_are_wanted: bool) -> policy.Group:
         workers = group.workers.values()
         busy = any(worker.processing for worker in workers)
-        if busy or not group.is_up:
+        # A task that has seceded may be waiting for tasks that only a successor can take.
+        is_through = all(len(w.processing) == len(w.long_running) for w in workers)
+        if not is_through or (all_are_wanted and not group.is_up):
             group.active_at = now
         if group.has_ended:  # on a lost node, nothing has closed their connections
             for worker in workers:
@@ -119,8 +123,6 @@ class Pool:
             group.losses.clear()
         self._check_pauses(group, now)
         self.check_budget(group)
-        # A task that has seceded may be waiting for tasks that only a successor can take.
-        is_through = all(len(w.processing) == len(w.long_running) for w in workers)
         return policy.Group(
             group.number,
             group.launch.nodes,
@@ -201,6 +203,10 @@ class Pool:
                     now,
                     lambda: handover.drain(self._scheduler, group.workers.values()),
                 )
+            case policy.Resume():
+                group.stands_in, group.is_spent, group.is_draining = True, False, False
+                group.active_at = now
+                handover.resume(self._scheduler, group.workers.values())
             case policy.Retire(force=force):
                 self._again("retire", group, now, lambda: self._retire(group, force))
             case policy.Cancel():
@@ -281,6 +287,7 @@ class Pool:
             if self.request.max_retries:  # cut short by the walltime: they need the longer rung
                 for task in suspects.running_on(worker):
                     self.suspects.add(task)
+                self.suspects.add_lost_results(worker)
             await scheduler.remove_worker(
                 worker.address, stimulus_id="retire", expected=True, close=False
             )

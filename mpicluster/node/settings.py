@@ -4,8 +4,11 @@ import logging
 
 import dask
 
+from . import tls
+
 
 def apply() -> None:
+    tls.tune()
     dask.config.set(
         {
             # The head adds its routes behind a token, when the dashboard is first opened.

@@ -11,29 +11,27 @@ from typing import Any
 from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.core import Status
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import TaskState
 
 from .. import files, lifetime, policy
 from ..errors import ClusterError, ClusterFailed
-from ..killed import KilledForMemory
 from ..record import SCHEDULER_FILE, Launch
 from ..states import Cause, Verdict
 from ..units import format_clock
-from . import announcements, handover, internals, network, suspects
+from . import handover, network
+from .demand import nodes_for
 from .ending import Ending
 from .faults import declare_fault
 from .fleet import Fleet
-from .groups import GroupState, Loss
 from .nannies import time_left
 from .pools import Context, Pool
 from .reporter import Reporter
+from .roster import Roster
 from .tasks import TaskWatch
 
 STEP_SECONDS = 0.25
 #: The supervisor takes at most about one part in so many of the scheduler's time.
 SHARE_OF_LOOP = 20
-#: How long the ranks get to report and close when the cluster ends.
-WIND_UP_SECONDS = 1.5
 
 
 class Supervisor:
@@ -44,20 +42,21 @@ class Supervisor:
         self.fleet = Fleet(launch, self._woken.set, self._crash)
         self.reporter = Reporter(scheduler, self._record, self.fleet, self._describe)
         self.ending = Ending(scheduler, request)
-        self.tasks = TaskWatch(scheduler, request.pools, self._on_worker, self.ending.task_erred)
-        context = Context(scheduler, self.fleet, self.reporter.announce, self._recipients)
-        self.pools = {name: Pool(name, group, context) for name, group in request.pools.items()}
+        self.pools: dict[str, Pool] = {}
+        self.roster = roster = Roster(scheduler, self.fleet, self.pools, self._woken.set)
+        self.tasks = TaskWatch(scheduler, request.pools, roster.update, self.ending.task_erred)
+        context = Context(scheduler, self.fleet, self.reporter.announce, roster.recipients)
+        self.pools |= {name: Pool(name, group, context) for name, group in request.pools.items()}
         if any(rung.tasks_max for pool in request.pools.values() for rung in pool.ladder):
-            self.tasks.hooks.append(self._count_assignment)
+            self.tasks.hooks.append(roster.count_assignment)
         #: The exit status of the head's process.
         self.status = 0
         self._endpoints: list[dict[str, Any]] = []
         self._deadline = time.monotonic() + time_left(launch)
-        self._is_ready = self._is_warned = self._is_halted = False
+        self._is_ready = self._is_warned = False
         self._next_end: lifetime.End | None = None
         self._stamps: dict[str, str] = {}
         self._seen_stamps: set[str] = set()
-        self._group_by_worker: dict[str, GroupState] = {}
         self._winding_up: asyncio.Future[None] | None = None
 
     async def start(self, endpoints: list[dict[str, Any]]) -> None:
@@ -112,6 +111,7 @@ class Supervisor:
         if name == "stop" and "worker" in wish:
             if self._after_caller not in self.tasks.hooks:
                 self.tasks.hooks.append(self._after_caller)
+            self.roster.is_stopping = True
             await self.ending.stop_after_task(wish["by"], wish["worker"], wish["thread"])
         elif name == "stop":
             self._end(Verdict(Cause.STOPPED, f"was stopped by {wish['by']}"))
@@ -134,66 +134,9 @@ class Supervisor:
             )
         return {}
 
-    # Dask's events
-
-    def _on_worker(self, address: str) -> None:
-        if worker := self._scheduler.workers.get(address):
-            if group := self.fleet.group_of(worker):
-                self._group_by_worker[address] = group
-                group.workers[address] = worker
-            if self.is_fenced(worker):
-                handover.fence(self._scheduler, [worker])
-        elif group := self._group_by_worker.pop(address, None):
-            del group.workers[address]
-        self._woken.set()
-
-    def is_fenced(self, worker: WorkerState) -> bool:
-        group = self._group_by_worker.get(worker.address)
-        return self._is_halted or bool(group and group.is_fenced)
-
-    def _count_assignment(self, task: TaskState, state: str) -> None:
-        worker = task.processing_on if state == "processing" else None
-        if worker and (group := self._group_by_worker.get(worker.address)):
-            group.assigned += 1
-            self.pools[str(group.launch.pool)].check_budget(group)
-
     def _after_caller(self, task: TaskState, state: str) -> None:
-        if self.ending.caller_has_left(task, state) and not self._is_halted:
-            self._is_halted = True
-            workers = list(self._scheduler.workers.values())
-            handover.fence(self._scheduler, workers)
-            self.fleet.spawn(handover.drain(self._scheduler, workers))
-
-    def takes_over_loss(self, worker: WorkerState) -> bool:
-        """A worker is about to be removed. If true, Dask is not to count it against its tasks."""
-        group = self._group_by_worker.get(worker.address)
-        if self._winding_up or self.ending.stopped_by or (group and group.released_at):
-            return True
-        if group is None or worker.status in (Status.closing, Status.closed):
-            return False
-        pool, running = self.pools[str(group.launch.pool)], suspects.running_on(worker)
-        keys = [task.key for task in running]
-        group.losses.append(Loss(worker.address, time.monotonic(), worker.memory_limit, keys))
-        if pool.request.max_retries:
-            for task in running:
-                pool.suspects.add(task)
-            return True
-        # The Nanny's word on this death may still be on its way, but not that on the earlier ones.
-        for_memory = worker.address in group.killed_for_memory or pool.memory_hogs.intersection(
-            keys
-        )
-        allowed = self._scheduler.allowed_failures
-        for task in [task for task in worker.processing if task.suspicious >= allowed]:
-            if for_memory:
-                cause = announcements.worker_out_of_memory(group.launch, worker.memory_limit, keys)
-                error = KilledForMemory(task.key, worker.clean(), allowed, cause)
-                internals.fail_task(self._scheduler, task.key, error)
-        return False
-
-    def _recipients(self) -> list[WorkerState]:
-        groups = [group for pool in self.pools.values() for group in pool.staying()]
-        groups += [group for group in self.fleet.groups.values() if group.launch.holds_head]
-        return list({worker: None for group in groups for worker in group.workers.values()})
+        if self.ending.caller_has_left(task, state):
+            self.roster.halt()
 
     # The loop
 
@@ -235,21 +178,6 @@ class Supervisor:
                         pool.place_suspects()
                         handover.unfence(self._scheduler, group.workers.values())
 
-    def _demand(self, pool: Pool, has_work: bool, workers_wanted: int) -> int:
-        """Dask's target is for workers, and is for single-threaded ones when it has none."""
-        staying = pool.staying()
-        nodes = sum(group.launch.nodes for group in staying)
-        if not self._scheduler.workers:
-            cpus = pool.request.rung(pool.memory.rung).cpus_per_task
-            return max(1, math.ceil(workers_wanted / cpus) if cpus else 1) * has_work
-        per_node = sum(group.workers_wanted for group in staying) / nodes if nodes else math.inf
-        elsewhere = sum(
-            len(g.workers) for p in self.pools.values() if p is not pool for g in p.groups.values()
-        )
-        share = workers_wanted if self.tasks.for_pool(pool.name) else workers_wanted - elsewhere
-        demand = max(0, math.ceil(share / per_node))
-        return max(demand, bool(self.tasks.for_pool(pool.name) or (has_work and not elsewhere)))
-
     def _step_pools(self, now: float, runnable: int) -> None:
         pools = self.pools.values()
         for_any = self.tasks.for_any_pool(runnable)
@@ -258,7 +186,8 @@ class Supervisor:
         for pool in pools:
             has_work = bool(for_any or self.tasks.for_pool(pool.name))
             others = any(other.staying() for other in pools if other is not pool)
-            demand = self._demand(pool, has_work, workers_wanted) if adapts else 0
+            own_work = bool(self.tasks.for_pool(pool.name))
+            demand = nodes_for(pool, pools, workers_wanted, own_work, has_work) if adapts else 0
             pool.step(
                 now, has_work, demand, self._deadline - now, others or self._launch.pool is not None
             )
@@ -316,7 +245,7 @@ class Supervisor:
 
     async def _wind_up(self, outcome: Verdict | None) -> None:
         fleet = self.fleet
-        fleet.is_closed = self._is_halted = True
+        fleet.is_closed = True
         self.status = int(outcome is None)
         if outcome:
             print(f"mpicluster: {self._launch} {outcome.summary}", flush=True)
@@ -326,19 +255,7 @@ class Supervisor:
                 self._record.store_wish(
                     "stop", {"by": self.ending.stopped_by, "inside": True, "stamp": ""}
                 )
-        farewell = Verdict(Cause.STOPPED, "ended with its head")
-        groups = [group for group in fleet.groups.values() if not group.has_ended]
-        orders = [
-            group.tell(op="exit", status=0)
-            if group.launch.holds_head
-            else fleet.release(group, farewell)
-            for group in groups
-        ]
-        await asyncio.wait([asyncio.ensure_future(asyncio.gather(*orders))], timeout=30)
-        deadline = time.monotonic() + WIND_UP_SECONDS
-        lines = [rank.line for group in groups for rank in group.ranks.values()]
-        while time.monotonic() < deadline and not all(line.closed() for line in lines):
-            await asyncio.sleep(0.02)
+        await fleet.dismiss_all()
         await self.reporter.write()
         with suppress(OSError):
             os.unlink(self._record.workdir / SCHEDULER_FILE)

@@ -34,6 +34,8 @@ class Suspects:
         self._scheduler = scheduler
         #: Each with the user's own restriction, which it gets back.
         self._tasks: dict[Key, set[str] | None] = {}
+        #: All that have been suspects, and that the scheduler may still know.
+        self._former: set[Key] = set()
         self._alone: Key | None = None
         self._doomed: dict[Key, Exception] = {}
         self._has_spared = False
@@ -42,10 +44,19 @@ class Suspects:
         return key in self._tasks
 
     def add(self, task: TaskState) -> None:
-        self._tasks.setdefault(task.key, task.worker_restrictions)
+        self._tasks.setdefault(task.key, internals.users_restriction(task))
+        self._former.add(task.key)
         hold(task)
         if task.priority:
             task.priority = (-math.inf, *task.priority[1:])
+
+    def add_lost_results(self, worker: WorkerState) -> None:
+        """Computed again on a small rung, a large task would kill the group that holds the next
+        one's result, and the two could take turns for ever."""
+        self._former.intersection_update([k for k in self._former if k in self._scheduler.tasks])
+        for task in map(self._scheduler.tasks.__getitem__, list(self._former)):
+            if task.who_has == {worker}:
+                self.add(task)
 
     def discard(self, key: Key) -> None:
         own = self._tasks.pop(key, None)

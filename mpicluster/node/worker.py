@@ -5,15 +5,19 @@ import os
 import threading
 from typing import Any
 
+import dask
 from dask.typing import Key
 from distributed import Worker
 from distributed.core import Status
 from distributed.http.routing import RoutingApplication
 from tornado.httpserver import HTTPServer
 
+from .internals import CONFIG_PATHS
+
 
 class QuietWorker(Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        dask.config.paths[:] = CONFIG_PATHS
         super().__init__(*args, **kwargs)
         self._last_tasks: set[Key] = set()
         self.handlers["mpicluster_drain"] = self._drain
@@ -48,7 +52,15 @@ class QuietWorker(Worker):
         self._last_tasks.update(own or running.values())
         return list(self._last_tasks)
 
+    def trigger_profile(self) -> None:
+        """It would wake an idle worker a hundred times a second."""
+        if not self.state.executing and not self.state.long_running:
+            self.periodic_callbacks["profile"].stop()
+        super().trigger_profile()
+
     async def execute(self, key: Key, *, stimulus_id: str) -> Any:
+        if (profiler := self.periodic_callbacks.get("profile")) and not profiler.is_running():
+            profiler.start()
         outcome = await super().execute(key, stimulus_id=stimulus_id)
         if key in self._last_tasks:
             self._drain()  # now, since the next task starts as soon as this returns

@@ -148,3 +148,20 @@ def test_dasks_default_timeout_does_not_bound_the_queue_but_the_same_one_given_d
         opener = threading.Timer(2, Path("go").touch)
         opener.start()
         assert Client(cluster).status == "running"
+
+
+def test_large_results_cross_tls_unchanged(local):
+    client = Client(local.start(cpus_per_task=2, processes=2))
+    client.wait_for_workers(2)
+    one, other = client.nthreads()
+    for size in (2**17 + 1, 2**22, 3 * 2**22 + 12345):
+        data = numpy.random.default_rng(size).integers(0, 256, size, dtype="uint8")
+        moved = client.submit(numpy.copy, client.scatter(data, workers=[one]), workers=[other])
+        assert (moved.result() == data).all()
+
+
+def test_tasks_are_still_profiled(local):
+    client = Client(local.start())
+    busy = client.submit(tasks.wait_for, "never")
+    until(lambda: "wait_for" in str(client.profile()))
+    assert not busy.done()

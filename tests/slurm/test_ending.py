@@ -125,6 +125,13 @@ def test_close_when_done_waits_for_task_retries_and_names_what_failed_for_good(s
     assert slurm.state(info.job_id) == "FAILED"
 
 
+def test_a_task_that_fails_at_once_is_not_lost_by_close_when_done(local):
+    cluster = local.start()
+    doomed = Client(cluster).submit(int, "x")
+    cluster.close_when_done()
+    assert ended(cluster).failed_tasks == (doomed.key,)
+
+
 def test_idle_timeout_ends_a_cluster_whose_driver_is_still_there(slurm):
     cluster = slurm.start(idle_timeout="4s")
     with Client(cluster):

@@ -4,12 +4,14 @@ import os
 import signal
 from pathlib import Path
 
+import dask.array
 import pytest
 import tasks
-from distributed import Client
+from distributed import Client, get_worker
 from support import cli, driver, ended, fake_command, onlooker, until
+from systems import output
 
-from mpicluster import AttemptsExhausted, ClusterFailed
+from mpicluster import AttemptsExhausted, ClusterFailed, policy
 
 UNWATCHED = {"DASK_DISTRIBUTED__WORKER__MEMORY__TERMINATE": "False"}
 
@@ -56,6 +58,51 @@ def test_tasks_max_counts_tasks_and_keeps_their_results(slurm):
     assert client.gather(notes) == list(range(10))
     assert sorted(map(int, Path("ran").read_text().split())) == list(range(10))
     assert len(cluster.attempts) == 3
+
+
+def test_two_large_tasks_do_not_take_turns_at_losing_each_others_result(local):
+    cluster = local.start(memory=["400M", "1500M"], tasks_max=[100, 1])
+    client = Client(cluster)
+
+    def large(number):
+        if get_worker().memory_manager.memory_limit < 600 * 2**20:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return number
+
+    first = client.submit(large, 1)
+    until(lambda: len(cluster.attempts) == 3 and cluster.attempts[1].state == "ended")
+    second = client.submit(large, 2)
+    until(lambda: len(cluster.attempts) > 3 and cluster.attempts[3].state == "ended")
+    assert client.gather([first, second]) == [1, 2]
+    assert megabytes(cluster) == [400, 1500, 400, 1500, 400]
+
+
+def test_a_spent_group_works_on_while_its_successor_cannot_start(slurm):
+    cluster = slurm.start(queue="closed", tasks_max=2, head_options={"queue": "compute"})
+    first = until(lambda: cluster.attempts and cluster.attempts[0].job)
+    output("scontrol", "update", f"JobId={first}", "Partition=compute")
+    client = Client(cluster)
+    client.run_on_scheduler(lambda: setattr(policy, "HANDOVER_PATIENCE", 2))
+    notes = [client.submit(tasks.note, "ran", number) for number in range(7)]
+    assert client.gather(notes) == list(range(7))
+    assert [attempt.state for attempt in cluster.attempts] == ["running", "queued"]
+
+    output("scontrol", "update", f"JobId={cluster.attempts[1].job}", "Partition=compute")
+    until(lambda: cluster.attempts[0].state == "ended")
+    assert client.gather(notes) == list(range(7))
+    assert len(Path("ran").read_text().split()) == 7
+
+
+def test_a_shuffle_survives_a_retry(local):
+    def greedy(block, block_id):
+        tasks.fill_memory(400 if block_id == (0, 2) else 0)
+        return block
+
+    cluster = local.start(memory=["800M", "2G"], cpus_per_task=2, processes=2)
+    columns = dask.array.ones((40, 40), chunks=(5, 40)).rechunk((40, 5), method="p2p")
+    rows = columns.map_blocks(greedy, meta=columns._meta).rechunk((5, 40), method="p2p")
+    assert Client(cluster).compute(rows.sum()).result() == 1600
+    assert megabytes(cluster) == [800, 2048]
 
 
 def test_a_ladder_that_only_repeats_itself_restarts_in_place(slurm):
