@@ -3,46 +3,23 @@ specs and the command line have nothing else."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Integral, Real
 from typing import Any
 
-from . import units
+from . import foreign_keywords, units
 from .errors import InvalidOption, InvalidRequest, did_you_mean
 
 Parser = Callable[[Any], Any]
 
-_FROM_DASK_JOBQUEUE = {
-    "cores": "cpus_per_task",
-    "job_cpu": "cpus_per_task",
-    "job_mem": "memory",
-    "job_extra_directives": "{system}_extra",
-    "resource_spec": "{system}_extra",
-    "job_script_prologue": "job_extra",
-    "env_extra": "job_extra",
-    "job_directives_skip": "skip_directives",
-    "header_skip": "skip_directives",
-    "job_name": "name",
-    "project": "account",
-    "partition": "queue",
-    "n_workers": "nworkers",
-    "nodes": "nworkers",
-    "log_directory": "workdir",
-    "shared_temp_directory": "workdir",
-    "security": "tls",
-    "protocol": "tls",
-    "scheduler_options": "head_options",
-    "shebang": "template",
-    "death_timeout": "grace",
-    "local_directory": 'env={{"DASK_TEMPORARY_DIRECTORY": ...}}',
-    "worker_extra_args": "env, with Dask's DASK_* variables,",
-    "nanny": "processes (every worker has a Nanny)",
-}
+MAX_ITEMS = 1000
+MAX_TEMPLATE_BYTES = 256 * 1024
 
 
 def line(value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
+    if isinstance(value, bool) or not isinstance(value, str | Integral | os.PathLike):
         raise InvalidRequest(f"must be text, not {value!r}")
-    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
     if re.search(r"[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]", text):
         raise InvalidRequest(f"{text!r} holds a newline or another control character")
     if not text.strip():
@@ -52,9 +29,12 @@ def line(value: object) -> str:
 
 def whole(minimum: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
-        if not re.fullmatch(r"[0-9]{1,9}", str(value).strip()) or int(str(value)) < minimum:
+        match = re.fullmatch(r"\+?([0-9]+(?:_[0-9]{3})*)(?:\.0{0,2})?", str(value).strip())
+        if match and len(match[1].replace("_", "")) > 9:
+            raise InvalidRequest("must be less than a billion")
+        if not match or int(match[1]) < minimum:  # 1.000 may be one, or a thousand
             raise InvalidRequest(f"must be a whole number of at least {minimum}, not {value!r}")
-        return int(str(value))
+        return int(match[1])
 
     return parse
 
@@ -68,10 +48,10 @@ def _flag(value: object) -> bool:
 
 def _one_of(*choices: str) -> Parser:
     def parse(value: object) -> object:
-        if value not in choices:
+        if not isinstance(value, str) or value not in choices:
             hint = did_you_mean(str(value), choices)
             raise InvalidRequest(f"{value!r} is not one of {', '.join(choices)}{hint}")
-        return value
+        return str(value)
 
     return parse
 
@@ -80,34 +60,64 @@ def _optional(parse: Parser) -> Parser:
     return lambda value: None if value is None else parse(value)
 
 
-def _items(value: object) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+def is_list(value: Any) -> bool:
+    """Also a tuple, a set, a range or an array."""
+    is_scalar = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 1) == 0
+    return hasattr(value, "__len__") and not is_scalar
+
+
+def _items(value: Any, *, ordered: bool = True) -> list[Any]:
+    if isinstance(value, Iterator):
+        raise InvalidRequest("takes a list, not an iterator")
+    if not is_list(value):
+        return [value]
+    if len(value) > MAX_ITEMS:
+        raise InvalidRequest(f"takes at most {MAX_ITEMS} values")
+    if ordered and isinstance(value, set | frozenset) and len(value) > 1:
+        raise InvalidRequest("takes a list, not a set, because the order matters")
+    return sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)
 
 
 def _ladder(parse: Parser) -> Parser:
     def parse_each(value: object) -> tuple[Any, ...]:
-        if not _items(value):
+        rungs = tuple(map(parse, _items(value)))
+        if not rungs:
             raise InvalidRequest("needs at least one value")
-        return tuple(parse(item) for item in _items(value))
+        # Any list asks for retries, and its last value repeats.
+        return rungs * 2 if len(rungs) == 1 and is_list(value) else rungs
 
     return parse_each
 
 
-def _texts(value: object) -> tuple[str, ...]:
-    texts = tuple(item for item in _items(value) if item is not None)
+def _texts(value: object, *, ordered: bool = True) -> tuple[str, ...]:
+    texts = tuple(item for item in _items(value, ordered=ordered) if item is not None)
     for text in texts:
+        if isinstance(text, Mapping):
+            raise InvalidRequest(f"must be text, not {text!r}; in YAML, quote a line with ': '")
         if not isinstance(text, str) or re.search(r"[\x00\ud800-\udfff]", text):
             raise InvalidRequest(f"must be text or a list of texts, not {text!r}")
     return tuple(text.replace("\r\n", "\n") for text in texts if text.strip())
 
 
+def _shell_lines(value: object) -> tuple[str, ...]:
+    texts = _texts(value)
+    if texts and texts[0].lstrip().startswith(("-", "#SBATCH", "#PBS", "#BSUB")):
+        # As dask-jobqueue's keyword of this name once took.
+        raise InvalidRequest(
+            f"takes shell lines, and {texts[0]!r} is a directive; those go in the batch system's "
+            "own keyword, such as slurm_extra"
+        )
+    return texts
+
+
 def _lines(value: object) -> tuple[str, ...]:
-    parts = [part.replace("\t", " ").strip() for text in _texts(value) for part in text.split("\n")]
+    texts = _texts(value, ordered=False)
+    parts = [part.replace("\t", " ").strip() for text in texts for part in text.split("\n")]
     return tuple(line(part) for part in parts if part)
 
 
 def _labels(value: object) -> tuple[str, ...]:
-    return tuple(line(item) for item in _items(value) if item is not None)
+    return tuple(line(item) for item in _items(value, ordered=False) if item is not None)
 
 
 def _command(value: object) -> tuple[str, ...]:
@@ -120,7 +130,7 @@ def _command(value: object) -> tuple[str, ...]:
 
 
 def _processes(value: object) -> int | str:
-    if isinstance(value, str) and not value.strip().isdigit():
+    if isinstance(value, str) and value.strip().isalpha():
         return str(_one_of("auto")(value))
     return whole(1)(value)
 
@@ -138,19 +148,26 @@ def _mapping(value: object) -> dict[Any, Any]:
 def _environment(value: object) -> dict[str, str]:
     variables = _mapping(value)
     for name, text in variables.items():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
             raise InvalidRequest(f"{name!r} is not the name of a variable")
-        if not isinstance(text, str | int | float | os.PathLike) or "\0" in str(text):
+        if not isinstance(text, str | Real | os.PathLike) or "\0" in str(text):
             raise InvalidRequest(f"{name} must be text, not {text!r}")
     return {name: str(text) for name, text in variables.items()}
 
 
+def is_template_text(value: object) -> bool:
+    return isinstance(value, str) and ("{%" in value or "\n" in value)
+
+
 def _template(value: object) -> str:
     """A template's text, given as such or as a file, so that later jobs do not need the file."""
-    if isinstance(value, str) and ("{%" in value or "\n" in value):
-        return value
+    if is_template_text(value):
+        return str(value).replace("\r\n", "\n")
+    path = os.path.expanduser(line(value))
     try:
-        with open(os.path.expanduser(line(value)), encoding="utf-8-sig") as file:
+        if os.path.getsize(path) > MAX_TEMPLATE_BYTES or not os.path.isfile(path):
+            raise InvalidRequest(f"{path} is not a file of up to {MAX_TEMPLATE_BYTES // 1024} KiB")
+        with open(path, encoding="utf-8-sig") as file:
             return file.read()
     except (OSError, UnicodeError) as error:
         raise InvalidRequest(f"cannot be read: {error}") from None
@@ -173,7 +190,7 @@ GROUP_OPTIONS: dict[str, Parser] = {
     "processes": _processes,
     "extra": _lines,
     "skip_directives": _lines,
-    "job_extra": _texts,
+    "job_extra": _shell_lines,
     "exclusive": _optional(_flag),
     "interface": _optional(line),
     "python": _optional(line),
@@ -202,16 +219,20 @@ CLUSTER_OPTIONS: dict[str, Parser] = {
     "head_options": _mapping,
     "pools": _mapping,
 }
+#: None means nothing for these, so it leaves them at their default.
+_NEVER_NONE = {"walltime", "nworkers", "processes", "name", "reuse", "submit", "tls"}
 
 
 def _unknown(key: str, keywords: Iterable[str], system: str) -> str:
-    if key in _FROM_DASK_JOBQUEUE:
-        ours = _FROM_DASK_JOBQUEUE[key].format(system=system)
-        return f"{key} is not our keyword: use {ours} instead"
+    from .batch import names
+
+    if advice := foreign_keywords.advice(key, system):
+        return f"{key} is not our keyword: {advice}"
     if key in CLUSTER_OPTIONS and key != "extra":
-        return f"{key} cannot be set here, only for the whole cluster"
-    if key.endswith("extra") and not key.startswith("j"):
-        return f"unknown keyword {key} on {system}; did you mean {system}_extra?"
+        scope = "workers" if key in GROUP_OPTIONS else "the whole cluster"
+        return f"{key} cannot be set here, only for {scope}"
+    if (other := key.removesuffix("_extra")) in names() and other != key:
+        return f"{key} is for system {other}, and this is {system}, which has {system}_extra"
     return f"unknown keyword {key}{did_you_mean(key, keywords)}"
 
 
@@ -226,8 +247,10 @@ def parse(
         if key not in keywords:
             where = f"{'.'.join(path)}: " if path else ""
             raise InvalidOption(where + _unknown(key, keywords, system), place)
+        if value is None and key in _NEVER_NONE:
+            continue
         try:
             parsed[keywords[key]] = parsers[keywords[key]](value)
-        except InvalidRequest as error:
+        except (ValueError, OverflowError) as error:  # Python's own, for a number beyond printing
             raise InvalidOption(f"{'.'.join(place)}: {error}", place) from None
     return parsed

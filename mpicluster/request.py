@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from . import options
 from .errors import InvalidOption
-from .units import GIB, count, format_hms, format_memory
+from .units import GIB, YEAR, count, format_hms, format_memory
 
 DEFAULT_POOL = "default"
 DEFAULT_RETRIES = 5
 #: Added to the head's own job for each attempt, since it runs while its groups are queued.
 QUEUE_ALLOWANCE = 3600
+#: Where `build` finds the configured `head_options`, which do not by themselves ask for a job.
+HEAD_DEFAULTS = "configured head_options"
 
 
 def pool_resource(pool: str) -> str:
@@ -110,7 +112,8 @@ class Request(NamedTuple):
             pairs += [(pool.rung(k), other.pools[name].rung(k)) for k in rungs]
         keys = {key for a, b in pairs for key in a._fields if getattr(a, key) != getattr(b, key)}
         shown = keys - {"pools", "ladder", "head_job", "head_walltime_is_default"}
-        return sorted(shown) or (["head_options"] if keys else [])
+        typed = [f"{self.system}_extra" if key == "extra" else key for key in shown]
+        return sorted(typed) or (["head_options"] if keys else [])
 
 
 def with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -152,9 +155,10 @@ def _pools(values: Mapping[str, Any], system: str) -> dict[str, GroupRequest]:
     pools = {}
     for name, given in values.get("pools", {}).items():
         path = ("pools", str(name))
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
-            raise InvalidOption(f"pools: {name!r} is not a name of letters, digits and ._-", path)
-        if not isinstance(given or {}, Mapping):
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,39}", name):
+            message = f"pools: {name!r} is not a name of up to 40 letters, digits and ._-"
+            raise InvalidOption(message, path)
+        if not isinstance(given, Mapping | None):
             raise InvalidOption(f"pools.{name}: must be a mapping, not {given!r}", path)
         own = options.parse(given or {}, options.GROUP_OPTIONS, system, path)
         pools[name] = _group({**values, **own}, path)
@@ -165,21 +169,24 @@ def _head_job(
     values: Mapping[str, Any], pools: Mapping[str, GroupRequest], own: Mapping[str, Any]
 ) -> GroupRequest:
     for key in own.keys() & options.LADDERS:
-        if len(own[key]) > 1:
+        if len(set(own[key])) > 1:
             message = f"head_options.{key}: takes one value, as the head is never retried"
             raise InvalidOption(message, ("head_options", key))
     walltime = max(
         pool.total_walltime() + (pool.max_retries + 1) * QUEUE_ALLOWANCE for pool in pools.values()
     )
+    first = next(iter(pools.values()))
     inherited = {key: values[key] for key in values.keys() & options.HEAD_OPTIONS}
     small = {
         "cpus_per_task": (1,),
         "memory": (2 * GIB,),
         "gpus": (None,),
         "exclusive": False,
-        "walltime": (walltime,),
-        "queue": values.get("queue", (next(iter(pools.values())).rung(0).queue,))[:1],
+        "walltime": (min(walltime, YEAR),),
+        "queue": values.get("queue", (first.rung(0).queue,))[:1],
+        "account": values.get("account") or first.account,
     }
+    own = {key: value[:1] if key in options.LADDERS else value for key, value in own.items()}
     return _group({**inherited, **small, **own}, ("head_options",))
 
 
@@ -200,6 +207,7 @@ def build(system: str, values: Mapping[str, Any]) -> Request:
             'or head_options; use "job" or "here"',
             ("head",),
         )
+    own = {**values.get(HEAD_DEFAULTS, {}), **own}
     plain = ("name", "tags", "after", "tls", "grace", "idle_timeout")
     return Request(
         system,

@@ -3,14 +3,17 @@
 import math
 import re
 from datetime import timedelta
+from numbers import Real
 
 from .errors import InvalidRequest
 
 MIB = 2**20
 GIB = 2**30
+YEAR = 365 * 86400
 
-_NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})"
+_NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})"
 _SECONDS_IN = {
+    "ms": 0.001,
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
@@ -23,9 +26,9 @@ def parse_memory(value: object) -> int:
     from fractions import Fraction
 
     match = re.fullmatch(rf"({_NUMBER})\s*([kmgtp])(i?b?)", str(value).strip().lower())
-    if not match:
+    if not match and str(value) != "0":  # Slurm's word for all of a node
         raise InvalidRequest(f'{value!r} is not an amount of memory with a unit, such as "16G"')
-    number, prefix, suffix = match.groups()
+    number, prefix, suffix = match.groups() if match else ("0", "k", "")
     base = 1000 if suffix == "b" else 1024
     size: int = math.ceil(Fraction(number) * base ** ("kmgtp".index(prefix) + 1))
     if size == 0:
@@ -67,6 +70,14 @@ def clock_seconds(text: str) -> int | None:
     return int(days or 0) * 86400 + sum(f * s for f, s in zip(fields, scales, strict=False))
 
 
+def _plausible(seconds: float) -> float:
+    if seconds <= 0:
+        raise InvalidRequest("must be more than zero")
+    if seconds > 10 * YEAR:
+        raise InvalidRequest("must not be more than ten years")
+    return seconds
+
+
 def parse_walltime(value: object) -> int:
     """A bare number is minutes."""
     seconds = _seconds_with_units(value)
@@ -75,9 +86,7 @@ def parse_walltime(value: object) -> int:
         seconds = float(bare[0]) * 60 if bare else clock_seconds(str(value))
     if seconds is None:
         raise InvalidRequest(f'{value!r} is not a time such as "01:30:00", "90m" or "2-00"')
-    if seconds <= 0:
-        raise InvalidRequest("must be more than zero")
-    return math.ceil(seconds)
+    return max(1, math.ceil(round(_plausible(seconds), 3)))  # 1.1 * 3600 is just above 3960
 
 
 def parse_duration(value: object) -> float:
@@ -87,16 +96,17 @@ def parse_duration(value: object) -> float:
         seconds = clock_seconds(str(value))
     if seconds is None:
         raise InvalidRequest(f'{value!r} is not a time with a unit, such as "30s", "15m" or "2h"')
-    if seconds <= 0:
-        raise InvalidRequest("must be more than zero")
-    return seconds
+    return _plausible(seconds)
 
 
 def parse_timeout(value: object) -> float:
     """A bare number is seconds, and None is for ever."""
     if value is None:
         return math.inf
-    if isinstance(value, int | float) or re.fullmatch(_NUMBER, str(value)):
+    if (seconds := _seconds_with_units(value)) is not None:
+        return seconds
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and value == value
+    if is_number or re.fullmatch(_NUMBER, str(value)):
         return float(str(value))
     return parse_duration(value)
 

@@ -73,4 +73,7 @@ def keywords(flags: dict[str, Any]) -> dict[str, Any]:
         given[key] = dict(pair.split("=", 1) for pair in given[key])
     for key in given.keys() & (_LADDERS.keys() - {"queue"}):  # Slurm's "a,b" is either queue
         given[key] = [value for values in given[key] for value in values.split(",")]
+    for key in given.keys() & _LADDERS:
+        if len(given[key]) == 1:  # a list would ask for retries
+            given[key] = given[key][0]
     return given
