@@ -3,21 +3,32 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from .errors import InvalidOption, InvalidRequest
-from .spec_templates import expand
+from . import options
+from .errors import InvalidOption, InvalidRequest, did_you_mean
+from .spec_templates import Expander, literal
 from .workdirs import SPEC_AS_TYPED, SPEC_RESOLVED
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 10
 MAX_VALUES = 10_000
 Place = tuple[str, ...]
+#: What is hard to see in a line that YAML refuses.
+_HINTS = {
+    ": {{": "quote a value that starts with {{",
+    "\xa0": "replace the no-break space here, or in the line before, with a plain one",
+    "\t": "use spaces, not tabs",
+    "```": "remove the lines with ```",
+}
+_JSON_STRING_OR_COMMENT = r"""("(?:[^"\\\n]|\\.)*"?)|(?<!\S)//.*"""
 
 
 class Spec(NamedTuple):
@@ -32,28 +43,52 @@ class Spec(NamedTuple):
         """Gives a wrong keyword its file and line, unless the caller passed it."""
         try:
             yield
-        except InvalidOption as error:
-            # A pool inherits what it does not set.
-            line = self.lines.get(error.path) or self.lines.get(error.path[-1:])
-            if line is None or error.path[0] in overridden:
+        except InvalidRequest as error:
+            named = tuple(str(error).partition(": ")[0].split("."))
+            place = error.path if isinstance(error, InvalidOption) else named
+            if not place or place[0] in overridden:
                 raise
-            raise InvalidRequest(f"{self.path}:{line}: {error}") from None
+            # A pool inherits what it does not set.
+            inherited = None if place[-1] in overridden else self.lines.get(place[-1:])
+            line = self.lines.get(place) or inherited or self.lines.get(place[:-1])
+            if line is None:
+                raise
+            error.args = (f"{self.path}:{line}: {error}",)
+            raise
 
     def documents(self, keywords: Mapping[str, Any], system: str) -> dict[str, str | bytes]:
-        resolved = yaml.safe_dump(_literal({"system": system, **keywords}), sort_keys=False)
-        return {SPEC_AS_TYPED: self.typed, SPEC_RESOLVED: resolved}
+        resolved = _literal({"system": system, **keywords}, ())
+        text = yaml.safe_dump(resolved, sort_keys=False)
+        return {SPEC_AS_TYPED: self.typed, SPEC_RESOLVED: text}
 
 
-def _literal(value: Any) -> Any:
-    """Such that reading it as a spec gives the same again."""
+def _keyword_at(place: Place) -> str | None:
+    """None for the name of a pool or of a variable, which may look like a keyword."""
+    inner = place[2:] if place[:1] == ("pools",) else place
+    inner = inner[1:] if inner[:1] == ("head_options",) else inner
+    return inner[0] if len(inner) == 1 else None
+
+
+def _is_path(place: Place, text: str) -> bool:
+    keyword = _keyword_at(place)
+    if keyword == "template":
+        return bool(text.strip()) and not options.is_template_text(text)
+    return (keyword == "workdir" and bool(text.strip())) or (keyword == "python" and "/" in text)
+
+
+def _literal(value: Any, place: Place) -> Any:
+    """Such that reading it as a spec, in any folder, gives the same again."""
     if isinstance(value, Mapping):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set):
-        return [_literal(item) for item in value]
-    if value is None or isinstance(value, int | float):
+        return {str(key): _literal(item, (*place, str(key))) for key, item in value.items()}
+    if options.is_list(value):
+        items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
+        return [_literal(item, place) for item in items]
+    if value is None or type(value) is int:
         return value
-    text = f"{value.total_seconds()}s" if hasattr(value, "total_seconds") else str(value)
-    return text.replace("{", "{{ '{' }}") if "{{" in text or "{%" in text else text
+    text = f"{value.total_seconds()}s" if isinstance(value, timedelta) else str(value)
+    if _is_path(place, text):
+        text = os.path.join(os.getcwd(), os.path.expanduser(text))
+    return text if _keyword_at(place) == "template" else literal(text)
 
 
 class _Reader:
@@ -61,9 +96,20 @@ class _Reader:
         self.path = path
         self.lines: dict[Place, int] = {}
         self.values = self.characters = 0
+        self.expander = Expander(path.parent.name)
 
     def error(self, mark: Any, message: str) -> InvalidRequest:
         return InvalidRequest(f"{self.path}:{mark.line + 1}: {message}")
+
+    def syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> InvalidRequest:
+        mark = error.problem_mark or error.context_mark
+        assert mark
+        problem, start = error.problem, error.context_mark
+        if start and start.line != mark.line:  # an open quote or bracket is noticed only later
+            problem = f"{error.context} from line {start.line + 1}, {problem}"
+        near = "\n".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1])
+        hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in near), "")
+        return self.error(mark, f"not valid YAML: {problem}{hint}")
 
     def document(self, text: str) -> Any:
         try:
@@ -75,12 +121,12 @@ class _Reader:
             self.values = 0
             root = yaml.compose(text, yaml.BaseLoader)
         except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark or error.context_mark
-            source = text.split("\n")[mark.line] if mark else ""
-            hint = "; quote a value that starts with {{" if ": {{" in source else ""
-            raise self.error(mark, f"not valid YAML: {error.problem}{hint}") from None
-        except yaml.YAMLError as error:
-            raise InvalidRequest(f"{self.path}: not valid YAML: {error}") from None
+            raise self.syntax_error(error, text) from None
+        except yaml.reader.ReaderError as error:
+            line = text.count("\n", 0, error.position) + 1
+            raise InvalidRequest(
+                f"{self.path}:{line}: holds the control character U+{error.character:04X}"
+            ) from None
         if root is None:
             raise InvalidRequest(f"{self.path}: the spec is empty")
         if not isinstance(root, yaml.MappingNode):
@@ -106,32 +152,37 @@ class _Reader:
             return self.mapping(node, place, depth)
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, place, depth + 1) for item in node.value]
-        if getattr(node, "style", None) is None and node.value in ("", "~", "null", "Null", "NULL"):
+        is_plain = getattr(node, "style", None) is None
+        if is_plain and node.value in ("", "~", "null", "Null", "NULL"):
             return None
+        if is_plain and re.fullmatch("[\u2018-\u201f].*[\u2018-\u201f]", node.value):
+            raise self.error(node.start_mark, f"{'.'.join(place)}: use straight quotes, not curly")
         # JSON writes a character beyond the first plane as two escapes.
         text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         try:
-            if place[-1:] != ("template",):
-                text = expand(text, self.path.parent.name)
+            if _keyword_at(place) != "template":
+                text = self.expander.expand(text)
         except InvalidRequest as error:
             raise self.error(node.start_mark, f"{'.'.join(place)}: {error}") from None
         self.characters += len(text)
-        if place[-1:] in (("workdir",), ("template",)) and "{%" not in text and text.strip():
-            return str(self.path.parent / os.path.expanduser(text))
-        return text
+        return str(self.path.parent / os.path.expanduser(text)) if _is_path(place, text) else text
 
     def mapping(self, node: yaml.MappingNode, place: Place, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
-        holds_names = place == ("pools",) or (place[-1:] == ("env",) and place != ("pools", "env"))
-        for key_node, item in node.value:
+        holds_names = place == ("pools",) or _keyword_at(place) == "env"
+        # Merges first, so that the lines noted last are those of the values that win.
+        for key_node, item in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
             mark = key_node.start_mark
             if not isinstance(key_node, yaml.ScalarNode):
                 hint = "a key must be plain text; quote a value that starts with {{"
                 raise self.error(mark, f"{'.'.join(place)}: {hint}")
             key = key_node.value if holds_names else key_node.value.replace("-", "_")
-            if key == "<<" and isinstance(item, yaml.MappingNode):
-                merged |= self.value(item, place, depth + 1)
+            if key == "<<":
+                for part in reversed(item.value) if isinstance(item, yaml.SequenceNode) else [item]:
+                    if not isinstance(part, yaml.MappingNode):
+                        raise self.error(mark, "<< takes a mapping, or a list of them")
+                    merged |= self.value(part, place, depth + 1)
                 continue
             if key in own:
                 raise self.error(mark, f"{key} is already set on line {self.lines[(*place, key)]}")
@@ -155,14 +206,20 @@ def read(path: str | os.PathLike[str]) -> Spec:
         raise InvalidRequest(f"{file}: larger than the limit of {MAX_BYTES // 1024} KiB for a spec")
     is_wide = typed.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = typed.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+        text = typed.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = typed.count(b"\n", 0, error.start) + 1
         raise InvalidRequest(f"{file}:{line}: not UTF-8 text; save it as UTF-8") from None
-    if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if file.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        # JSON may be indented with tabs, and editors let it have comments.
+        text = re.sub(_JSON_STRING_OR_COMMENT, r"\1", text.replace("\t", " "))
 
     reader = _Reader(file)
     keywords = reader.document(text)
     system = keywords.pop("system", None)
+    for key in keywords if system is None else ():  # or it would be taken for a local cluster
+        if key == "batch_system" or did_you_mean(key, ["system"]):
+            line = reader.lines[(key,)]
+            raise InvalidRequest(f"{file}:{line}: unknown keyword {key}; did you mean system?")
     return Spec(file, typed, system and str(system), keywords, reader.lines)
