@@ -49,7 +49,8 @@ def claim(path: Path, content: str | bytes) -> bool:
                 raise
             _create(path, content)  # a file system without hard links
     except FileExistsError:
-        return False
+        # NFS repeats a request whose reply was lost, and then finds our own link in the way.
+        return temporary.stat().st_nlink > 1
     finally:
         temporary.unlink(missing_ok=True)
     return True

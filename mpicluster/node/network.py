@@ -1,6 +1,7 @@
 """Chooses the interfaces on which a job's nodes talk."""
 
 import ipaddress
+import re
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +14,8 @@ from ..errors import ClusterError
 Interfaces = Mapping[str, str]
 LOOPBACK = {"lo": "127.0.0.1"}
 _FABRICS = ("hsn", "ib", "opa", "hfi", "ipogif", "bxi", "roce")
-_HOST_ONLY = ("docker", "virbr", "br-", "cni", "podman", "veth", "idrac", "usb")
+#: Docker's bridges end in a hash. Others, such as br-ex, can be a host's only way out.
+_HOST_ONLY = r"docker|virbr|br-[0-9a-f]{12}|cni|podman|veth|idrac|usb"
 
 
 def interfaces() -> dict[str, str]:
@@ -28,7 +30,7 @@ def interfaces() -> dict[str, str]:
 
 def _is_usable(name: str, address: str) -> bool:
     parsed = ipaddress.ip_address(address)
-    return not (parsed.is_loopback or parsed.is_link_local or name.startswith(_HOST_ONLY))
+    return not (parsed.is_loopback or parsed.is_link_local or re.match(_HOST_ONLY, name))
 
 
 def _named_address() -> str | None:

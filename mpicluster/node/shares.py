@@ -9,7 +9,10 @@ import psutil
 
 from ..units import GIB, MIB
 
-_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "panfs", "weka", "dvs")
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "weka", "dvs", "afs"),
+    *("gluster", "daos", "sshfs"),
+)
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
@@ -51,7 +54,7 @@ def divide(
 def _remoteness(folder: str, mounts: Mapping[str, str]) -> int:
     path = os.path.realpath(folder) + "/"
     points = [point for point in mounts if path.startswith(point.rstrip("/") + "/")]
-    kind = mounts[max(points, key=len)] if points else ""
+    kind = mounts[max(points, key=len)].removeprefix("fuse.") if points else ""
     # Spilling to tmpfs frees no memory, but is still better than loading a shared file system.
     return 2 if kind.startswith(_NETWORK_FILE_SYSTEMS) else int(kind == "tmpfs")
 
@@ -59,6 +62,7 @@ def _remoteness(folder: str, mounts: Mapping[str, str]) -> int:
 def make_scratch(configured: str | None) -> str:
     """A private folder for spill, on the node's own disk if it has one."""
     if configured:
+        configured = os.path.expanduser(os.path.expandvars(configured))  # as known on this node
         os.makedirs(configured, exist_ok=True)
         return tempfile.mkdtemp(prefix="mpicluster-", dir=configured)
     offered = [os.environ.get(name) for name in ("LOCAL_SCRATCH", "TMPDIR")]
