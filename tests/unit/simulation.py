@@ -380,6 +380,11 @@ def check_decision(target, memory, seen, actions):
             is_outgrown = memory.rung > getattr(action, "rung", 0)
             assert is_outgrown or memory.leaving[action.group] is policy.Leave.SURPLUS
 
+    is_plain = not any(group.trouble or group.phase is Phase.SILENT for group in staying)
+    if staying and is_plain and seen.has_work and memory.ceiling is None:
+        rungs = [group.rung for group in (*staying, *submits)]
+        assert max(rungs) >= memory.rung, "tasks wait for a rung that nobody has asked for"
+
     has_recipient = any(group.phase is Phase.RUNNING for group in staying)
     for group in alive:
         if group.number in memory.leaving and group.number not in let_go:
