@@ -112,7 +112,7 @@ def _json(out: str) -> Listing:
 
 def parse_jobs(reply: _runner.Reply) -> dict[str, Listing]:
     """From `flux jobs --json`, which leaves out unknown ids, and fails if that is all of them."""
-    complaints = reply.err.strip().splitlines()
+    complaints = [line for line in reply.err.strip().splitlines() if "WARNING" not in line]
     unknown = [line for line in complaints if re.fullmatch(r"JobID \S+ unknown", line)]
     if unknown and unknown == complaints and not reply.out.strip():
         return {}
@@ -127,7 +127,11 @@ def parse_jobs(reply: _runner.Reply) -> dict[str, Listing]:
 
 
 def _jobs(*selection: str) -> dict[str, Listing]:
-    return parse_jobs(_flux("jobs", "--json", "--count=0", *selection))
+    return parse_jobs(_flux("jobs", "--json", *selection))
+
+
+def _own_jobs(*filters: str) -> dict[str, Listing]:
+    return _jobs(f"--user={os.getuid()}", "--count=0", *filters)
 
 
 def parse_submission(out: str) -> str | None:
@@ -140,8 +144,9 @@ def _ended(job: Listing) -> Seen:
     kind, note = exception.get("type", ""), exception.get("note", "")
     cause = _RESULTS[job["status"]]
     if cause is Cause.CRASH:
-        cause = _EXCEPTIONS.get(kind, cause)
-    return Seen(JobState.ENDED, cause, " ".join(filter(None, [job["status"], kind, note])))
+        # The loss of a job's only node is filed under "exec".
+        cause = _EXCEPTIONS.get("node-failure" if note.startswith("node failure") else kind, cause)
+    return Seen(JobState.ENDED, cause, f"{job['status']} {note}".strip())
 
 
 def _queued(job: Listing) -> Seen:
@@ -334,7 +339,7 @@ class Flux(BatchSystem):
 
     def find(self, token: str) -> str | None:
         # A job that Flux ended at once counts too, so that its cause is told.
-        jobs = _jobs(f"--user={os.getuid()}", "--filter=active,inactive", "--since=-1d")
+        jobs = _own_jobs("--filter=active,inactive", "--since=-1d")
         return next((id for id, job in jobs.items() if token in str(parse_state(job).mark)), None)
 
     def cancel(self, job_id: str) -> None:
@@ -343,7 +348,7 @@ class Flux(BatchSystem):
             reply.checked()
 
     def waiting(self, ids: Collection[str]) -> list[Waiting]:
-        jobs = _jobs(f"--user={os.getuid()}", "--filter=active")
+        jobs = _own_jobs("--filter=active")
         typed = sorted({id for job in jobs.values() for id in _typed_parents(job)})
         numbers = _flux("job", "id", *typed).checked().split() if typed else []
         if len(numbers) != len(typed) or not all(map(str.isdecimal, numbers)):

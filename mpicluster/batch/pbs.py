@@ -15,6 +15,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
+from .. import files
 from ..errors import InvalidRequest, SubmissionRefused, Unanswered, did_you_mean
 from ..states import Cause, JobState, Seen
 from ..units import MIB, format_hms, format_memory, mebibytes
@@ -42,10 +43,11 @@ _GONE = r"Unknown Job Id|Job has finished"
 _TRANSIENT = r"cannot connect to server|End of File|Premature end|Protocol failure|timed out"
 _TOKEN = "MPICLUSTER_PBS_TOKEN"
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-#: What PBS sets for one job on one node. With -V these would pass into the next.
-_JOB_VARIABLES = (
-    *("PBS_JOB", "PBS_NODE", "PBS_TASKNUM", "PBS_MOMPORT", "PBS_ARRAY", "PBS_QUEUE", "PBS_ACCOUNT"),
-    *("PBS_ENVIRONMENT", "PBS_O_", "NCPUS", "TMPDIR", *_GPU_VARIABLES),
+#: What belongs to one job, node or shell, and so is not passed on to a new job.
+_OWN_VARIABLES = (
+    r"PBS_(JOB|NODE|TASKNUM|MOMPORT|ARRAY|QUEUE|ACCOUNT|ENVIRONMENT|O_).*|NCPUS|ENVIRONMENT|TMPDIR"
+    r"|HOSTNAME|KRB5CCNAME|(CUDA|ROCR)_VISIBLE_DEVICES|MPICLUSTER_(HOME|JOB_START)"
+    r"|BASH.*|SHELLOPTS|SHLVL|SECONDS|(OLD)?PWD|E?UID|PPID|_"
 )
 _FLAGS = "fhIVXz"
 #: Stands in for ssh, which nodes often refuse. pbs_tmrsh alone runs no shell, as mpiexec expects.
@@ -164,9 +166,9 @@ def parse_submission(out: str) -> str | None:
 
 def parents_of(job: Attributes) -> list[str]:
     """From `afterok:14.login@login:15.login@login,beforeany:20.login@login`."""
-    entries = [entry.split(":") for entry in job.get("depend", "").split(",")]
-    ids = [id.rstrip("\\") for kind, *ids in entries if kind.startswith("after") for id in ids]
-    return [id.partition("@")[0] for id in ids if "." in id]  # not a server's port
+    entries = [entry for entry in job.get("depend", "").split(",") if entry.startswith("after")]
+    # The colon before a server's port is escaped.
+    return re.findall(r"(?<!\\):([0-9]+(?:\[\])?\.[\w.-]+)", ",".join(entries), re.ASCII)
 
 
 def _cause(job: Attributes) -> Cause:
@@ -240,6 +242,16 @@ def _describe(*command: str) -> dict[str, dict[str, str]]:
         return {}
 
 
+def exports(env: Mapping[str, str], without: Collection[str] = ()) -> str:
+    """Shell lines that give a job its submitter's variables."""
+    return "".join(
+        f"export {name}={shlex.quote(value)}\n"
+        for name, value in env.items()
+        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
+        and not (name in without or re.fullmatch(_OWN_VARIABLES, name))
+    )
+
+
 def _agent() -> str:
     """In the job's TMPDIR, which PBS removes."""
     beside_qsub = os.path.dirname(os.path.realpath(shutil.which("qsub") or "/opt/pbs/bin/qsub"))
@@ -262,7 +274,7 @@ class PBS(BatchSystem):
         (Cause.OUT_OF_MEMORY, r"PBS: job killed: v?mem .* exceeded limit"),
         (Cause.OUT_OF_MEMORY, r"Cgroup mem(sw|ory)? limit exceeded"),
         (Cause.WALLTIME, r"PBS: job killed: walltime .* exceeded limit"),
-        (Cause.NODE_FAILURE, r"PBS: job killed: node .*(EOF|died|failed)"),
+        (Cause.NODE_FAILURE, r"^PBS cannot reach all of the job's nodes"),  # from our template
     )
 
     def own_directives(self, job: Job) -> list[str]:
@@ -288,7 +300,8 @@ class PBS(BatchSystem):
             job.folder and "-o /dev/null",
             "-S /bin/bash",
             "-r n",
-            "-V",
+            # PBS shows these variables to every user, so `submit` uses a private file instead.
+            not job.folder and "-V",
         ]
         return [line for line in lines if isinstance(line, str) and line]
 
@@ -402,13 +415,15 @@ class PBS(BatchSystem):
                 )
 
     def submit(self, job: Job, script: Path) -> str:
-        outer = _JOB_VARIABLES if "PBS_JOBID" in os.environ else ()
+        env = _runner.environment(("PBS_DPREFIX",))
+        if job.folder:
+            given = re.findall(r"(?:^|,) *(\w+)=", self._user_settings(job).get("-v", ""))
+            try:
+                files.replace(job.folder / "environment", exports(env, given))
+            except OSError as error:
+                raise SubmissionRefused(f"Cannot write the job's environment: {error}") from None
         # Without -f, qsub leaves a process behind to speed up the next one.
-        reply = _runner.run(
-            ["qsub", "-f", str(script)],
-            env=_runner.environment(("PBS_DPREFIX", *outer)),
-            timeout=_runner.SUBMIT_TIMEOUT,
-        )
+        reply = _runner.run(["qsub", "-f", str(script)], env=env, timeout=_runner.SUBMIT_TIMEOUT)
         if reply.status == 0 and (job_id := parse_submission(reply.out)):
             return job_id
         if reply.status <= 0 or re.search(_TRANSIENT, reply.complaint):
