@@ -491,18 +491,21 @@ class PBS(BatchSystem):
         shared = [name for name in os.environ if name.isidentifier() and not name.startswith(own)]
         if mpi.is_open_mpi:
             command += ["--host", hosts, "--map-by", "node", "--bind-to", "none"]
+            # It puts its own folder first on the PATH, and /usr/bin may hold another qsub.
+            command += ["/bin/bash", "-c", 'PATH=$MPICLUSTER_PATH; exec "$@"', "rank"]
+            path = {"MPICLUSTER_PATH": os.environ["PATH"]}
             if job.nodes == 1:
-                return Launcher(command)
+                return Launcher(command, path)
             agent = _agent()  # a build with PBS support has no use for it
             settings = {
-                "OMPI_MCA_mca_base_env_list": ";".join(shared),
+                "OMPI_MCA_mca_base_env_list": ";".join(dict.fromkeys([*shared, *path])),
                 "OMPI_MCA_plm_rsh_agent": agent,
                 "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
                 "OMPI_MCA_orte_leave_session_attached": "1",
                 "PRTE_MCA_plm_ssh_agent": agent,
                 "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
             }
-            return Launcher(command, settings)
+            return Launcher(command, settings | path)
         if job.nodes == 1:
             return Launcher([*command, "-launcher", "fork"])
         command += ["-hosts", hosts, "-ppn", "1", "-launcher", "rsh", "-launcher-exec", _agent()]

@@ -215,6 +215,20 @@ def test_mpich_reaches_the_other_nodes_through_pbs(monkeypatch, folder):
     assert said.splitlines() == ["n2", os.environ["PATH"]]
 
 
+def test_open_mpi_passes_on_our_variables_and_cannot_shadow_qsub(monkeypatch, folder):
+    Path("nodes").write_text("n1\nn2\n")
+    monkeypatch.setenv("PBS_NODEFILE", "nodes")
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    fake_command(monkeypatch, "pbs_tmrsh", "")
+    command, env = SYSTEM.launcher(JOB._replace(nodes=2), MPICH._replace(vendor="Open MPI"))
+    passed = env["OMPI_MCA_mca_base_env_list"].split(";")
+    assert "MPICLUSTER_HOME" in passed
+    assert "PBS_NODEFILE" not in passed
+    given = {name: env[name] for name in passed if name in env} | {"PATH": "/usr/bin"}
+    rank = [*command[command.index("/bin/bash") :], "printenv", "PATH"]
+    assert subprocess.check_output(rank, env=given, text=True).strip() == os.environ["PATH"]
+
+
 def test_the_script_is_valid_bash_and_keeps_what_pbs_said(monkeypatch):
     fake_command(monkeypatch, "qstat", "exit 1")
     said = "=>> PBS: job killed: mem 530000kb exceeded limit 204800kb"

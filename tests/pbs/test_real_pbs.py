@@ -44,7 +44,7 @@ def test_every_node_gets_the_environment_but_not_the_first_node_s_gpus(
         assert cwd == str(folder)
         assert (variables["GIVEN"], variables["INHERITED"]) == (env["GIVEN"], 'x,"y"\\')
         assert (variables["LOADED"], variables["OMP_NUM_THREADS"]) == ("1", "1")
-        assert f"/loaded:{os.environ['PATH']}" in variables["PATH"]
+        assert variables["PATH"] == f"/loaded:{os.environ['PATH']}"
     assert sum(v.get("CUDA_VISIBLE_DEVICES") == "GPU-first" for _, _, v in seen) == 1
     cluster.close()
     assert "Traceback" not in cluster.logs()
