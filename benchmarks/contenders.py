@@ -79,7 +79,7 @@ def plain_dask(nodes: int, workers: int, tls: bool = True) -> Iterator[Client]:
     folder.mkdir()
     keys.create(folder)
     file, certificate, key = folder / "scheduler.json", folder / keys.CERTIFICATE, folder / keys.KEY
-    options, security = f"--scheduler-file {file} --interface eth0 --no-dashboard", None
+    options, security = f"--scheduler-file {file} --no-dashboard", None
     if tls:
         options += f" --protocol tls --tls-ca-file {certificate}"
         options += f" --tls-cert {certificate} --tls-key {key}"
@@ -87,7 +87,7 @@ def plain_dask(nodes: int, workers: int, tls: bool = True) -> Iterator[Client]:
         security = Security(require_encryption=True, tls_ca_file=str(certificate), **pair)
     dask = f"{sys.executable} -m dask"
     script = (
-        f"{dask} scheduler --port 0 {options} &\n"
+        f"{dask} scheduler --host $HOSTNAME --port 0 {options} &\n"
         f"srun --mpi=none --ntasks={nodes} --ntasks-per-node=1 {dask} worker {options} "
         f"--nworkers {workers} --nthreads 1 --memory-limit {GIB_PER_WORKER}GiB"
     )

@@ -1,6 +1,7 @@
 """Runs trials in turn, each in a new process, and prints medians with their spread."""
 
 import json
+import random
 import subprocess
 import sys
 import time
@@ -13,10 +14,10 @@ Results = dict[str, list[Figures]]
 
 
 def until(condition: Callable[[], object], pause: float = 0.02) -> None:
-    deadline = time.monotonic() + 600
+    deadline = time.monotonic() + 120
     while not condition():
         if time.monotonic() > deadline:
-            raise TimeoutError("waited for 10 minutes")
+            raise TimeoutError("waited for two minutes")
         time.sleep(pause)
 
 
@@ -32,6 +33,7 @@ def in_new_process(function: Callable[..., Figures], *arguments: object) -> Figu
         f"import json, {function.__module__} as module; "
         f"print(json.dumps(module.{function.__name__}(*{arguments!r})))"
     )
+    time.sleep(random.random())  # or trials fall into step with Slurm's round of one second
     figures: Figures = json.loads(output(sys.executable, "-c", code).splitlines()[-1])
     until(lambda: not output("squeue", "--noheader", "--states=running,completing"), 0.2)
     return figures

@@ -249,7 +249,9 @@ class MPICluster:
 
     @property
     def security(self) -> "Security":
-        return keys.security(self._record)
+        from distributed.security import Security
+
+        return Security(**keys.security_settings(self._record))
 
     @property
     def dashboard_link(self) -> str | None:

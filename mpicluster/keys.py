@@ -3,13 +3,10 @@
 import os
 import ssl
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from . import files
 from .record import Record
-
-if TYPE_CHECKING:
-    from distributed.security import Security
 
 CERTIFICATE, KEY, TOKEN = "tls.crt", "tls.key", "token"
 
@@ -59,13 +56,11 @@ def _tls_files(record: Record) -> dict[tuple[str, ...], str]:
     return paths
 
 
-def security(record: Record) -> "Security":
-    from distributed.security import Security
-
+def security_settings(record: Record) -> dict[str, Any]:
     if not record.request.tls:
-        return Security(require_encryption=False)
+        return {"require_encryption": False}
     paths = {"_".join(("tls", *key)): path for key, path in _tls_files(record).items()}
-    return Security(require_encryption=True, **paths)
+    return {"require_encryption": True, **paths}
 
 
 def client_environment(record: Record, address: str) -> dict[str, str]:

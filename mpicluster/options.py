@@ -101,7 +101,7 @@ def _texts(value: object, *, ordered: bool = True) -> tuple[str, ...]:
 
 def _shell_lines(value: object) -> tuple[str, ...]:
     texts = _texts(value)
-    if texts and texts[0].lstrip().startswith(("-", "#SBATCH", "#PBS", "#BSUB")):
+    if texts and re.match(r"\s*(#\S+ +)?--?[A-Za-z]", texts[0]):
         # As dask-jobqueue's keyword of this name once took.
         raise InvalidRequest(
             f"takes shell lines, and {texts[0]!r} is a directive; those go in the batch system's "

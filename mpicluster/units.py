@@ -42,6 +42,8 @@ def mebibytes(size: int) -> int:
 
 
 def format_memory(size: float) -> str:
+    if size % MIB == 0 and size % (GIB // 2) and size < 10 * GIB:
+        return f"{size // MIB:.0f}M"  # a request such as 1500M, as it was typed
     for unit, scale in (("T", 2**40), ("G", GIB), ("M", MIB)):
         if size >= scale:
             return f"{size / scale:.1f}".removesuffix(".0") + unit

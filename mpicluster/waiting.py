@@ -75,4 +75,4 @@ def wait(
                     "The job stays: wait again, or close the cluster."
                 )
             progress.show(info, waited)
-            time.sleep(min(max(FIRST_PAUSE, waited / 50), LONGEST_PAUSE, timeout - waited))
+            time.sleep(min(max(FIRST_PAUSE, waited / 100), LONGEST_PAUSE, timeout - waited))

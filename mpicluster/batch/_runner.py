@@ -1,8 +1,10 @@
 """Runs the batch systems' commands: never through a shell, and never without a time limit."""
 
 import os
+import re
+import shlex
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +15,10 @@ QUERY_TIMEOUT = 30.0
 SUBMIT_TIMEOUT = 150.0
 #: What an MPI launcher gives to a rank. It would mislead a new job, or a task that uses MPI.
 RANK_VARIABLES = ("PMI_", "PMIX_", "OMPI_", "HYDRA_", "HYDI_", "MPI_LOCAL", "PRTE_")
+_OF_HOST_OR_SHELL = (
+    r"HOSTNAME|TMPDIR|KRB5CCNAME|(CUDA|ROCR)_VISIBLE_DEVICES|MPICLUSTER_(HOME|JOB_START)"
+    r"|BASH.*|SHELLOPTS|SHLVL|SECONDS|(OLD)?PWD|E?UID|PPID|_"
+)
 
 
 class CommandMissing(Unanswered):
@@ -66,3 +72,14 @@ def run(
         host = os.uname().nodename
         raise CommandMissing(f"{command[0]} cannot be run on {host}: {error.strerror}") from None
     return Reply(done.returncode, done.stdout, done.stderr)
+
+
+def exports(env: Mapping[str, str], own: str, without: Collection[str] = ()) -> str:
+    """Shell lines that give a job its submitter's variables, where the system would show them to
+    every user. `own` matches those that the system sets for each job."""
+    return "".join(
+        f"export {name}={shlex.quote(value)}\n"
+        for name, value in env.items()
+        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
+        and not (name in without or re.fullmatch(f"{own}|{_OF_HOST_OR_SHELL}", name))
+    )

@@ -33,12 +33,10 @@ _SAME_OPTION = {"-wd": "-cwd", "-P": "-A", "h": "hostname", "mf": "mem_free", "v
 _TRANSIENT = (
     r"unable to (contact|send message to) qmaster|failed receiving gdi request|commlib error"
 )
-#: These describe the submitter's job, host or shell, and a new job has its own.
+#: These describe the submitter's job, and a new job has its own.
 _OWN_VARIABLES = (
     r"SGE_.*(?<!_PORT)|JOB_(ID|NAME|SCRIPT)|PE(_HOSTFILE)?|N(SLOTS|HOSTS|QUEUES)|QUEUE"
-    r"|REQNAME|REQUEST|RESTARTED|ENVIRONMENT|ARC|HOSTNAME|TMP|TMPDIR|KRB5CCNAME"
-    r"|(CUDA|ROCR)_VISIBLE_DEVICES|MPICLUSTER_(HOME|JOB_START)"
-    r"|BASH.*|SHELLOPTS|SHLVL|SECONDS|(OLD)?PWD|E?UID|PPID|_"
+    r"|REQNAME|REQUEST|RESTARTED|ENVIRONMENT|ARC|TMP"
 )
 #: The `failed` codes of accounting, from sge_status(5).
 _NOT_STARTED, _OVER_A_LIMIT, _KILLED = range(26, 30), 37, 100
@@ -106,12 +104,7 @@ def _settings(directive: str) -> Iterator[tuple[str, str]]:
 
 
 def exports(env: Mapping[str, str]) -> str:
-    """Shell lines that give a job the submitter's variables, as other systems do by themselves."""
-    return "".join(
-        f"export {name}={shlex.quote(value)}\n"
-        for name, value in env.items()
-        if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) and not re.fullmatch(_OWN_VARIABLES, name)
-    )
+    return _runner.exports(env, _OWN_VARIABLES)
 
 
 def _user() -> str:

@@ -45,9 +45,7 @@ _TOKEN = "MPICLUSTER_PBS_TOKEN"
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 #: What belongs to one job, node or shell, and so is not passed on to a new job.
 _OWN_VARIABLES = (
-    r"PBS_(JOB|NODE|TASKNUM|MOMPORT|ARRAY|QUEUE|ACCOUNT|ENVIRONMENT|O_).*|NCPUS|ENVIRONMENT|TMPDIR"
-    r"|HOSTNAME|KRB5CCNAME|(CUDA|ROCR)_VISIBLE_DEVICES|MPICLUSTER_(HOME|JOB_START)"
-    r"|BASH.*|SHELLOPTS|SHLVL|SECONDS|(OLD)?PWD|E?UID|PPID|_"
+    r"PBS_(JOB|NODE|TASKNUM|MOMPORT|ARRAY|QUEUE|ACCOUNT|ENVIRONMENT|O_).*|NCPUS|ENVIRONMENT"
 )
 _FLAGS = "fhIVXz"
 #: Stands in for ssh, which nodes often refuse. pbs_tmrsh alone runs no shell, as mpiexec expects.
@@ -243,13 +241,7 @@ def _describe(*command: str) -> dict[str, dict[str, str]]:
 
 
 def exports(env: Mapping[str, str], without: Collection[str] = ()) -> str:
-    """Shell lines that give a job its submitter's variables."""
-    return "".join(
-        f"export {name}={shlex.quote(value)}\n"
-        for name, value in env.items()
-        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
-        and not (name in without or re.fullmatch(_OWN_VARIABLES, name))
-    )
+    return _runner.exports(env, _OWN_VARIABLES, without)
 
 
 def _agent() -> str:

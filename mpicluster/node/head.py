@@ -10,7 +10,7 @@ from tornado.netutil import bind_sockets
 
 from .. import batch, keys
 from ..record import Launch
-from . import network, settings
+from . import network, settings, tls
 from .gate import Gate
 from .supervisor import Supervisor
 
@@ -34,7 +34,7 @@ class Head(Scheduler):
             host=list(self._interfaces.values()),  # type: ignore[arg-type]
             port=0,
             protocol="tls" if launch.record.request.tls else "tcp",
-            security=keys.security(launch.record),
+            security=tls.security(launch.record),
             dashboard=False,
         )
 

@@ -14,12 +14,12 @@ from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
 from distributed.versions import get_versions
 
-from .. import control, keys
+from .. import control
 from ..batch._runner import RANK_VARIABLES
 from ..errors import ClusterError, Unanswered
 from ..record import Launch
 from ..states import Cause, Verdict
-from . import internals, mpi, network, settings, shares
+from . import internals, mpi, network, settings, shares, tls
 from .keeper import KEPT_VARIABLES
 from .nannies import Nannies, Node
 
@@ -95,6 +95,7 @@ def run(launch: Launch) -> int:
         with suppress(ImportError):
             importlib.import_module(name)
     get_versions()  # cached from now on; each worker would search the environment again
+    security = tls.security(launch.record)
     scratch = shares.make_scratch(dask.config.get("temporary-directory", None))
     internals.start_fork_server(_forget_launcher, partial(shutil.rmtree, scratch, True))
 
@@ -122,7 +123,7 @@ def run(launch: Launch) -> int:
         memory,
         shares.divide(cpus, available, launch.job.gpus, launch.group.processes, os.environ),
         scratch,
-        keys.security(launch.record),
+        security,
         partial(_meet, launch, library, nodes, heads),
     )
     if launch.holds_head and rank == 0:

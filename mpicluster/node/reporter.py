@@ -16,8 +16,8 @@ from .fleet import Fleet
 
 logger = logging.getLogger("mpicluster")
 KEPT_NOTICES = 50
-#: The shortest time between two writes, which is longer after the first few.
-FIRST_GAP, GAP = 0.02, 0.5
+#: The shortest time between two writes, and before one that only has a new number of workers.
+GAP, WORKERS_GAP = 0.05, 0.5
 
 
 class Reporter:
@@ -33,6 +33,7 @@ class Reporter:
         self._notices: deque[tuple[int, str]] = deque(maxlen=KEPT_NOTICES)
         self._beat = 0
         self._gist: object = None
+        self._workers, self._written_at = 0, 0.0
         self._urgent = asyncio.Event()
         self._writing = asyncio.Lock()
 
@@ -46,7 +47,8 @@ class Reporter:
 
     def note(self, gist: object) -> None:
         """Write soon if this differs from last time. The rest waits for the heartbeat."""
-        if gist != self._gist:
+        is_due = time.monotonic() - self._written_at > WORKERS_GAP
+        if gist != self._gist or (is_due and len(self._scheduler.workers) != self._workers):
             self._gist = gist
             self._urgent.set()
 
@@ -54,6 +56,7 @@ class Reporter:
         async with self._writing:
             self._urgent.clear()
             self._beat += 1
+            self._workers, self._written_at = len(self._scheduler.workers), time.monotonic()
             state = self._describe() | {"beat": self._beat, "time": time.time()}
             state["notices"] = list(self._notices)
             state["groups"] = {
@@ -75,4 +78,4 @@ class Reporter:
             await asyncio.wait([urgent], timeout=HEARTBEAT)
             urgent.cancel()
             await self.write()
-            await asyncio.sleep(FIRST_GAP if self._beat < 20 else GAP)
+            await asyncio.sleep(GAP)

@@ -143,9 +143,9 @@ class Supervisor:
     async def _keep_stepping(self) -> None:
         while not self._winding_up:
             self._woken.clear()
-            began = time.monotonic()
-            self.step(began)
-            await asyncio.sleep(min(5.0, SHARE_OF_LOOP * (time.monotonic() - began)))
+            began = time.thread_time()
+            self.step(time.monotonic())
+            await asyncio.sleep(min(5.0, SHARE_OF_LOOP * (time.thread_time() - began)))
             woken = asyncio.ensure_future(self._woken.wait())
             await asyncio.wait([woken], timeout=STEP_SECONDS)
             woken.cancel()
@@ -164,9 +164,7 @@ class Supervisor:
         pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
         queue = [g.view and g.view.seen for p in self.pools.values() for g in p.groups.values()]
         because = self._next_end and self._next_end.because
-        self.reporter.note(
-            (pools, queue, len(self._scheduler.workers), because, dict(self._stamps))
-        )
+        self.reporter.note((pools, queue, because, dict(self._stamps)))
 
     def _welcome_groups(self) -> None:
         for pool in self.pools.values():

@@ -31,7 +31,7 @@ def test_slurms_memory_kill_is_retried_and_shown_everywhere(slurm, capfd):
     assert "exceeded memory limit" in first.log.read_text()
     words = (
         f"job {first.job} ran out of memory at 400M; "
-        f"retrying as job {second.job} with memory=1.5G (attempt 2 of 6)"
+        f"retrying as job {second.job} with memory=1500M (attempt 2 of 6)"
     )
     assert capfd.readouterr().err.count(words) == 1
     for shown in (repr(cluster), cluster._repr_html_(), cli("status").stdout):
