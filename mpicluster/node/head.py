@@ -25,6 +25,7 @@ def _interfaces(launch: Launch) -> dict[str, str]:
 
 class Head(Scheduler):
     def __init__(self, launch: Launch) -> None:
+        settings.keep_freed_memory()
         self._launch = launch
         self._interfaces = _interfaces(launch)
         self._http_ports: list[int] = []

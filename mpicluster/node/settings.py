@@ -1,10 +1,13 @@
 """Dask's configuration inside a job."""
 
+import ctypes
 import logging
 
 import dask
 
 from . import tls
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def apply() -> None:
@@ -23,3 +26,11 @@ def apply() -> None:
     if not (dask.config.get("logging", None) or dask.config.get("distributed.logging", None)):
         # At INFO, each worker writes some twenty lines to the shared file system as it starts.
         logging.getLogger("distributed").setLevel(logging.WARNING)
+
+
+def keep_freed_memory() -> None:
+    """For the head. The script tells glibc to hand memory back at once, which suits workers, but
+    costs a scheduler page faults for every message."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**23)
+        mallopt(_M_MMAP_THRESHOLD, 2**22)
