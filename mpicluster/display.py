@@ -1,6 +1,6 @@
 """Text from a snapshot."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .request import DEFAULT_POOL
 from .snapshot import Attempt, Info, PoolInfo, State, Usage
@@ -149,7 +149,7 @@ def row(info: Info) -> tuple[str, ...]:
     return tuple(map(printable, cells))
 
 
-def table(infos: Iterable[Info]) -> str:
+def table(infos: Iterable[Info], paint_state: Callable[[str], str] = str) -> str:
     try:
         rows = [COLUMNS, *map(row, infos)]
     except Exception as error:  # it is a repr, whose snapshots are taken only now
@@ -157,4 +157,8 @@ def table(infos: Iterable[Info]) -> str:
     if len(rows) == 1:
         return "No clusters."
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
+    padded = [list(map(str.ljust, cells, widths)) for cells in rows]
+    state = COLUMNS.index("STATE")
+    for cells in padded[1:]:
+        cells[state] = paint_state(cells[state])
+    return "\n".join("  ".join(cells).rstrip() for cells in padded)

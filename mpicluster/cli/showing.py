@@ -1,7 +1,6 @@
 """`list`, `status` and `logs`."""
 
 import json
-import sys
 import time
 
 import click
@@ -9,23 +8,12 @@ import click
 from .. import display, registry, selection, snapshot, tracker
 from ..record import Launch
 
+_COLOURS = {"running": "green", "failed": "red", "closed": "bright_black"}
 
-def _print_table(infos: list[snapshot.Info]) -> None:
-    if not sys.stdout.isatty():
-        click.echo(display.table(infos))
-        return
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
 
-    columns = (Column(title, overflow="fold") for title in display.COLUMNS)
-    table = Table(*columns, box=None, pad_edge=False)
-    colours = {"running": "green", "failed": "red", "closed": "dim"}
-    for row in map(display.row, infos):
-        cells = [Text(str(cell)) for cell in row]  # as Text, so that [brackets] are no markup
-        cells[2].stylize(colours.get(row[2], "yellow"))
-        table.add_row(*cells)
-    Console().print(table)
+def _coloured(state: str) -> str:
+    """Not with rich, whose import would make `list` take half as long again."""
+    return click.style(state, fg=_COLOURS.get(state.strip(), "yellow"))
 
 
 @click.command("list")
@@ -38,7 +26,7 @@ def list_command(ended_too: bool, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps([snapshot.to_plain(info) for info in infos], indent=2))
     elif infos:
-        _print_table(infos)
+        click.echo(display.table(infos, _coloured))
     else:
         click.echo(
             "No clusters." if ended_too else "No live clusters; --all shows those that ended."

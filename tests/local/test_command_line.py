@@ -6,9 +6,12 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import click
+from click.testing import CliRunner
 from support import ROOT, cli, ended, onlooker, until
 
 from mpicluster import MPICluster
+from mpicluster.cli import main
 
 SMALL = ["--cpus-per-task", 1, "--memory", "1G"]
 
@@ -43,6 +46,16 @@ def test_start_list_status_logs_and_stop():
         assert "was stopped by `mpicluster stop`" in follower.communicate(timeout=60)[0]
     assert name not in cli("list").stdout
     assert "was stopped by" in cli("list", "--all").stdout
+
+
+def test_a_terminal_gets_the_same_list_with_its_states_in_colour(local):
+    local.start(name="[red]mine").close()
+    coloured, plain = (
+        CliRunner().invoke(main, ["list", "--all"], color=color).output for color in (True, False)
+    )
+    assert click.style("closed", fg="bright_black") in coloured
+    assert click.unstyle(coloured) == plain
+    assert "[red]mine" in plain
 
 
 def test_mistakes_get_a_message_and_no_traceback():
