@@ -20,7 +20,7 @@ def trial(is_busy: bool, head: str) -> Figures:
     client = Client(cluster)
     cluster.wait()
     futures = [client.submit(_spin, pure=False) for _ in range(16 * is_busy)]
-    until(lambda: sum(map(len, client.call_stack(futures).values())) >= len(futures), 0.2)
+    until(lambda: sum(map(len, client.call_stack().values())) >= len(futures), 0.2)
     began = time.perf_counter()
     cluster.close()
     until(lambda: not output("squeue", "--noheader", "--partition=compute"))

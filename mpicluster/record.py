@@ -200,6 +200,13 @@ class Record:
         """What the supervisor last reported."""
         return files.read_json(self.folder / "head.json") or {}
 
+    def head_stamp(self) -> object:
+        """Changes with the report, and is far cheaper to read."""
+        with suppress(OSError):
+            status = os.stat(self.folder / "head.json")
+            return status.st_ino, status.st_mtime_ns
+        return None
+
     def wish(self, name: str) -> dict[str, Any] | None:
         return files.read_json(self.folder / f"wish-{name}.json")
 

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from . import display, snapshot
 from .errors import ClusterFailed, ClusterNotFound, ClusterTimeout
 from .progress import Progress
+from .record import Record
 from .selection import CLOSED
 from .snapshot import Info
 from .tracker import Sighting, Tracker
 from .units import format_clock
 
-#: Between looks at the files: short at first, when the job may start at any moment.
-FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
+#: Between looks at all the files: short at first, when the job may start at any moment.
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 1.0
+#: Meanwhile, the head's report alone is checked so many times.
+GLANCES = 25
 Goal = Callable[[Sighting, Info], bool]
 
 
@@ -52,12 +55,20 @@ def has_workers(number: int) -> Goal:
     return goal
 
 
+def _pause(record: Record, seconds: float, stamp: object) -> None:
+    for _ in range(GLANCES):
+        time.sleep(seconds / GLANCES)
+        if record.head_stamp() != stamp:
+            return
+
+
 def wait(
     tracker: Tracker, goal: Goal, timeout: float, on_look: Callable[[Sighting], None]
 ) -> Sighting:
     began = time.monotonic()
     with Progress() as progress:
         while True:
+            stamp = tracker.record.head_stamp()
             sighting = tracker.look_briefly()
             info = snapshot.take(sighting)
             on_look(sighting)
@@ -75,4 +86,5 @@ def wait(
                     "The job stays: wait again, or close the cluster."
                 )
             progress.show(info, waited)
-            time.sleep(min(max(FIRST_PAUSE, waited / 100), LONGEST_PAUSE, timeout - waited))
+            seconds = min(max(FIRST_PAUSE, waited / 100), LONGEST_PAUSE, timeout - waited)
+            _pause(tracker.record, seconds, stamp)

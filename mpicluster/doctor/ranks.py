@@ -93,7 +93,6 @@ def imports(folder: Path) -> None:
 def world(folder: Path) -> None:
     """In a rank's own order, since some MPIs fail only once Dask has been imported."""
     imports(folder)
-    library = mpi.load()
-    library.Init_thread(library.THREAD_FUNNELED)
+    library = mpi.start()
     _answer(met=library.COMM_WORLD.allgather(os.uname().nodename))
     library.Finalize()

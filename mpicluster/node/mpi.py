@@ -1,9 +1,11 @@
-"""Finds out which MPI library mpi4py really loads."""
+"""Finds out which MPI library mpi4py really loads, and starts it."""
 
 import os
 import re
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,26 @@ from .. import files
 from ..batch import Mpi
 from ..errors import ClusterError
 
+#: The MPICH wheel would hook every allocation for UCX, and search the kernel's symbols for RDMA.
+#: Two short messages need neither.
+_LEAN_WHEEL = {"UCX_MEM_EVENTS": "no", "FI_PROVIDER": "^verbs"}
 
-def load() -> Any:
+
+@contextmanager
+def _lean() -> Iterator[None]:
+    """Only meanwhile, as a task's own MPI program may need both."""
+    is_wheel = "MPI4PY_LIBMPI" not in os.environ and Path(sys.prefix, "lib/mpich/ucx").is_dir()
+    added = {key: value for key, value in _LEAN_WHEEL.items() if is_wheel and key not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for key in added:
+            del os.environ[key]
+
+
+@_lean()
+def _load() -> Any:
     """mpi4py's MPI module, with MPI not started."""
     try:
         import mpi4py
@@ -28,6 +48,13 @@ def load() -> Any:
     return MPI
 
 
+@_lean()
+def start() -> Any:
+    library = _load()
+    library.Init_thread(library.THREAD_FUNNELED)
+    return library
+
+
 def _library() -> Path | None:
     maps = files.read_text(Path("/proc/self/maps")) or ""
     match = re.search(r"(/.*/libmpi(?:ch|_\w+)?\.so[.0-9]*)$", maps, re.MULTILINE)
@@ -35,7 +62,7 @@ def _library() -> Path | None:
 
 
 def detect() -> Mpi:
-    vendor, version = load().get_vendor()
+    vendor, version = _load().get_vendor()
     library = _library()
     prefixes = library.parents[1:3] if library else [Path(sys.prefix)]
     # Debian's plain mpiexec is whichever MPI was installed last.

@@ -1,7 +1,6 @@
 """One MPI rank, which is one node: imports Dask once, checks the world, and hands over to
 dask-mpi."""
 
-import importlib
 import os
 import shutil
 from contextlib import suppress
@@ -12,19 +11,16 @@ import dask
 import dask_mpi.cli
 from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
-from distributed.versions import get_versions
 
 from .. import control
 from ..batch._runner import RANK_VARIABLES
 from ..errors import ClusterError, Unanswered
 from ..record import Launch
 from ..states import Cause, Verdict
-from . import internals, mpi, network, settings, shares, tls
+from . import internals, mpi, network, settings, shares, tls, worker
 from .keeper import KEPT_VARIABLES
 from .nannies import Nannies, Node
 
-#: What each worker would otherwise import for itself.
-_WORKER_IMPORTS = ("dask.multiprocessing", "multiprocessing.synchronize", "numpy.random")
 Nodes = dict[str, network.Interfaces]
 
 
@@ -37,8 +33,7 @@ def _forget_launcher() -> None:
 
 
 def _join_world(launch: Launch) -> Any:
-    library = mpi.load()
-    library.Init_thread(library.THREAD_FUNNELED)
+    library = mpi.start()
     size = library.COMM_WORLD.Get_size()
     if size != launch.nodes:
         found = mpi.detect()
@@ -91,10 +86,7 @@ def _meet(launch: Launch, library: Any, nodes: Nodes, heads: list[Any]) -> tuple
 
 def run(launch: Launch) -> int:
     settings.apply()
-    for name in _WORKER_IMPORTS:
-        with suppress(ImportError):
-            importlib.import_module(name)
-    get_versions()  # cached from now on; each worker would search the environment again
+    worker.warm_up()
     security = tls.security(launch.record)
     scratch = shares.make_scratch(dask.config.get("temporary-directory", None))
     internals.start_fork_server(_forget_launcher, partial(shutil.rmtree, scratch, True))

@@ -3,16 +3,36 @@
 import logging
 import os
 import threading
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import dask
+from dask.sizeof import sizeof
 from dask.typing import Key
 from distributed import Worker
 from distributed.core import Status
 from distributed.http.routing import RoutingApplication
+from distributed.versions import get_versions
 from tornado.httpserver import HTTPServer
 
+from .imports import hurried
 from .internals import CONFIG_PATHS
+
+_LATE_IMPORTS = (
+    *("dask.multiprocessing", "multiprocessing.popen_forkserver", "multiprocessing.synchronize"),
+    *("numpy.random", "tornado.platform.asyncio"),
+)
+
+
+@hurried()
+def warm_up() -> None:
+    """Before the fork, fill the caches that each worker would otherwise fill for itself."""
+    for name in _LATE_IMPORTS:
+        with suppress(ImportError):
+            import_module(name)
+    get_versions()  # which searches the environment
+    sizeof(dask.config.merge(dask.config.config))  # both walk the trees of many classes
 
 
 class QuietWorker(Worker):

@@ -86,6 +86,16 @@ def test_a_busy_cluster_survives_its_driver_and_leaves_no_process(local, need, l
     assert "Traceback" not in cluster.logs()
 
 
+def test_what_shortens_our_mpi_start_does_not_reach_tasks_and_the_users_choice_does(local):
+    client = Client(local.start(env={"UCX_MEM_EVENTS": "yes"}))
+
+    def look():
+        return os.environ.get("FI_PROVIDER"), os.environ["UCX_MEM_EVENTS"]
+
+    expected = os.environ.get("FI_PROVIDER"), "yes"
+    assert client.submit(look).result() == client.run_on_scheduler(look) == expected
+
+
 def test_nothing_is_open_to_another_user(local):
     cluster = local.start(nworkers=2)
     cluster.wait()
