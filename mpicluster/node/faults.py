@@ -9,12 +9,20 @@ from ..record import Launch
 from ..states import Cause, Verdict
 
 
+def _origin(error: BaseException) -> BaseException:
+    """Dask wraps it in several of "failed to start"."""
+    while type(error) is RuntimeError and error.__cause__:
+        error = error.__cause__
+    return error
+
+
 def declare_fault(launch: Launch, error: BaseException) -> None:
     if isinstance(error, ClusterError):
         problem, evidence = str(error).rstrip("."), []
         print(f"mpicluster: {error}", file=sys.stderr)
     else:
         traceback.print_exception(error)
+        error = _origin(error)
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
         problem += f" (on {os.uname().nodename})"
         evidence = "".join(traceback.format_exception(error)).splitlines()[-8:]

@@ -21,6 +21,7 @@ from distributed.scheduler import TaskState
 
 logger = logging.getLogger("mpicluster")
 CONFIG_PATHS = tuple(dask.config.paths)
+_FORK_SERVER_STATE = {"_forkserver_address", "_forkserver_alive_fd", "_forkserver_pid"}
 
 
 def start_fork_server(on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
@@ -31,8 +32,8 @@ def start_fork_server(on_start: Callable[[], None], on_end: Callable[[], None]) 
     """
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
     server: Any = getattr(multiprocessing.forkserver, "_forkserver", None)
-    needed = ("_forkserver_address", "_forkserver_alive_fd", "_forkserver_pid")
-    if not all(hasattr(server, name) for name in needed):
+    state = {name for name in dir(server) if name.startswith("_forkserver_")}
+    if state - {"_forkserver_authkey"} != _FORK_SERVER_STATE:
         logger.warning("This Python's forkserver is unknown to us, so workers start more slowly.")
         return
     distributed.utils._forkserver_preload_set = True  # or it imports pandas, for nothing
@@ -43,6 +44,7 @@ def start_fork_server(on_start: Callable[[], None], on_end: Callable[[], None]) 
     )
     address = os.path.join(folder, "fork")  # a socket's path must be short
     alive_read, alive_write = os.pipe()
+    key = os.urandom(32) if "_forkserver_authkey" in state else None  # from Python 3.14
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen()
@@ -52,7 +54,8 @@ def start_fork_server(on_start: Callable[[], None], on_end: Callable[[], None]) 
                 os.close(alive_write)
                 on_start()
                 dask.config.paths.clear()  # each worker would read them, and then get its Nanny's
-                multiprocessing.forkserver.main(listener.detach(), alive_read, [])
+                keywords: dict[str, Any] = {"authkey_r": _pipe_holding(key)} if key else {}
+                multiprocessing.forkserver.main(listener.detach(), alive_read, [], **keywords)
             except SystemExit:  # the rank and all workers are gone
                 with suppress(OSError):
                     os.unlink(address)
@@ -65,6 +68,15 @@ def start_fork_server(on_start: Callable[[], None], on_end: Callable[[], None]) 
     os.close(alive_read)
     server._forkserver_address, server._forkserver_alive_fd = address, alive_write
     server._forkserver_pid = pid
+    if key:
+        server._forkserver_authkey = key
+
+
+def _pipe_holding(data: bytes) -> int:
+    read, write = os.pipe()
+    os.write(write, data)
+    os.close(write)
+    return read
 
 
 def _start_resource_tracker() -> None:

@@ -20,7 +20,7 @@ from distributed import Client, KilledWorker
 from distributed.security import Security
 from support import driver, ended, onlooker, until
 
-from mpicluster import ClusterTimeout
+from mpicluster import ClusterFailed, ClusterTimeout
 
 
 def processes_of(cluster):
@@ -94,6 +94,22 @@ def test_what_shortens_our_mpi_start_does_not_reach_tasks_and_the_users_choice_d
 
     expected = os.environ.get("FI_PROVIDER"), "yes"
     assert client.submit(look).result() == client.run_on_scheduler(look) == expected
+
+
+def test_a_worker_that_cannot_start_is_named_by_its_own_exception(local):
+    Path("preload.py").write_text("def dask_setup(worker): pass\nraise OSError('no licence')")
+    cluster = local.start(env={"DASK_DISTRIBUTED__WORKER__PRELOAD": "['preload']"})
+    with pytest.raises(ClusterFailed, match="could not start: OSError: no licence"):
+        cluster.wait()
+
+
+def test_a_python_with_an_unknown_fork_server_uses_the_stock_one(local, folder):
+    Path("sitecustomize.py").write_text(
+        "import multiprocessing.forkserver as f; f._forkserver._forkserver_novelty = None"
+    )
+    cluster = local.start(env={"PYTHONPATH": str(folder)})
+    assert Client(cluster).submit(abs, -1).result() == 1
+    assert "workers start more slowly" in cluster.logs()
 
 
 def test_nothing_is_open_to_another_user(local):
