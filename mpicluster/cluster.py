@@ -15,6 +15,7 @@ from . import (
     display,
     files,
     keys,
+    openssl,
     options,
     registry,
     selection,
@@ -251,6 +252,7 @@ class MPICluster:
     def security(self) -> "Security":
         from distributed.security import Security
 
+        openssl.guard_streams()
         return Security(**keys.security_settings(self._record))
 
     @property

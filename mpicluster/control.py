@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from http.client import HTTPException, HTTPSConnection
 from typing import Any
 
-from . import keys
+from . import keys, openssl
 from .errors import ClusterError, Unanswered
 from .record import Record
 
@@ -63,6 +63,7 @@ def call(record: Record, message: Mapping[str, Any], timeout: float = 10) -> dic
             connection.request("POST", ROUTE, json.dumps(message).encode(), headers)
             reply: dict[str, Any] = json.load(connection.getresponse())
     except (OSError, HTTPException, ValueError) as error:
+        openssl.forget_errors()
         raise Unanswered(f"The head did not answer: {error}") from None
     if "error" in reply:
         raise ClusterError(reply["error"])

@@ -7,7 +7,7 @@ from distributed.security import Security
 from tornado import tcpserver
 from tornado.iostream import SSLIOStream
 
-from .. import keys
+from .. import keys, openssl
 from ..record import Record
 
 #: OpenSSL handles one record of 16 KiB per call, and Tornado goes round its whole loop for each.
@@ -71,6 +71,7 @@ def security(record: Record) -> Security:
 
 
 def tune() -> None:
+    openssl.guard_streams()
     replacements = [(SSLIOStream, "read_from_fd", _read), (SSLIOStream, "write_to_fd", _write)]
     for owner, name, replacement in [*replacements, (tcpserver, "SSLIOStream", _accepted)]:
         setattr(owner, name, replacement)

@@ -16,6 +16,7 @@ from distributed.http.routing import RoutingApplication
 from distributed.versions import get_versions
 from tornado.httpserver import HTTPServer
 
+from .. import openssl
 from .imports import hurried
 from .internals import CONFIG_PATHS
 
@@ -38,6 +39,7 @@ def warm_up() -> None:
 class QuietWorker(Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         dask.config.paths[:] = CONFIG_PATHS
+        openssl.guard_streams()  # the stock fork server has not
         super().__init__(*args, **kwargs)
         self._last_tasks: set[Key] = set()
         self.handlers["mpicluster_drain"] = self._drain

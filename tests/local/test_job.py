@@ -4,6 +4,7 @@ import asyncio
 import glob
 import os
 import random
+import socket
 import ssl
 import stat
 import threading
@@ -17,6 +18,7 @@ import psutil
 import pytest
 import tasks
 from distributed import Client, KilledWorker
+from distributed.comm import get_address_host_port
 from distributed.security import Security
 from support import driver, ended, onlooker, until
 
@@ -112,6 +114,17 @@ def test_a_python_with_an_unknown_fork_server_uses_the_stock_one(local, folder):
     assert "workers start more slowly" in cluster.logs()
 
 
+def test_a_connection_that_is_dropped_takes_no_other_with_it(local):
+    cluster = local.start(cpus_per_task=2, processes=2)
+    client = Client(cluster)
+    workers = client.nthreads()
+    context = cluster.security.get_connection_args("client")["ssl_context"]
+    for address in [cluster.scheduler_address, *workers] * 10:
+        with context.wrap_socket(socket.create_connection(get_address_host_port(address))) as peer:
+            assert peer.recv(1)
+        assert client.run(os.getpid).keys() == workers.keys()
+
+
 def test_nothing_is_open_to_another_user(local):
     cluster = local.start(nworkers=2)
     cluster.wait()
@@ -125,7 +138,7 @@ def test_nothing_is_open_to_another_user(local):
     sockets = {True: set(), False: set()}
     for process in processes_of(cluster):
         listening = {c.laddr for c in process.net_connections() if c.status == "LISTEN"}
-        sockets["python" in process.name()] |= listening
+        sockets["python" in Path(process.exe()).name] |= listening
     listeners = sockets[True] - sockets[False]  # mpiexec passes its own socket on to the ranks
     assert len(listeners) == 6  # the scheduler, its gate, and each worker and its Nanny
     trusting = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
