@@ -21,6 +21,7 @@ from distributed.scheduler import TaskState
 
 logger = logging.getLogger("mpicluster")
 CONFIG_PATHS = tuple(dask.config.paths)
+_BEFORE_SHUFFLE = "shuffle_original_restrictions"
 _FORK_SERVER_STATE = {"_forkserver_address", "_forkserver_alive_fd", "_forkserver_pid"}
 
 
@@ -124,7 +125,16 @@ def is_receiving_graph(scheduler: Scheduler) -> bool:
 def users_restriction(task: TaskState) -> set[str] | None:
     """A shuffle puts its own in that place, and names a worker that may be gone by the retry."""
     noted: dict[str, set[str] | None] = task.annotations or {}
-    return noted.get("shuffle_original_restrictions", task.worker_restrictions)
+    return noted.get(_BEFORE_SHUFFLE, task.worker_restrictions)
+
+
+def restrict(task: TaskState, workers: set[str] | None) -> None:
+    """A shuffle pins its output task only once. Moved off that worker, the task would reschedule
+    itself for ever; so ours takes effect when the shuffle lets go."""
+    if task.annotations and _BEFORE_SHUFFLE in task.annotations:
+        task.annotations[_BEFORE_SHUFFLE] = workers
+    else:
+        task.worker_restrictions = workers
 
 
 def reschedule(scheduler: Scheduler, key: Key, worker: str | None = None) -> None:

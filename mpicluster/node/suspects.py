@@ -26,7 +26,7 @@ def running_on(worker: WorkerState) -> list[TaskState]:
 
 
 def hold(task: TaskState) -> None:
-    task.worker_restrictions = set(_NOWHERE)
+    internals.restrict(task, set(_NOWHERE))
 
 
 class Suspects:
@@ -62,7 +62,7 @@ class Suspects:
         own = self._tasks.pop(key, None)
         self._doomed.pop(key, None)
         if task := self._scheduler.tasks.get(key):
-            task.worker_restrictions = own
+            internals.restrict(task, own)
 
     def are_waiting(self) -> bool:
         tasks = self._scheduler.tasks
@@ -111,6 +111,6 @@ class Suspects:
             elif one_at_a_time and key != self._alone:
                 hold(task)
             else:
-                task.worker_restrictions = allowed
+                internals.restrict(task, allowed)
         runnable = [key for key in reversed(free) if scheduler.tasks[key].state == "no-worker"]
         scheduler.transitions(dict.fromkeys(runnable, "processing"), "mpicluster-place")
