@@ -12,6 +12,7 @@ from .. import batch, keys
 from ..record import Launch
 from . import network, settings, tls
 from .gate import Gate
+from .shuffles import Shuffles
 from .supervisor import Supervisor
 
 
@@ -30,6 +31,7 @@ class Head(Scheduler):
         self._interfaces = _interfaces(launch)
         self._http_ports: list[int] = []
         self.endpoints: list[dict[str, Any]] = []
+        self._shuffles = Shuffles(self)
         self.supervisor = Supervisor(self, launch)
         super().__init__(
             host=list(self._interfaces.values()),  # type: ignore[arg-type]
@@ -87,6 +89,10 @@ class Head(Scheduler):
         ):
             status = Status.closing_gracefully  # the one status in which Dask assigns nothing
         super().handle_worker_status_change(status, worker, stimulus_id)
+
+    def handle_task_erred(self, key: Any, stimulus_id: str, **msg: Any) -> None:
+        if not self._shuffles.takes_over_error(key, stimulus_id, msg):
+            super().handle_task_erred(key, stimulus_id, **msg)
 
     async def gather(self, keys: Any, serializers: Any = None) -> Any:
         reply = await super().gather(keys, serializers)

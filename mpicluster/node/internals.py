@@ -18,6 +18,7 @@ import distributed.utils
 from dask.typing import Key
 from distributed import Nanny, Scheduler
 from distributed.scheduler import TaskState
+from distributed.shuffle._core import id_from_key
 
 logger = logging.getLogger("mpicluster")
 CONFIG_PATHS = tuple(dask.config.paths)
@@ -135,6 +136,15 @@ def restrict(task: TaskState, workers: set[str] | None) -> None:
         task.annotations[_BEFORE_SHUFFLE] = workers
     else:
         task.worker_restrictions = workers
+
+
+def restart_shuffle(scheduler: Scheduler, barrier: Key, stimulus_id: str) -> None:
+    plugin: Any = scheduler.plugins["shuffle"]
+    plugin._restart_shuffle(id_from_key(barrier), scheduler, stimulus_id=stimulus_id)
+
+
+def is_shuffle_barrier(key: Key) -> bool:
+    return id_from_key(key) is not None
 
 
 def reschedule(scheduler: Scheduler, key: Key, worker: str | None = None) -> None:

@@ -115,7 +115,10 @@ class Pool:
             group.active_at = now
         if group.has_ended:  # on a lost node, nothing has closed their connections
             for worker in workers:
-                self._fleet.spawn(self._scheduler.remove_worker(worker.address, stimulus_id="lost"))
+                stimulus = f"lost-{worker.address}"
+                self._fleet.spawn(
+                    self._scheduler.remove_worker(worker.address, stimulus_id=stimulus)
+                )
         is_judged, cause = group.trouble(now)
         if is_judged:
             self._lost[group.number] = [key for loss in group.losses for key in loss.tasks]
@@ -288,8 +291,9 @@ class Pool:
                 for task in suspects.running_on(worker):
                     self.suspects.add(task)
                 self.suspects.add_lost_results(worker)
+            # With an id that it has seen before, Dask would restart those shuffles again.
             await scheduler.remove_worker(
-                worker.address, stimulus_id="retire", expected=True, close=False
+                worker.address, stimulus_id=f"retire-{worker.address}", expected=True, close=False
             )
         await self._fleet.release(group, farewell)
 

@@ -81,7 +81,7 @@ class TaskWatch(SchedulerPlugin):
             if task and task.state == "processing":
                 hold(task)
                 internals.reschedule(self._scheduler, key)
-                task.worker_restrictions = None
+                internals.restrict(task, None)
             if task and task.state in ("no-worker", "queued"):
                 internals.fail_task(self._scheduler, key, error_for(key))
 

@@ -1,5 +1,6 @@
 """Ladders on real Slurm."""
 
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -8,6 +9,7 @@ import dask.array
 import pytest
 import tasks
 from distributed import Client, get_worker
+from distributed.shuffle._exceptions import P2PConsistencyError
 from support import cli, driver, ended, fake_command, onlooker, until
 from systems import output
 
@@ -103,6 +105,29 @@ def test_a_shuffle_survives_a_retry(local):
     rows = columns.map_blocks(greedy, meta=columns._meta).rechunk((5, 40), method="p2p")
     assert Client(cluster).compute(rows.sum()).result() == 1600
     assert megabytes(cluster) == [800, 2048]
+
+
+@pytest.mark.parametrize("faults", [1, 10])
+def test_a_shuffle_whose_barrier_meets_a_stale_input_starts_again_a_few_times(local, faults):
+    def sabotage(dask_worker):
+        plugin = dask_worker.plugins["shuffle"]
+        barrier, tries = plugin.barrier, itertools.count()
+
+        def stale(*arguments):
+            if next(tries) < faults:
+                raise P2PConsistencyError("No active shuffle")
+            return barrier(*arguments)
+
+        plugin.barrier = stale
+
+    client = Client(local.start())
+    client.run(sabotage)
+    columns = dask.array.ones((40, 40), chunks=(5, 40)).rechunk((40, 5), method="p2p")
+    total = client.compute(columns.sum())
+    if faults == 1:
+        assert total.result() == 1600
+    else:
+        assert isinstance(total.exception(), P2PConsistencyError)
 
 
 def test_a_ladder_that_only_repeats_itself_restarts_in_place(slurm):
