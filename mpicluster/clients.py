@@ -105,6 +105,6 @@ def close(clients: Iterable[Any]) -> None:
                 client.close(timeout=2)
             except (TimeoutError, asyncio.TimeoutError):
                 continue  # its scheduler is past answering, and is about to be stopped
-            except Exception:
+            except Exception as error:  # which must not keep the job from being stopped
                 if client.status != "closed":  # else its owner has closed it at the same moment
-                    raise
+                    print(f"mpicluster: a client did not close: {error!r}", file=sys.stderr)

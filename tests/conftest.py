@@ -12,7 +12,7 @@ import systems
 from hypothesis import HealthCheck, settings
 
 import mpicluster
-from mpicluster import MPICluster, poller
+from mpicluster import MPICluster, clients, poller
 
 settings.register_profile(
     "seeded",
@@ -67,9 +67,7 @@ def _end_clusters():
     clusters = MPICluster.list(all=True)
     for cluster in clusters[:5]:
         print(f"--- {cluster!r}\n{cluster.logs()[-20_000:]}")  # shown if the test failed
-    if "distributed" in sys.modules:
-        for client in list(sys.modules["distributed"].Client._instances):
-            client.close(timeout=10)
+    clients.close(clients._all())
     mpicluster.stop(all=True)
 
 

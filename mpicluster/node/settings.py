@@ -10,8 +10,14 @@ from . import tls
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+def _is_no_late_handshake(entry: logging.LogRecord) -> bool:
+    """One that ends after its listener has closed would look like the cause of the job's end."""
+    return not (entry.exc_info and "non-started TCPListener" in str(entry.exc_info[1]))
+
+
 def apply() -> None:
     tls.tune()
+    logging.getLogger("tornado.application").addFilter(_is_no_late_handshake)
     dask.config.set(
         {
             # The head adds its routes behind a token, when the dashboard is first opened.

@@ -125,6 +125,16 @@ def test_a_connection_that_is_dropped_takes_no_other_with_it(local):
         assert client.run(os.getpid).keys() == workers.keys()
 
 
+def test_a_client_that_cannot_be_closed_does_not_keep_the_job(local, monkeypatch, capfd):
+    cluster = local.start()
+    client = Client(cluster)
+    with monkeypatch.context() as patch:
+        patch.setattr(client, "close", lambda timeout: 1 / 0)
+        cluster.close()
+    assert cluster.info().jobs[0].state == "ended"
+    assert "a client did not close: ZeroDivisionError" in capfd.readouterr().err
+
+
 def test_nothing_is_open_to_another_user(local):
     cluster = local.start(nworkers=2)
     cluster.wait()

@@ -5,7 +5,7 @@ import socket
 import ssl
 
 import pytest
-from tornado.iostream import SSLIOStream
+from tornado.iostream import IOStream, SSLIOStream, StreamClosedError
 
 from mpicluster import MPICluster
 
@@ -25,3 +25,15 @@ def test_a_closed_stream_leaves_no_error_for_the_other_streams_of_its_thread():
         return bool(before), bool(library.ERR_peek_error())
 
     assert asyncio.run(errors_before_and_after()) == (True, False)
+
+
+def test_a_peer_that_goes_just_before_the_handshake_is_a_closed_stream():
+    assert MPICluster.local(submit=False).security
+
+    async def connect():
+        stream = IOStream(socket.socket())
+        stream.close()
+        await stream.start_tls(False)
+
+    with pytest.raises(StreamClosedError):
+        asyncio.run(connect())
