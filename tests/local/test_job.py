@@ -98,9 +98,12 @@ def test_what_shortens_our_mpi_start_does_not_reach_tasks_and_the_users_choice_d
     assert client.submit(look).result() == client.run_on_scheduler(look) == expected
 
 
-def test_a_worker_that_cannot_start_is_named_by_its_own_exception(local):
-    Path("preload.py").write_text("def dask_setup(worker): pass\nraise OSError('no licence')")
-    cluster = local.start(env={"DASK_DISTRIBUTED__WORKER__PRELOAD": "['preload']"})
+def test_a_nanny_that_cannot_start_is_named_by_its_own_exception(local):
+    Path("preload.py").write_text(
+        "async def fail(): raise OSError('no licence')\n"
+        "def dask_setup(nanny): nanny.instantiate = fail"
+    )
+    cluster = local.start(env={"DASK_DISTRIBUTED__NANNY__PRELOAD": "['preload']"})
     with pytest.raises(ClusterFailed, match="could not start: OSError: no licence"):
         cluster.wait()
 
