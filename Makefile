@@ -16,6 +16,7 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 
 benchmarks: $(VENV)/.benchmarks
 	$(VENV)/bin/python -m benchmarks $(ONLY)

@@ -11,7 +11,8 @@ from dask_jobqueue import SLURMCluster
 from distributed import Client
 from distributed.security import Security
 
-from mpicluster import MPICluster, keys
+from mpicluster import MPICluster
+from mpicluster.net import keys
 
 from .trials import output, until
 

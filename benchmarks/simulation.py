@@ -10,10 +10,11 @@ from dask.task_spec import Task
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
-from mpicluster import creation, jobs, scripts, workdirs
-from mpicluster.node.groups import GroupState, Rank
-from mpicluster.node.head import Head
-from mpicluster.record import Launch
+from mpicluster.head.groups import GroupState, Rank
+from mpicluster.head.scheduler import Head
+from mpicluster.jobs import scripts, submission
+from mpicluster.manage import creation, workdirs
+from mpicluster.store.record import Launch
 
 WORKERS_PER_NODE = 8
 
@@ -28,7 +29,7 @@ def _launch(nodes: int) -> Launch:
     record = creation.create("local", keywords, dry_run=True).record
     assert record.request.head_job
     job = scripts.job_for(record.request, record.request.head_job, 0, 1)
-    launch = jobs.plan(record, 0, None, 0, job, "local")
+    launch = submission.plan(record, 0, None, 0, job, "local")
     workdirs.occupy(launch, {})
     return launch
 
@@ -49,8 +50,10 @@ def _add_worker(head: Head, address: str, name: str) -> None:
 def _add_group(head: Head, own: Launch, number: int, nodes: int) -> None:
     request, supervisor = own.record.request, head.supervisor
     job = scripts.job_for(request, request.pools["default"], 0, nodes)
-    group = GroupState(jobs.plan(own.record, number, "default", 0, job, "local"), 0, is_up=True)
-    supervisor.fleet.groups[number] = supervisor.pools["default"].groups[number] = group
+    group = GroupState(
+        submission.plan(own.record, number, "default", 0, job, "local"), 0, is_up=True
+    )
+    supervisor.group_jobs.groups[number] = supervisor.pools["default"].groups[number] = group
     for rank in range(nodes):
         group.ranks[rank] = Rank(
             _Silence(), f"node{rank}", WORKERS_PER_NODE, 2**35, WORKERS_PER_NODE
@@ -82,7 +85,7 @@ async def busy_head(nodes: int, tasks: int, *, groups: int = 1) -> AsyncIterator
         _add_tasks(head, tasks)
         head.supervisor.step(time.monotonic())
         assert head.supervisor.tasks.runnable() == tasks
-        assert len(head.supervisor.fleet.groups) == groups
+        assert len(head.supervisor.group_jobs.groups) == groups
         yield head
     finally:
         head.http_server.stop()

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .errors import (
+from .base.errors import (
     AttemptsExhausted,
     ClusterError,
     ClusterFailed,
@@ -30,12 +30,16 @@ __all__ = [
 ]
 
 # Loaded on first use: every rank and every command imports this package, and few need these.
-_MODULE_OF = {"MPICluster": "cluster", "stop": "selection", "stop_workflow": "workflow"}
+_MODULE_OF = {
+    "MPICluster": "cluster",
+    "stop": "manage.selection",
+    "stop_workflow": "manage.workflow",
+}
 
 if TYPE_CHECKING:
     from .cluster import MPICluster
-    from .selection import stop
-    from .workflow import stop_workflow
+    from .manage.selection import stop
+    from .manage.workflow import stop_workflow
 else:
 
     def __getattr__(name):

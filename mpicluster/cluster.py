@@ -8,29 +8,21 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import (
-    batch,
-    clients,
-    control,
-    display,
-    files,
-    keys,
-    openssl,
-    options,
-    registry,
-    selection,
-    snapshot,
-    tracker,
-    waiting,
-    watcher,
-    workflow,
-)
-from .errors import ClusterError, ClusterNotFound, InvalidOption, InvalidRequest, did_you_mean
-from .record import SCHEDULER_FILE, SCRIPT, Record
-from .request import pool_resource
-from .snapshot import Attempt, Info
-from .stopping import Stop, caller
-from .units import parse_timeout
+from . import batch
+from .base import files
+from .base.errors import ClusterError, ClusterNotFound, InvalidOption, InvalidRequest, did_you_mean
+from .base.units import parse_timeout
+from .driver import waiting, watcher
+from .engine import clients
+from .jobs import snapshot, tracker
+from .jobs.snapshot import Attempt, Info
+from .manage import selection, workflow
+from .manage.stopping import Stop, caller
+from .net import control, keys, openssl
+from .request import options, pool_resource
+from .show import display
+from .store import registry
+from .store.record import SCHEDULER_FILE, SCRIPT, Record
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -82,7 +74,7 @@ class MPICluster:
 
     @classmethod
     def _create(cls, system: str, keywords: dict[str, Any], **how: Any) -> "MPICluster":
-        from .creation import create
+        from .manage.creation import create
 
         if keywords.get("after") is not None:
             keywords = keywords | {"after": _job_ids(keywords["after"], system)}
@@ -103,7 +95,7 @@ class MPICluster:
     def _from_spec(
         cls, path: selection.Target, overrides: dict[str, Any], **how: Any
     ) -> "MPICluster":
-        from .spec import read
+        from .request.spec import read
 
         spec = read(path)
         with spec.citing(overrides):
@@ -120,8 +112,10 @@ class MPICluster:
     @classmethod
     def list(cls, all: bool = False) -> "builtins.list[MPICluster]":
         """This user's clusters that have a job; with `all`, the ended ones too."""
-        sightings = tracker.survey(registry.records(ended_too=all))
-        records = [sighting.record for sighting in sightings if all or sighting.has_jobs]
+        observations = tracker.survey(registry.records(ended_too=all))
+        records = [
+            observation.record for observation in observations if all or observation.has_jobs
+        ]
         return _Clusters(cls._on(record, is_driver=False) for record in records)
 
     @classmethod
@@ -208,17 +202,17 @@ class MPICluster:
             return f"Failed: its state cannot be read: {error}"
 
     def _repr_html_(self) -> str:
-        from .cards import card
+        from .show.cards import card
 
         return card(self._record, lambda: self._snapshot(ask=False))
 
     # Connecting
 
-    def _wait(self, goal: waiting.Goal, timeout: object) -> tracker.Sighting:
+    def _wait(self, goal: waiting.Goal, timeout: object) -> tracker.Observation:
         seconds, own = parse_timeout(timeout), self._watcher
         if own is None:
             return waiting.wait(self._tracker, goal, seconds, lambda _: None)
-        with own.relieved():
+        with own.paused():
             return waiting.wait(self._tracker, goal, seconds, own.relay)
 
     def wait(self, timeout: Any = None) -> None:
@@ -240,11 +234,11 @@ class MPICluster:
         if self._address and clients.on_io_thread():
             return self._address
         try:
-            sighting = self._wait(waiting.is_running, clients.connecting_timeout())
-            self._address = self._address or _address_of(sighting)
+            observation = self._wait(waiting.is_running, clients.connecting_timeout())
+            self._address = self._address or _address_of(observation)
         except AttributeError as error:  # Client would take it for "this is no cluster"
             raise ClusterError(f"The scheduler's address cannot be found: {error}") from error
-        watcher.speak_before_clients_close()
+        watcher.report_end_at_exit()
         clients.close_quietly_from_now()
         return self._address
 
@@ -280,10 +274,10 @@ class MPICluster:
             )
         return [name] if name else [*pools]
 
-    def _wish(self, name: str, **wish: Any) -> None:
-        stamped = control.stamped(**wish)
+    def _order(self, name: str, **order: Any) -> None:
+        stamped = control.stamped(**order)
         try:
-            self._record.store_wish(name, stamped)
+            self._record.store_order(name, stamped)
         except OSError as error:
             raise ClusterError(f"Cannot write to {self.workdir}: {error}") from error
         control.deliver(self._record, name, stamped)
@@ -291,8 +285,8 @@ class MPICluster:
     def _require_live(self) -> None:
         if self._record.is_legacy:
             raise ClusterError("This cluster was started by esm_analysis, and has no supervisor.")
-        if not (sighting := self._tracker.look()).is_live:
-            reason = snapshot.take(sighting).reason
+        if not (observation := self._tracker.look()).is_live:
+            reason = snapshot.take(observation).reason
             raise ClusterNotFound(f"{selection.CLOSED} ({reason or 'it was never submitted'})")
 
     def scale(self, n: int, *, pool: str | None = None) -> None:
@@ -315,7 +309,7 @@ class MPICluster:
         if minimum > maximum:
             raise InvalidRequest(f"The minimum, {minimum}, is above the maximum, {maximum}.")
         self._require_live()
-        self._wish(f"size-{names[0]}", minimum=minimum, maximum=maximum)
+        self._order(f"size-{names[0]}", minimum=minimum, maximum=maximum)
 
     @contextmanager
     def pool(self, name: str) -> Iterator[None]:
@@ -343,13 +337,13 @@ class MPICluster:
         if self._is_closed or not self._record.launches():
             return
         if self._watcher:
-            self._watcher.last_word()
+            self._watcher.report_end()
             self._watcher.stop()
-        sighting = self._tracker.look()
+        observation = self._tracker.look()
         if not workflow.runs_in(self._record):
             clients.close(clients.of(self._record))
         act = Stop(caller(by))
-        workflow.run_stop(act, [sighting], dependents)
+        workflow.run_stop(act, [observation], dependents)
         workflow.report_left(act)
         act.raise_problems()
         self._is_closed = True
@@ -360,13 +354,13 @@ class MPICluster:
         self._require_live()
         if marks := clients.hand_over_futures(clients.of(self._record)):
             control.call(self._record, {"op": "flushed", "marks": marks}, timeout=660)
-        self._wish("finish", inside=workflow.runs_in(self._record))
+        self._order("finish", inside=workflow.runs_in(self._record))
 
     def __enter__(self) -> "MPICluster":
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if not self._record.wish("finish"):
+        if not self._record.order("finish"):
             self._close(dependents=False, by="the end of a with block")
 
 
@@ -380,7 +374,7 @@ class _Clusters(list[MPICluster]):
         return display.table(self._infos())
 
     def _repr_html_(self) -> str:
-        from .cards import table
+        from .show.cards import table
 
         return table(self._infos())
 
@@ -389,11 +383,11 @@ def _onlooker(workdir: Path, stored: dict[str, Any]) -> MPICluster:
     return MPICluster._on(Record(workdir, stored), is_driver=False)
 
 
-def _address_of(sighting: tracker.Sighting) -> str:
-    record = sighting.record
+def _address_of(observation: tracker.Observation) -> str:
+    record = observation.record
     if record.is_legacy:
         return str((files.read_json(record.workdir / SCHEDULER_FILE) or {})["address"])
-    endpoints = sighting.head["endpoints"]
+    endpoints = observation.head["endpoints"]
     return str(control.reachable(record, endpoints, timeout=30)["address"])
 
 

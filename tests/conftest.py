@@ -7,12 +7,15 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
+import dask.config
 import pytest
 import systems
 from hypothesis import HealthCheck, settings
 
 import mpicluster
-from mpicluster import MPICluster, clients, poller
+from mpicluster import MPICluster
+from mpicluster.engine import clients
+from mpicluster.jobs import poller
 
 settings.register_profile(
     "seeded",
@@ -27,6 +30,16 @@ settings.load_profile("seeded")
 BASE = Path(os.environ.get("MPICLUSTER_TEST_DIR") or Path.home() / ".cache/mpicluster-tests")
 #: What must not be skipped: batch systems, "site" for the test site, and "chromium".
 REQUIRED = os.environ.get("MPICLUSTER_TEST_REQUIRE", "").split(",")
+CHROMIUM_FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--window-size=1200,800",
+]
 SMALL = {"cpus_per_task": 1, "memory": "1G", "walltime": "10m"}
 
 
@@ -146,3 +159,27 @@ def slurm(request, folder, need):
     """The test site's Slurm: these tests know its queues, and some take its nodes down."""
     need("site", "SLURM_SITE_INSIDE" in os.environ)
     yield from _use("slurm", request)
+
+
+@pytest.fixture
+def browser(need, monkeypatch):
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    need("chromium", chromium and driver)
+    from selenium import webdriver
+
+    monkeypatch.setenv("SE_OFFLINE", "true")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    for flag in CHROMIUM_FLAGS + ["--no-sandbox"] * (os.getuid() == 0):
+        options.add_argument(flag)
+    with webdriver.Chrome(options=options, service=webdriver.ChromeService(driver)) as chrome:
+        yield chrome
+
+
+@pytest.fixture
+def no_site(folder, monkeypatch):
+    """The same results on a laptop and on a login host: no batch commands, and no defaults."""
+    monkeypatch.setenv("PATH", str(folder / "no commands"))
+    monkeypatch.setattr(dask.config, "paths", [str(folder / "dask")])
+    with dask.config.set(mpicluster={}):
+        yield

@@ -6,7 +6,7 @@ import pwd
 from contextlib import contextmanager
 from unittest import mock
 
-from mpicluster.batch import _runner
+from mpicluster.batch import runner
 
 USER = pwd.struct_passwd(("ada", "x", 4242, 4242, "", "/home/ada", "/bin/bash"))
 
@@ -29,7 +29,7 @@ class Recording:
             return _reply(call)
 
         with (
-            mock.patch.object(_runner, "run", run),
+            mock.patch.object(runner, "run", run),
             mock.patch.object(os, "getuid", lambda: USER.pw_uid),
             mock.patch.object(pwd, "getpwuid", lambda _: USER),
         ):
@@ -42,9 +42,9 @@ class Recording:
 
 
 def _reply(call):
-    return _runner.Reply(call["exit"], call["stdout"], call["stderr"])
+    return runner.Reply(call["exit"], call["stdout"], call["stderr"])
 
 
 def answering(reply):
     """Every command gets this reply."""
-    return mock.patch.object(_runner, "run", lambda *_, **__: reply)
+    return mock.patch.object(runner, "run", lambda *_, **__: reply)

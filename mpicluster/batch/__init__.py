@@ -1,12 +1,12 @@
-"""The batch systems. Each public module here is one system, named as its file, and has a `SYSTEM`
-and a template `<name>.sh.j2`. Nothing outside this package lists them."""
+"""The batch systems. Each public module in systems/ is one, and has a `SYSTEM` and a template
+`<name>.sh.j2`."""
 
 import os
 from functools import cache
 from importlib import import_module
 
-from ..errors import InvalidOption, did_you_mean
-from ._base import BatchSystem, Job, Launcher, Mpi
+from ..base.errors import InvalidOption, did_you_mean
+from .system import BatchSystem, Job, Launcher, Mpi
 
 __all__ = ["LOCAL", "BatchSystem", "Job", "Launcher", "Mpi", "get", "names"]
 
@@ -16,8 +16,8 @@ LOCAL = "local"
 
 @cache
 def names() -> tuple[str, ...]:
-    files = os.listdir(os.path.dirname(__file__))
-    return tuple(sorted(f[:-3] for f in files if f.endswith(".py") and not f.startswith("_")))
+    files = os.listdir(os.path.join(os.path.dirname(__file__), "systems"))
+    return tuple(sorted(name.removesuffix(".py") for name in files if name[0].isalpha()))
 
 
 @cache
@@ -27,5 +27,5 @@ def get(name: str) -> BatchSystem:
         raise InvalidOption(
             f"system: {name!r} is not one of {', '.join(names())}{hint}", ("system",)
         )
-    system: BatchSystem = import_module(f".{name}", __name__).SYSTEM
+    system: BatchSystem = import_module(f".systems.{name}", __name__).SYSTEM
     return system

@@ -2,11 +2,14 @@
 
 import click
 
-from .. import files, registry, selection, tracker, workdirs, workflow
+from ..base import files
+from ..base.states import JobState
+from ..base.units import count
 from ..cluster import MPICluster
-from ..states import JobState
-from ..stopping import Stop, caller
-from ..units import count
+from ..jobs import tracker
+from ..manage import selection, workdirs, workflow
+from ..manage.stopping import Stop, caller
+from ..store import registry
 
 
 @click.command("scale")
@@ -54,17 +57,17 @@ def stop_command(
             "Say what to stop: a spec, a name, a workdir, --tag, --here or --all."
         )
     own = [workflow.current().folder] if here else []
-    sightings = selection.select([*targets, *own], tags, everything, pool)
-    if not sightings:
+    observations = selection.select([*targets, *own], tags, everything, pool)
+    if not observations:
         click.echo("Nothing matched.")
         return
     act = Stop(caller("`mpicluster stop`"), pool=pool, dry_run=dry_run)
-    workflow.run_stop(act, sightings, dependents)
+    workflow.run_stop(act, observations, dependents)
     for job_id in act.dependents_cancelled:
         click.echo(f"{'Would cancel' if dry_run else 'Cancelled'} the dependent job {job_id}")
     for job_id in act.dependents_left:
         click.echo(f"Left job {job_id}, which can still run through another branch")
-    for record, views, _ in sightings:
+    for record, views, _ in observations:
         if record.id not in act.unfinished:
             jobs = [
                 v.launch for v in views if v.state is not JobState.ENDED and act.concerns(v.launch)

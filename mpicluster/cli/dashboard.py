@@ -9,10 +9,14 @@ from http.client import HTTPConnection, HTTPException
 
 import click
 
-from .. import dashboard, files, selection, tracker, waiting
+from .. import dashboard
+from ..base import files
+from ..base.errors import ClusterError
 from ..dashboard.access import Access
-from ..errors import ClusterError
-from ..record import Record
+from ..driver import waiting
+from ..jobs import tracker
+from ..manage import selection
+from ..store.record import Record
 
 
 def _try_out(record: Record, port: int) -> None:

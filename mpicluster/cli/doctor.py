@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .. import batch
-from ..errors import InvalidRequest
-from ..units import count, parse_timeout
+from ..base.errors import InvalidRequest
+from ..base.units import count, parse_timeout
 from .flags import cluster_flags, keywords
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def _seconds(_: click.Context, __: click.Parameter, value: str) -> float:
 @contextmanager
 def _examination(spec_path: str | None, given: dict[str, Any]) -> Iterator["Examination"]:
     from ..doctor.examination import Examination, other_systems
-    from ..spec import read
+    from ..request.spec import read
 
     with ExitStack() as stack:
         merged = dict(given)

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
-from .. import batch, options
+from .. import batch
+from ..request import options
 
 F = TypeVar("F", bound=Callable[..., Any])
 _SHORT = {"account": "-A", "queue": "-p"}

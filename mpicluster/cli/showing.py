@@ -5,8 +5,11 @@ import time
 
 import click
 
-from .. import display, registry, selection, snapshot, tracker
-from ..record import Launch
+from ..jobs import snapshot, tracker
+from ..manage import selection
+from ..show import display
+from ..store import registry
+from ..store.record import Launch
 
 _COLOURS = {"running": "green", "failed": "red", "closed": "bright_black"}
 
@@ -21,8 +24,12 @@ def _coloured(state: str) -> str:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_command(ended_too: bool, as_json: bool) -> None:
     """List your clusters."""
-    sightings = tracker.survey(registry.records(ended_too=ended_too))
-    infos = [snapshot.take(sighting) for sighting in sightings if ended_too or sighting.has_jobs]
+    observations = tracker.survey(registry.records(ended_too=ended_too))
+    infos = [
+        snapshot.take(observation)
+        for observation in observations
+        if ended_too or observation.has_jobs
+    ]
     if as_json:
         click.echo(json.dumps([snapshot.to_plain(info) for info in infos], indent=2))
     elif infos:
@@ -62,15 +69,17 @@ def logs_command(cluster: str | None, follow: bool) -> None:
     offsets: dict[str, int] = {}
     shown = None
     while True:
-        sighting = watched.look()
-        for view in sighting.jobs:
+        observation = watched.look()
+        for view in observation.jobs:
             if data := _new_bytes(view.launch, offsets):
-                if len(sighting.jobs) > 1 and view.launch is not shown:
+                if len(observation.jobs) > 1 and view.launch is not shown:
                     click.echo(f"==> {view.launch} <==")
                 shown = view.launch
                 click.echo(data, nl=False)
-        if not follow or not sighting.has_jobs:
+        if not follow or not observation.has_jobs:
             break
         time.sleep(0.5)
     if shown is None:
-        click.echo(f"There is no log: {display.progress_line(snapshot.take(sighting))}", err=True)
+        click.echo(
+            f"There is no log: {display.progress_line(snapshot.take(observation))}", err=True
+        )

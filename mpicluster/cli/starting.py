@@ -9,8 +9,10 @@ from typing import Any
 
 import click
 
-from .. import batch, keys, selection
+from .. import batch
 from ..cluster import MPICluster
+from ..manage import selection
+from ..net import keys
 from .flags import cluster_flags, keywords
 
 
@@ -58,7 +60,7 @@ def _run_here(cluster: MPICluster, script: list[str]) -> int:
             process.terminate()
             raise
     if status:
-        cluster._watcher.last_word(is_suspicious=True)
+        cluster._watcher.report_end(is_suspicious=True)
     return 128 - status if status < 0 else status
 
 

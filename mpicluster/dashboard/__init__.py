@@ -10,10 +10,10 @@ import warnings
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from .. import files
-from ..batch.local import identity
-from ..errors import ClusterError
-from ..record import Record
+from ..base import files
+from ..base.errors import ClusterError
+from ..base.processes import identity
+from ..store.record import Record
 from .access import PARAMETER, Access
 
 #: Not "localhost", which may mean ::1, where another user could listen on the same port.

@@ -5,7 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
-from ..record import Record
+from ..store.record import Record
 from .relay import serve
 
 if __name__ == "__main__":

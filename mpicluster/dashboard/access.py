@@ -3,8 +3,8 @@
 import hmac
 from typing import TYPE_CHECKING
 
-from .. import keys
-from ..record import Record
+from ..net import keys
+from ..store.record import Record
 
 if TYPE_CHECKING:
     from tornado.httputil import HTTPServerRequest

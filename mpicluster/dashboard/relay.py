@@ -14,11 +14,11 @@ from tornado.httputil import (
     parse_request_start_line,
 )
 
-from .. import control, keys
-from ..errors import ClusterError
-from ..record import Record
-from ..states import JobState
-from ..tracker import HEARTBEAT, Tracker
+from ..base.errors import ClusterError
+from ..base.states import JobState
+from ..jobs.tracker import HEARTBEAT, Tracker
+from ..net import control, keys
+from ..store.record import Record
 from .access import REFUSAL, Access
 
 #: For a caller to show its token. Until then it costs the head nothing.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 def main(role: str, folder: str) -> None:
     if role == "launch":
-        from ..record import Launch
+        from ..store.record import Launch
         from .probe import Probe
 
         Probe(Launch.open(Path(folder))).run()

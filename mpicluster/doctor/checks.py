@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..states import Word
-from ..units import count
+from ..base.states import StrEnum
+from ..base.units import count
 
 Findings = Mapping[str, Any]
 #: Dask's protocol and our own files differ between versions of these.
@@ -20,7 +20,7 @@ PYTHON_REMEDY = (
 )
 
 
-class Result(Word):
+class Result(StrEnum):
     OK = "ok"
     WARNING = "warning"
     FAILED = "FAILED"

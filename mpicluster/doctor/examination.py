@@ -12,11 +12,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from .. import batch, creation, defaults, files, options, request
-from ..errors import ClusterError, SubmissionRefused, Unanswered
-from ..request import DEFAULT_POOL, Request, Resources
-from ..states import Cause
-from ..units import GIB, count, format_clock
+from .. import batch, request
+from ..base import files
+from ..base.errors import ClusterError, SubmissionRefused, Unanswered
+from ..base.states import Cause
+from ..base.units import GIB, count, format_clock
+from ..manage import creation
+from ..request import DEFAULT_POOL, Request, Resources, defaults, options
 from . import checks, ranks
 from .checks import Check, Result
 from .trial import Trial

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from .. import control, keys
-from ..errors import Unanswered
-from ..node import network
-from ..record import Launch, Record
+from ..base.errors import Unanswered
+from ..net import control, keys, network
+from ..store.record import Launch, Record
 
 
 class Listener:

@@ -12,13 +12,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from .. import batch, causes, files, jobs
-from ..errors import ClusterError, SubmissionRefused
-from ..node import mpi
-from ..node.keeper import end_process
-from ..record import Launch
-from ..states import Cause, Verdict
-from ..units import format_clock, parse_timeout
+from .. import batch
+from ..base import files
+from ..base.errors import ClusterError, SubmissionRefused
+from ..base.processes import end_process
+from ..base.states import Cause, Verdict
+from ..base.units import format_clock, parse_timeout
+from ..jobs import causes, submission
+from ..node import mpi_library
+from ..store.record import Launch
 from . import ranks
 from .listener import Listener
 
@@ -47,7 +49,7 @@ class Probe:
         self._step("launcher", self._try_launchers)
         self._step("first_node", self._survey_first_node)
         self._step("submitted", self._submit_a_job)
-        while time.monotonic() < deadline and not launch.record.wishes().keys() & {"tried", "stop"}:
+        while time.monotonic() < deadline and not launch.record.orders().keys() & {"tried", "stop"}:
             time.sleep(0.1)
 
     def _found(self, **findings: Any) -> None:
@@ -62,13 +64,13 @@ class Probe:
             self._found(**{f"{name}_error": f"{kind}{error}"})
 
     def _detect_mpi(self) -> None:
-        self._library = mpi.detect()
+        self._library = mpi_library.detect()
         self._found(mpi=f"{self._library.vendor} {self._library.version}")
 
     def _try_launchers(self) -> None:
         """If the user's launcher fails, ours may both reach the nodes and be the remedy."""
         launch, group = self._launch, self._launch.group
-        env = mpi.environment(self._library) | dict(os.environ)
+        env = mpi_library.environment(self._library) | dict(os.environ)
         if group.launcher and self._try("given", group.launcher, env):
             return
         os.environ.update(env)  # a launcher may have to name each variable that it passes on
@@ -127,20 +129,20 @@ class Probe:
             output.seek(0)
             lines = output.read().decode(errors="replace").splitlines()
         others = [line for line in lines if ranks.MARK not in line]
-        return ranks.answers(lines), problem, causes.telling_lines(others)
+        return ranks.answers(lines), problem, causes.evidence_lines(others)
 
     def _submit_a_job(self) -> None:
         """All that a head does with its groups. The job waits for ours, so it never starts."""
-        from .. import scripts
+        from ..jobs import scripts
 
         launch, system = self._launch, self._launch.system
         job = launch.job._replace(nodes=1, after=(str(launch.job_id()),))
-        child = jobs.plan(launch.record, 1, launch.pool, 0, job, system.name)
+        child = submission.plan(launch.record, 1, launch.pool, 0, job, system.name)
         script = scripts.render(child)
-        jobs.store(child)
+        submission.store(child)
         files.replace(child.script, script)
         try:
-            job_id = jobs.submit(child)
+            job_id = submission.submit(child)
         except SubmissionRefused:
             child.conclude(Verdict(Cause.REFUSED, "was refused"))
             raise

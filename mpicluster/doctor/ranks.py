@@ -12,10 +12,12 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, files
-from ..errors import ClusterError
-from ..node import mpi, network
-from ..record import Launch
+from .. import __version__
+from ..base import files
+from ..base.errors import ClusterError
+from ..net import network
+from ..node import mpi_library
+from ..store.record import Launch
 from .listener import try_each
 
 #: In the job's folder: what the probe has found so far, and what its interpreter wrote to stderr.
@@ -93,6 +95,6 @@ def imports(folder: Path) -> None:
 def world(folder: Path) -> None:
     """In a rank's own order, since some MPIs fail only once Dask has been imported."""
     imports(folder)
-    library = mpi.start()
+    library = mpi_library.start()
     _answer(met=library.COMM_WORLD.allgather(os.uname().nodename))
     library.Finalize()

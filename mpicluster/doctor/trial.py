@@ -8,12 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .. import causes, control, creation, display, files, jobs, scripts, snapshot, workdirs
-from ..errors import ClusterError, InvalidOption, StopFailed
+from ..base import files
+from ..base.errors import ClusterError, InvalidOption, StopFailed
+from ..base.states import JobState, Verdict
+from ..jobs import acting, causes, scripts, snapshot
+from ..jobs.tracker import Tracker
+from ..manage import creation, workdirs
+from ..manage.stopping import Stop, caller, stopped_by
+from ..net import control
 from ..request import Request
-from ..states import JobState, Verdict
-from ..stopping import Stop, caller, stopped_by
-from ..tracker import Tracker
+from ..show import display
 from .listener import Listener, try_each
 from .ranks import FINDINGS, PROBE_LOG
 
@@ -53,15 +57,15 @@ class Trial:
         creation._submit(self.launch, {})
         tracker, began = Tracker(self._record), time.monotonic()
         while True:
-            sighting = tracker.look_briefly()
-            self.verdict = sighting.jobs[0].verdict
+            observation = tracker.look_without_blocking()
+            self.verdict = observation.jobs[0].verdict
             if FINDINGS in files.names(self.launch.folder):
                 self.findings = files.read_json(self.launch.folder / FINDINGS) or self.findings
             if self.verdict:
                 return
             state = f"{self.launch} is running"
-            if sighting.jobs[0].state in (JobState.QUEUED, JobState.UNKNOWN):
-                state = display.progress_line(snapshot.take(sighting))
+            if observation.jobs[0].state in (JobState.QUEUED, JobState.UNKNOWN):
+                state = display.progress_line(snapshot.take(observation))
             if state != self.state:
                 say(state)
             self.state, now = state, time.monotonic()
@@ -69,17 +73,17 @@ class Trial:
                 return
             if self.findings and self.from_login is None and not self.launch.exit():
                 self.from_login = try_each(self._record, self.findings["endpoints"])
-                self._record.store_wish("tried", control.stamped())
+                self._record.store_order("tried", control.stamped())
             time.sleep(min(1.0, 0.1 + (now - began) / 100))
 
     def script_lines(self) -> tuple[str, ...]:
-        return causes.telling_lines(files.tail(self.launch.log))
+        return causes.evidence_lines(files.tail(self.launch.log))
 
     def interpreter_lines(self) -> tuple[str, ...] | None:
         """None if the script ended before it ran the interpreter."""
         if PROBE_LOG not in files.names(self.launch.folder):
             return None
-        return causes.telling_lines(files.tail(self.launch.folder / PROBE_LOG))
+        return causes.evidence_lines(files.tail(self.launch.folder / PROBE_LOG))
 
     def is_accounted(self, deadline: float) -> bool:
         deadline = min(deadline, time.monotonic() + ACCOUNTING_PATIENCE)
@@ -89,15 +93,15 @@ class Trial:
 
     def end(self) -> None:
         """Raises StopFailed, and then the job stays on the list."""
-        sighting = Tracker(self._record).look()
-        if not sighting.has_jobs:
+        observation = Tracker(self._record).look()
+        if not observation.has_jobs:
             return
         act = Stop(caller("`mpicluster doctor`"))
-        for view in reversed(sighting.jobs):
+        for view in reversed(observation.jobs):
             if view.state is not JobState.ENDED and not view.launch.exit():
                 with suppress(ClusterError):  # tried again, and reported, below
-                    jobs.cancel(view, stopped_by(act.by))
-        act.run([sighting], dependents=False)
+                    acting.cancel(view, stopped_by(act.by))
+        act.run([observation], dependents=False)
         if act.problems:
             remedy = f"End it with `mpicluster stop {self._record.workdir}`."
             raise StopFailed("\n".join([*act.problems, remedy]))

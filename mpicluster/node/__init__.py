@@ -1,1 +1,1 @@
-"""What runs inside a job."""
+"""The job's first process, and the rank that it starts on each node."""

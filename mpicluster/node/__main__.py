@@ -5,27 +5,27 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from ..errors import ClusterError
-from ..record import Launch
-from .faults import declare_fault
+from ..base.errors import ClusterError
+from ..jobs.faults import declare_fault
+from ..store.record import Launch
 
 
 def _run(role: str, launch: Launch) -> int:
     if role == "launch":
-        from .keeper import Keeper
+        from .job_main import JobMain
 
-        return Keeper(launch).run()
-    from .imports import hurried
+        return JobMain(launch).run()
+    from ..engine.imports import fast_imports
 
-    with hurried():
-        module = import_module(f".{role}", __package__)
+    with fast_imports():
+        module = import_module("..head.scheduler" if role == "head" else ".rank", __package__)
     return int(module.run(launch))
 
 
 def main(role: str, *arguments: str) -> int:
     try:
         if role == "prepare":
-            from ..creation import prepare_by_hand
+            from ..manage.creation import prepare_by_hand
 
             prepare_by_hand(arguments[0], Path(arguments[1]), arguments[2])
             return 0

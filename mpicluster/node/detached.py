@@ -4,28 +4,31 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
-from .. import causes, control, files, keys, lifetime
-from ..record import Launch, Record
-from ..states import Cause, Verdict
-from .keeper import HasEnded, end_process
+from ..base import files
+from ..base.processes import end_process
+from ..base.states import Cause, Verdict
+from ..jobs import causes
+from ..net import control, keys
+from ..store.record import Launch, Record, lease_period
 
 #: For a script that has stopped its own cluster to finish what it was doing.
-AFTERWORD = 10.0
+SCRIPT_EXIT_TIMEOUT = 10.0
 
 
 def _hold_lease(record: Record, renewed_at: float) -> float:
     """The script is the driver, even between its clients."""
     grace = record.request.grace
-    if grace is None or time.monotonic() - renewed_at < lifetime.lease_period(grace):
+    if grace is None or time.monotonic() - renewed_at < lease_period(grace):
         return renewed_at
     with suppress(OSError):
         record.renew_lease()
     return time.monotonic()
 
 
-def run_script(launch: Launch, head_has_ended: HasEnded) -> int | None:
+def run_script(launch: Launch, head_has_ended: Callable[[float], bool]) -> int | None:
     """The job's exit status, or None if that is for the head to say."""
     record, renewed_at = launch.record, 0.0
     while not (head := record.head()).get("ready"):
@@ -40,19 +43,19 @@ def run_script(launch: Launch, head_has_ended: HasEnded) -> int | None:
         renewed_at = _hold_lease(record, renewed_at)
         if head_has_ended(0.2):
             is_own_doing = any(
-                (record.wish(name) or {}).get("inside") for name in ("stop", "finish")
+                (record.order(name) or {}).get("inside") for name in ("stop", "finish")
             )
-            end_process(script, patience=AFTERWORD if is_own_doing else 0)
+            end_process(script, patience=SCRIPT_EXIT_TIMEOUT if is_own_doing else 0)
             return script.returncode if is_own_doing and script.returncode > 0 else None
 
     status = 128 - script.returncode if script.returncode < 0 else script.returncode
-    if status == 0 and record.wish("finish"):
+    if status == 0 and record.order("finish"):
         return None
     if status and head_has_ended(1) and not launch.outcome():
         return None  # the script failed because its cluster did
     name = os.path.basename(record.stored["script"][0])
     if status:
-        evidence = causes.telling_lines(files.tail(launch.log))
+        evidence = causes.evidence_lines(files.tail(launch.log))
         outcome = Verdict(Cause.SCRIPT_FAILED, f"ran {name}, which exited with {status}", evidence)
     else:
         outcome = Verdict(Cause.FINISHED, f"ran {name} to its end")

@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
@@ -14,14 +13,14 @@ import psutil
 from distributed.comm import Comm, CommClosedError, connect
 from distributed.security import Security
 
-from ..record import Launch
+from ..base.states import Cause, Verdict
+from ..engine.internals import ReportingNanny
+from ..engine.worker import QuietWorker
+from ..jobs.faults import declare_fault
 from ..request import pool_resource
-from ..states import Cause, Verdict
-from .faults import declare_fault
-from .internals import ReportingNanny
+from ..store.record import Launch
 from .meter import Meter
 from .shares import Share
-from .worker import QuietWorker
 
 USAGE_PERIOD = 3.0
 #: For the workers to close well. One that is busy is then killed.
@@ -44,11 +43,6 @@ class Node(NamedTuple):
 
 def worker_name(launch: Launch, rank: int, index: int) -> str:
     return f"{launch.pool}-{launch.number}-{rank}-{index}"
-
-
-def time_left(launch: Launch) -> float:
-    started = float(os.environ.get("MPICLUSTER_JOB_START") or time.time())
-    return launch.job.walltime - max(0.0, time.time() - started)
 
 
 class Nannies:
@@ -89,19 +83,21 @@ class Nannies:
         self._line = await connect(address, **node.security.get_connection_args("worker"))
         hello = {"group": node.launch.number, "rank": node.rank, "host": os.uname().nodename}
         hello |= {"cpus": node.cpus, "memory": node.memory, "workers": len(node.shares)}
-        hello["time_left"] = time_left(node.launch)
+        hello["time_left"] = node.launch.time_left()
         await self._line.write({"op": "mpicluster_rank", "reply": False, "hello": hello})
 
         self._nannies = [self._nanny(index, address, host) for index in range(len(node.shares))]
         orders = asyncio.ensure_future(self._obey())
-        chores = asyncio.gather(self._send(), self._measure(), *(n.start() for n in self._nannies))
-        await asyncio.wait([orders, chores], return_when=asyncio.FIRST_COMPLETED)
+        routines = asyncio.gather(
+            self._send(), self._measure(), *(n.start() for n in self._nannies)
+        )
+        await asyncio.wait([orders, routines], return_when=asyncio.FIRST_COMPLETED)
         if not orders.done():
             await asyncio.wait([orders], timeout=1)  # the head may be why a Nanny failed
         if not orders.done():
-            chores.result()
-        chores.cancel()
-        await asyncio.gather(chores, return_exceptions=True)  # moot, now that the job ends
+            routines.result()
+        routines.cancel()
+        await asyncio.gather(routines, return_exceptions=True)  # moot, now that the job ends
         await self._close()
         return orders.result()
 

@@ -6,10 +6,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from .. import files, registry
-from ..errors import Unanswered
-from ..record import Launch
-from ..states import Cause, Verdict
+from ..base import files
+from ..base.errors import Unanswered
+from ..base.states import Cause, Verdict
+from ..store import registry
+from ..store.record import Launch
 
 _PAUSE = 2.0
 _ENDED_WELL = "ended well"

@@ -12,13 +12,14 @@ import dask_mpi.cli
 from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
 
-from .. import control
-from ..batch._runner import RANK_VARIABLES
-from ..errors import ClusterError, Unanswered
-from ..record import Launch
-from ..states import Cause, Verdict
-from . import internals, mpi, network, settings, shares, tls, worker
-from .keeper import KEPT_VARIABLES
+from ..base.errors import ClusterError, Unanswered
+from ..base.states import Cause, Verdict
+from ..batch.runner import RANK_VARIABLES
+from ..engine import internals, settings, tls, worker
+from ..net import control, network
+from ..store.record import Launch
+from . import mpi_library, shares
+from .job_main import KEPT_VARIABLES
 from .nannies import Nannies, Node
 
 Nodes = dict[str, network.Interfaces]
@@ -33,10 +34,10 @@ def _forget_launcher() -> None:
 
 
 def _join_world(launch: Launch) -> Any:
-    library = mpi.start()
+    library = mpi_library.start()
     size = library.COMM_WORLD.Get_size()
     if size != launch.nodes:
-        found = mpi.detect()
+        found = mpi_library.detect()
         raise ClusterError(
             f"wrong MPI: the world has size {size}, not {launch.nodes}. mpi4py loads "
             f"{found.vendor} {found.version}, which does not match the launcher. Build mpi4py for "
@@ -119,7 +120,7 @@ def run(launch: Launch) -> int:
         partial(_meet, launch, library, nodes, heads),
     )
     if launch.holds_head and rank == 0:
-        from .head import Head
+        from ..head.scheduler import Head
 
         def make_head(**_: Any) -> Head:
             heads.append(head := Head(launch))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ..units import GIB, MIB
+from ..base.units import GIB, MIB
 
 _NETWORK_FILE_SYSTEMS = (
     *("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "weka", "dvs", "afs"),

@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpicluster import creation, keys, request
+from mpicluster import request
 from mpicluster.doctor import checks, ranks
 from mpicluster.doctor.listener import Listener, try_each
+from mpicluster.manage import creation
+from mpicluster.net import keys
 
 OURS = {"Python": "3.11.7", "mpicluster": "1", "dask": "2", "distributed": "2", "tornado": "6.4"}
 BLOCKED = "10.1.0.1 (ib0): timed out"

@@ -10,9 +10,12 @@ import pytest
 from support import ROOT
 
 import mpicluster
-from mpicluster import MPICluster, batch, cli, options, selection, snapshot
+from mpicluster import MPICluster, batch, cli
+from mpicluster.base.states import Cause, JobState
 from mpicluster.cli.flags import cluster_flags
-from mpicluster.states import Cause, JobState
+from mpicluster.jobs import snapshot
+from mpicluster.manage import selection
+from mpicluster.request import options
 
 DOCS = ROOT / "docs"
 PAGES = sorted([*DOCS.glob("*.md"), *ROOT.glob("examples/*/*.md"), *ROOT.glob("notebooks/*.ipynb")])

@@ -5,10 +5,11 @@ import inspect
 from pathlib import Path
 
 import mpicluster
-from mpicluster import MPICluster, options, snapshot
+from mpicluster import MPICluster
 from mpicluster.cli import main
-from mpicluster.request import Resources
-from mpicluster.selection import Stopped
+from mpicluster.jobs import snapshot
+from mpicluster.manage.selection import Stopped
+from mpicluster.request import Resources, options
 
 
 def with_parameters(name, member):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from support import cli
 
-from mpicluster import MPICluster, options, request, spec
+from mpicluster import MPICluster, request
+from mpicluster.request import options, spec
 
 
 @pytest.fixture(autouse=True)

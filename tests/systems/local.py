@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 from mpicluster import batch
-from mpicluster.states import JobState
+from mpicluster.base.states import JobState
 
 SYSTEM = batch.get("local")
 

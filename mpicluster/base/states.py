@@ -1,0 +1,66 @@
+"""What a job is doing and why it ended, in the same words on every batch system."""
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class StrEnum(str, Enum):
+    """An enum that prints, compares and is stored as its value."""
+
+    __str__ = str.__str__
+    __format__ = str.__format__  # type: ignore[assignment]
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    ENDING = "ending"
+    ENDED = "ended"
+    UNKNOWN = "unknown"
+
+
+class Cause(StrEnum):
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    OUT_OF_MEMORY = "out of memory"
+    WALLTIME = "walltime"
+    CRASH = "crash"
+    NODE_FAILURE = "node failure"
+    PREEMPTED = "preempted"
+    CANCELLED = "cancelled"
+    COULD_NOT_START = "could not start"
+    REFUSED = "refused"
+    NOT_ACCEPTED = "not accepted"
+    HEAD_LOST = "head lost"
+    TASKS_FAILED = "tasks failed"
+    SCRIPT_FAILED = "script failed"
+
+    @property
+    def is_failure(self) -> bool:
+        return self not in (Cause.FINISHED, Cause.STOPPED)
+
+
+class JobStatus(NamedTuple):
+    """What a batch system says about one job."""
+
+    state: JobState
+    #: Why it ended. CRASH is any bad end for which the system names no better cause.
+    cause: Cause | None = None
+    #: Why it waits or ended, in the system's words.
+    reason: str = ""
+    #: It is queued, but will never start, so we cancel it.
+    hopeless: bool = False
+    expected_start: str | None = None
+    #: Text that holds the job's token if it is ours. None if the reply cannot tell.
+    mark: str | None = None
+    directory: str | None = None
+
+
+class Verdict(NamedTuple):
+    """Why a job ended."""
+
+    cause: Cause
+    #: Completes a sentence that begins with the job: "ran out of memory after 3:07".
+    summary: str
+    evidence: tuple[str, ...] = ()
+    remedy: str = ""

@@ -1,0 +1,85 @@
+"""Runs the batch systems' commands: never through a shell, and never without a time limit."""
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..base.errors import Unanswered
+
+QUERY_TIMEOUT = 30.0
+#: sbatch itself retries for two minutes when the job table is full.
+SUBMIT_TIMEOUT = 150.0
+#: What an MPI launcher gives to a rank. It would mislead a new job, or a task that uses MPI.
+RANK_VARIABLES = ("PMI_", "PMIX_", "OMPI_", "HYDRA_", "HYDI_", "MPI_LOCAL", "PRTE_")
+_OF_HOST_OR_SHELL = (
+    r"HOSTNAME|TMPDIR|KRB5CCNAME|(CUDA|ROCR)_VISIBLE_DEVICES|MPICLUSTER_(HOME|JOB_START)"
+    r"|BASH.*|SHELLOPTS|SHLVL|SECONDS|(OLD)?PWD|E?UID|PPID|_"
+)
+
+
+class CommandMissing(Unanswered):
+    """The command did not run at all."""
+
+
+class Reply(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def complaint(self) -> str:
+        return self.err.strip() or self.out.strip() or f"exit status {self.status}"
+
+    def checked(self) -> str:
+        if self.status:
+            raise Unanswered(self.complaint)
+        return self.out
+
+
+def environment(without: tuple[str, ...] = ()) -> dict[str, str]:
+    """Ours, less the variables that start as given."""
+    if os.environ.keys() & {"PMI_RANK", "PMIX_RANK"}:
+        without += RANK_VARIABLES
+    return {key: value for key, value in os.environ.items() if not key.startswith(without)}
+
+
+def run(
+    command: Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    stdin: str = "",
+    cwd: Path | None = None,
+    timeout: float = QUERY_TIMEOUT,
+) -> Reply:
+    try:
+        done = subprocess.run(
+            command,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=environment() if env is None else env,
+            cwd=cwd,
+            timeout=timeout,
+        )
+    except subprocess.TimeoutExpired:
+        raise Unanswered(f"{command[0]} did not answer within {timeout:.0f} s") from None
+    except OSError as error:
+        host = os.uname().nodename
+        raise CommandMissing(f"{command[0]} cannot be run on {host}: {error.strerror}") from None
+    return Reply(done.returncode, done.stdout, done.stderr)
+
+
+def exports(env: Mapping[str, str], own: str, without: Collection[str] = ()) -> str:
+    """Shell lines that give a job its submitter's variables, where the system would show them to
+    every user. `own` matches those that the system sets for each job."""
+    return "".join(
+        f"export {name}={shlex.quote(value)}\n"
+        for name, value in env.items()
+        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
+        and not (name in without or re.fullmatch(f"{own}|{_OF_HOST_OR_SHELL}", name))
+    )

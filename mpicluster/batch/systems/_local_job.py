@@ -1,0 +1,125 @@
+"""Does for one local job what a batch system would: waits for its parents, keeps its walltime,
+and ends every process that it started."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ...base import files
+from ...base.processes import identity
+from ...base.states import Cause, JobState
+from . import local
+
+KILL_WAIT = 3.0
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_SIGNALS = {signal.SIGTERM, signal.SIGCHLD, signal.SIGALRM}
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _next_signal(seconds: float) -> int:
+    signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
+    return signal.sigwait(_SIGNALS)
+
+
+def _wait_for(parents: Sequence[str]) -> tuple[Cause, str] | None:
+    for parent in parents:
+        while (seen := local.look(parent)) and seen.state is not JobState.ENDED:
+            if _next_signal(0.2) == signal.SIGTERM:
+                return Cause.CANCELLED, ""
+        if seen is None or seen.cause is not Cause.FINISHED:
+            return Cause.CANCELLED, f"job {parent}, which it waited for, did not end well"
+    return None
+
+
+def _reap(script: int) -> int | None:
+    """Collect orphans too. Returns the script's status once it has ended."""
+    status = None
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == script:
+                status = os.waitstatus_to_exitcode(ended[1])
+    return status
+
+
+def _kill_descendants(script: int) -> None:
+    import psutil
+
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(script, signal.SIGKILL)
+    deadline = time.monotonic() + KILL_WAIT
+    while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in left:
+            with suppress(psutil.Error):
+                process.kill()
+        _next_signal(0.05)
+        _reap(script)
+
+
+def _prepare_script() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _run(script: str, job_id: str, walltime: float) -> tuple[Cause, str]:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    process = subprocess.Popen(
+        ["bash", script],
+        env=os.environ | {"MPICLUSTER_LOCAL_JOB": job_id},
+        start_new_session=True,
+        preexec_fn=_prepare_script,
+    )
+    deadline, cause = time.monotonic() + walltime, None
+    while (status := _reap(process.pid)) is None:
+        cancelled = _next_signal(deadline - time.monotonic()) == signal.SIGTERM
+        if cause is None and (cancelled or time.monotonic() >= deadline):
+            cause = Cause.CANCELLED if cancelled else Cause.WALLTIME
+            os.kill(process.pid, signal.SIGTERM)
+            deadline = time.monotonic() + KILL_WAIT
+        elif time.monotonic() >= deadline:
+            break
+    _kill_descendants(process.pid)
+    return cause or (Cause.FINISHED if status == 0 else Cause.CRASH), ""
+
+
+def main(script: str, token: str, walltime: str, *parents: str) -> None:
+    if os.fork():
+        os._exit(0)  # so that the submitter has no child to collect
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # by default it is discarded, even if blocked
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    entry = {
+        "token": token,
+        "host": os.uname().nodename,
+        "pid": os.getpid(),
+        "identity": identity(os.getpid()),
+        "after": parents,
+        "state": JobState.QUEUED if parents else JobState.RUNNING,
+        "reason": "Dependency" if parents else "",
+    }
+    while True:
+        job_id = str(100_000 + int.from_bytes(os.urandom(4), "big") % 900_000)
+        if files.claim(path := local.entry_path(job_id), files.to_json(entry)):
+            break
+    os.write(1, job_id.encode())
+    os.dup2(2, 1)
+
+    ending = _wait_for(parents)
+    if ending is None:
+        if parents:
+            files.replace(path, files.to_json(entry | {"state": JobState.RUNNING, "reason": ""}))
+        ending = _run(script, job_id, float(walltime))
+    outcome = {"state": JobState.ENDED, "cause": ending[0], "reason": ending[1]}
+    files.replace(path, files.to_json(entry | outcome))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

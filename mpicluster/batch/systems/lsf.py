@@ -1,0 +1,392 @@
+"""IBM Spectrum LSF 10.1, from Fix Pack 9 on. Written from its manuals, and never run against it."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ...base import files
+from ...base.errors import ClusterError, InvalidRequest, SubmissionRefused, Unanswered, did_you_mean
+from ...base.states import Cause, JobState, JobStatus
+from ...base.units import count, format_hms, mebibytes
+from .. import runner
+from ..dependents import Waiting
+from ..system import BatchSystem, Job, Launcher, Mpi, own_mpiexec
+
+_LIVE_STATES = {
+    **dict.fromkeys(["PEND", "PROV", "WAIT", "PSUSP"], JobState.QUEUED),
+    **dict.fromkeys(["RUN", "USUSP", "SSUSP"], JobState.RUNNING),
+}
+_CAUSES = (
+    (Cause.OUT_OF_MEMORY, r"TERM_(MEMLIMIT|SWAP)"),
+    (Cause.WALLTIME, r"TERM_(RUNLIMIT|DEADLINE)"),
+    (Cause.PREEMPTED, r"TERM_(PREEMPT|LOAD|WINDOW|RC_RECLAIM)"),
+    (Cause.NODE_FAILURE, r"TERM_(ZOMBIE|REMOVE_HUNG_JOB)"),
+    (Cause.COULD_NOT_START, r"TERM_(CWD_NOTEXIST|PRE_EXEC_FAIL|DATA|CSM_ALLOC)"),
+    (Cause.CANCELLED, r"TERM_((FORCE_)?(OWNER|ADMIN)|BUCKET_KILL|ORPHAN_SYSTEM)"),
+)
+_TRANSIENT = r"LSF is down|Cannot connect to LSF|not responding|[Tt]imed? ?out|LSF library call"
+_SAME_OPTION = {"-oo": "-o", "-r": "-rn", "-nnodes": "-n"}
+_FIELDS = "jobid stat job_name job_description sub_cwd pend_reason exit_reason exit_code dependency"
+
+
+def quote(keyword: str, value: str) -> str:
+    """The manuals know no escape in a directive, so what might need one is refused."""
+    if found := re.search(r"""["'\\$`]|^-""", value):
+        raise InvalidRequest(f"{keyword}: LSF cannot take {found[0]!r} in {value!r}")
+    return value if re.fullmatch(r"[\w.+=@/-]+", value, re.ASCII) else f'"{value}"'
+
+
+def legal_name(name: str) -> str:
+    """Brackets would make an array, and * a pattern for the jobs that depend on it."""
+    return re.sub(r"[^A-Za-z0-9_.+=-]|^-", "_", name)[:200]
+
+
+def _number(job_id: str) -> str:
+    """`bkill 0` would end all of the user's jobs."""
+    if not re.fullmatch(r"[1-9][0-9]*(\[[0-9]+\])?", job_id):
+        raise InvalidRequest(f"{job_id!r} is not an LSF job id")
+    return job_id
+
+
+def _settings(directive: str) -> Iterator[tuple[str, str]]:
+    """Each option with its value. Several -R add up, but for the span and the memory."""
+    try:
+        words = shlex.split(directive)
+    except ValueError as error:
+        raise InvalidRequest(f"lsf_extra: {directive!r}: {error}") from None
+    if words and not words[0].startswith("-"):
+        words[0] = "-" + words[0]  # skip_directives=["M"]
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        joined = re.fullmatch(r"(-[nMW])([0-9].*)|(-R)(.+)", word)
+        option, value = filter(None, joined.groups()) if joined else (word, following)
+        if option == "-R":
+            for name, pattern in (
+                ("-span", r"span\[(.*?)\]"),
+                ("-rusage", r"rusage\[[^]]*?\bmem=([^]:,]*)"),
+            ):
+                if (found := re.search(pattern, value)) or not value:
+                    yield name, found[1] if found else ""
+        elif re.fullmatch(r"-[A-Za-z_]+", option):
+            yield _SAME_OPTION.get(option, option), value
+
+
+def parse_size(text: str, unit: str) -> int | None:
+    """`unit` is the site's, for a bare number. All are powers of 1024."""
+    match = re.match(r"([0-9]+(?:\.[0-9]+)?) ?([KMGTP]?)", text.upper())
+    if not match:
+        return None
+    return int(float(match[1]) * 1024 ** (1 + "KMGTP".find(match[2] or unit[:1].upper())))
+
+
+def _site_settings() -> dict[str, str] | None:
+    with suppress(ClusterError):
+        if text := files.read_text(Path(os.environ.get("LSF_ENVDIR", "/etc"), "lsf.conf")):
+            return dict(re.findall(r"^\s*(\w+)=\"?(\w*)", text, re.M))
+    return None
+
+
+def _query(*command: str) -> runner.Reply:
+    """Without LSB_NTRIES a command waits for as long as LSF is down."""
+    return runner.run(command, env=runner.environment() | {"LSB_NTRIES": "1"})
+
+
+def parse_jobs(reply: runner.Reply) -> list[dict[str, str]]:
+    """The exit status is the site's choice, so only the text counts."""
+    try:
+        listing, _ = json.JSONDecoder(strict=False).raw_decode(reply.out, reply.out.index("{"))
+        rows = [{key: str(value) for key, value in row.items()} for row in listing["RECORDS"]]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        lines = (reply.out + reply.err).strip().splitlines()
+        if lines and all(re.search(r"No (\w+ )?job found|is not found", line) for line in lines):
+            return []
+        raise Unanswered(reply.complaint) from None
+    for row in rows:
+        if "STAT" not in row and "not found" not in row.get("ERROR", ""):
+            raise Unanswered(row.get("ERROR") or f"bjobs gave no state in {row}")
+    return [row for row in rows if "STAT" in row]
+
+
+def _bjobs(*ids: str) -> list[dict[str, str]]:
+    return parse_jobs(_query("bjobs", "-a", "-json", "-o", _FIELDS, *map(_number, ids)))
+
+
+def _mark(row: dict[str, str]) -> str:
+    return f"{row.get('JOB_DESCRIPTION', '')} {row.get('SUB_CWD', '')}"
+
+
+def _failure(reason: str) -> JobStatus:
+    cause = next((cause for cause, sign in _CAUSES if re.search(sign, reason)), Cause.CRASH)
+    return JobStatus(JobState.ENDED, cause, reason)
+
+
+def parse_state(row: dict[str, str]) -> JobStatus:
+    state = row["STAT"]
+    if state == "DONE":
+        seen = JobStatus(JobState.ENDED, Cause.FINISHED)
+    elif state == "EXIT":
+        seen = _failure(row.get("EXIT_REASON") or f"exit status {row.get('EXIT_CODE') or '?'}")
+    elif state == "ZOMBI":
+        seen = JobStatus(JobState.ENDED, Cause.NODE_FAILURE, "ZOMBI: its host was out of contact")
+    elif state == "PEND":
+        reason = " ".join(row.get("PEND_REASON", "").split()).rstrip(";")
+        seen = JobStatus(JobState.QUEUED, reason=reason, hopeless="never satisfied" in reason)
+    else:
+        reason = "" if state == "RUN" else state
+        seen = JobStatus(_LIVE_STATES.get(state, JobState.UNKNOWN), reason=reason)
+    directory = re.sub(r"^\$HOME", lambda _: str(Path.home()), row.get("SUB_CWD", ""))
+    return seen._replace(mark=_mark(row), directory=directory)
+
+
+def parse_history(out: str, token: str) -> JobStatus | None:
+    """From `bhist -l`, which breaks its lines anywhere, and shows every job that had the id."""
+    for job in re.split(r"^-{20,}$", re.sub(r"\n {21}", "", out), flags=re.M):
+        events = "\n".join(re.findall(r"^\w{3} \w{3} +[0-9]+ [0-9: ]+: (.*)", job, re.M))
+        if token not in job:
+            continue
+        if reason := re.search(r"\bTERM_\w+: [^;.\n]*", events):
+            return _failure(reason[0])
+        if reason := re.search(r"^Exited[^;.\n]*", events, re.M):
+            return _failure(reason[0])
+        if re.search("^Done successfully", events, re.M):
+            return JobStatus(JobState.ENDED, Cause.FINISHED)
+    return None
+
+
+class Queue(NamedTuple):
+    is_default: bool
+    longest: int | None
+
+
+def parse_queues(out: str) -> dict[str, Queue]:
+    """From `bqueues -l`, where the default limits come before the maximum ones."""
+    queues = {}
+    for block in re.split(r"^QUEUE: *", out, flags=re.M)[1:]:
+        limits = block.rpartition("MAXIMUM LIMITS")[2]
+        minutes = re.search(r"^ *RUNLIMIT *\n *([0-9]+(?:\.[0-9]+)?) min", limits, re.M)
+        longest = int(float(minutes[1]) * 60) if minutes else None
+        queues[block.partition("\n")[0].strip()] = Queue("is the default queue" in block, longest)
+    return queues
+
+
+def _split(expression: str, operator: str) -> list[str]:
+    """At the operator, outside parentheses and quotes."""
+    parts, depth = [""], 0
+    for piece in re.findall(r""""[^"]*"|'[^']*'|&&|\|\||.""", expression, re.S):
+        depth += (piece == "(") - (piece == ")")
+        if piece == operator and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += piece
+    return [part.strip() for part in parts]
+
+
+def parse_dependency(
+    expression: str, ids_named: Callable[[str], set[str]]
+) -> tuple[frozenset[str], frozenset[str]]:
+    """The jobs that it needs all of, and those that it needs one of. Where that cannot say it
+    exactly, it errs towards leaving a job alone."""
+    nothing: frozenset[str] = frozenset()
+    expression = expression.strip()
+    if len(branches := _split(expression, "||")) > 1:
+        needs = [parse_dependency(branch, ids_named) for branch in branches]
+        # A branch that needs no job stands in as a job that never ends.
+        any_of = nothing.union(*(all_of | any_of or {""} for all_of, any_of in needs))
+        return frozenset.intersection(*(all_of for all_of, _ in needs)), any_of
+    if len(terms := _split(expression, "&&")) > 1:
+        needs = [parse_dependency(term, ids_named) for term in terms]
+        return nothing.union(*(n[0] for n in needs)), nothing.union(*(n[1] for n in needs))
+    if expression.startswith("(") and expression.endswith(")"):
+        return parse_dependency(expression[1:-1], ids_named)
+    match = re.match(r"""(?:\w+ *\( *)?(?:"([^"]+)"|'([^']+)'|([^\s,()!]+))""", expression)
+    if not match:  # a negation holds without waiting for the job
+        return nothing, nothing
+    if number := re.fullmatch(r"([0-9]+)(\[.*)?", match[3] or ""):
+        return frozenset({number[1]}), nothing
+    return frozenset(ids_named((match[1] or match[2] or match[3]).partition("[")[0])), nothing
+
+
+def _only_newest_name_counts() -> bool:
+    """If LSF does not say, assume what cancels the fewest jobs."""
+    return not re.search(r"JOB_DEP_LAST_SUB *= *0", _query("bparams", "-a").out)
+
+
+class Lsf(BatchSystem):
+    name = "lsf"
+    prefix = "#BSUB"
+    #: A live job can be missing from one listing.
+    settle_time = 30.0
+
+    def own_directives(self, job: Job) -> list[str]:
+        # A slot is a CPU. A whole node needs only one, since -x keeps other jobs away.
+        slots, minutes = job.cpus or 1, -(-job.walltime // 60)
+        after = " && ".join(f"done({_number(job_id)})" for job_id in job.after)
+        lines = [
+            f"-J {legal_name(job.name)}",
+            job.account and f"-P {quote('account', job.account)}",
+            job.queue and f"-q {quote('queue', job.queue)}",
+            f"-n {job.nodes * slots}",
+            f'-R "span[ptile={slots}]"',
+            job.whole_nodes and "-x",
+            job.memory and f'-R "rusage[mem={mebibytes(job.memory)}MB/host]"',
+            *(self._memory_limit(job, None) if job.site is None else job.site),
+            job.gpus and f'-gpu "num={job.gpus}/host"',
+            f"-W {minutes // 60}:{minutes % 60:02}",
+            after and f'-w "{after}" -ti',
+            # The script keeps its own log; with no -o, LSF would send a report by mail.
+            "-o /dev/null" if job.folder else "-o mpicluster-%J.out",
+            "-rn",
+            job.token and f"-Jd {job.token}",
+        ]
+        return [line for line in lines if isinstance(line, str) and line]
+
+    def _memory_limit(self, job: Job, site: dict[str, str] | None) -> tuple[str, ...]:
+        """Where LSF itself enforces -M, it adds up all of a job's hosts."""
+        if job.memory is None:
+            return ()
+        keys = ("LSB_JOB_MEMLIMIT", "LSB_MEMLIMIT_ENFORCE")
+        is_total = site is None or any(site.get(key, "").upper() == "Y" for key in keys)
+        return f"-M {mebibytes(job.memory) * (job.nodes if is_total else 1)}MB", "-hl"
+
+    def options_in(self, directive: str) -> set[str]:
+        return {name for name, _ in _settings(directive)}
+
+    def _given(self, job: Job) -> dict[str, str]:
+        return dict(pair for line in self.user_directives(job) for pair in _settings(line))
+
+    def _queues(self) -> dict[str, Queue]:
+        """Empty if LSF does not answer: then bsub has the last word."""
+        try:
+            return parse_queues(_query("bqueues", "-l").checked())
+        except Unanswered:
+            return {}
+
+    def _longest(self, job: Job, queues: dict[str, Queue]) -> int | None:
+        named = self._given(job).get("-q") or job.queue
+        names = (named or os.environ.get("LSB_DEFAULTQUEUE", "")).split()
+        for name in names:
+            if queues and named and name not in queues:
+                raise SubmissionRefused(
+                    f"There is no queue {name!r}{did_you_mean(name, queues) or '.'} "
+                    f"LSF has: {', '.join(queues)}."
+                )
+        limits = [
+            queue.longest
+            for name, queue in queues.items()
+            if (name in names if names else queue.is_default)
+        ]
+        return max(filter(None, limits), default=None) if all(limits) else None
+
+    def max_walltime(self, job: Job) -> int | None:
+        return self._longest(job, self._queues())
+
+    def fit(self, jobs: Sequence[Job]) -> list[Job]:
+        site, queues = _site_settings(), self._queues()
+        fitted = [self._fit(job, site) for job in jobs]
+        for job in fitted:
+            if (longest := self._longest(job, queues)) and job.walltime > longest:
+                raise SubmissionRefused(
+                    f"walltime={format_hms(job.walltime)} is above the queue's limit, "
+                    f"{format_hms(longest)}. Ask for less, or choose another queue."
+                )
+        return fitted
+
+    def _fit(self, job: Job, site: dict[str, str] | None) -> Job:
+        given = self._given(job)
+        if "-n" in given or "[" in given.get("-J", ""):
+            raise InvalidRequest("lsf_extra: set the job's size with nworkers and cpus_per_task")
+        if "-w" in given and job.after:
+            raise InvalidRequest("lsf_extra: a job has one -w, so it cannot go with after")
+        for option in given:
+            if re.fullmatch(r"-(K|I\w*)", option):
+                raise InvalidRequest(f"lsf_extra: with {option}, bsub would not return in time")
+        minutes = -(-job.walltime // 60)
+        if limit := re.match(r"(?:([0-9]+):)?([0-9]+)", given.get("-W", "")):
+            minutes = int(limit[1] or 0) * 60 + int(limit[2])
+        job = job._replace(walltime=60 * minutes)
+        if text := given.get("-rusage") or given.get("-M"):
+            size = parse_size(text, (site or {}).get("LSF_UNIT_FOR_LIMITS", "KB")) or 0
+            size *= (job.cpus or 1) if text.endswith("/task") else 1
+            size //= job.nodes if text.endswith("/job") else 1
+            if size and ("-rusage" in given or job.memory is None):
+                job = job._replace(memory=size)
+        return job._replace(site=self._memory_limit(job, site))
+
+    def submit(self, job: Job, script: Path) -> str:
+        """bsub reads directives only from a script on its standard input."""
+        reply = runner.run(
+            ["bsub"],
+            stdin=script.read_text(encoding="utf-8", errors="replace"),
+            env=runner.environment(("BSUB_QUIET", "BSUB_BLOCK")),
+            cwd=job.folder,
+            timeout=runner.SUBMIT_TIMEOUT,
+        )
+        if found := re.search(r"Job <([0-9]+)> is submitted", reply.out + reply.err):
+            return found[1]
+        if reply.status <= 0 or re.search(_TRANSIENT, reply.complaint):
+            raise Unanswered(reply.complaint)
+        wants_all = job.whole_nodes and "exclusive" in reply.complaint
+        hint = "\nTo share nodes with other jobs, give cpus_per_task." if wants_all else ""
+        raise SubmissionRefused(f"LSF refused the job:\n{reply.complaint}{hint}")
+
+    def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        return {row["JOBID"]: parse_state(row) for row in _bjobs(*sorted(ids))} if ids else {}
+
+    def find(self, token: str) -> str | None:
+        return next((row["JOBID"] for row in _bjobs() if token in _mark(row)), None)
+
+    def history(self, job_id: str, token: str) -> JobStatus | None:
+        return parse_history(_query("bhist", "-l", "-n", "0", _number(job_id)).out, token)
+
+    def cancel(self, job_id: str) -> None:
+        reply = _query("bkill", _number(job_id))
+        if not re.search("already finished|No matching job found", reply.out + reply.err):
+            reply.checked()
+
+    def waiting(self, ids: Collection[str]) -> list[Waiting]:
+        """An array stands for all its elements."""
+        rows = _bjobs()
+        only_newest = cache(_only_newest_name_counts)
+        names = {row["JOBID"]: row.get("JOB_NAME", "").partition("[")[0] for row in rows}
+
+        def earlier_jobs_than(child: str) -> Callable[[str], set[str]]:
+            def named(name: str) -> set[str]:
+                pattern = re.compile(".*".join(map(re.escape, name.split("*"))))
+                found = [
+                    id for id in names if int(id) < int(child) and pattern.fullmatch(names[id])
+                ]
+                newest = {names[id]: id for id in sorted(found, key=int)}.values()
+                return set(newest if len(newest) < len(found) and only_newest() else found)
+
+            return named
+
+        conditions = {
+            row["JOBID"]: row["DEPENDENCY"]
+            for row in rows
+            if row["STAT"] in ("PEND", "PSUSP") and row.get("DEPENDENCY")
+        }
+        return [
+            Waiting(id, *parse_dependency(condition, earlier_jobs_than(id)))
+            for id, condition in conditions.items()
+        ]
+
+    def launcher(self, job: Job, mpi: Mpi) -> Launcher:
+        hosts = list(dict.fromkeys(os.environ.get("LSB_MCPU_HOSTS", "").split()[::2]))
+        if 0 < len(hosts) < job.nodes:
+            raise ClusterError(
+                f"LSF granted {', '.join(hosts)}, not {count(job.nodes, 'node')}. Check the span "
+                "in lsf_extra, and the queue's own"
+            )
+        command = [own_mpiexec(mpi), "-n", str(job.nodes)]
+        if mpi.is_open_mpi:
+            return Launcher([*command, "--map-by", "node", "--bind-to", "none"])
+        command += ["-bootstrap" if mpi.vendor == "Intel MPI" else "-launcher", "lsf", "-ppn", "1"]
+        return Launcher([*command, "-hosts", ",".join(hosts[: job.nodes])] if hosts else command)
+
+
+SYSTEM = Lsf()

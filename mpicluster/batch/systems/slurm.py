@@ -1,0 +1,414 @@
+"""Slurm."""
+
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ...base.errors import InvalidRequest, SubmissionRefused, Unanswered, did_you_mean
+from ...base.states import Cause, JobState, JobStatus
+from ...base.units import MIB, clock_seconds, format_hms, format_memory, mebibytes
+from .. import runner
+from ..dependents import Waiting
+from ..system import BatchSystem, Job, Launcher, Mpi, own_mpiexec
+
+_LIVE_STATES = {
+    **dict.fromkeys(
+        ["PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "EXPEDITING"], JobState.QUEUED
+    ),
+    **dict.fromkeys(["REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"], JobState.QUEUED),
+    **dict.fromkeys(["RUNNING", "RESIZING", "SIGNALING", "SUSPENDED", "STOPPED"], JobState.RUNNING),
+    **dict.fromkeys(["COMPLETING", "STAGE_OUT"], JobState.ENDING),
+}
+_FINAL_STATES = {
+    "COMPLETED": Cause.FINISHED,
+    "CANCELLED": Cause.CANCELLED,
+    "FAILED": Cause.CRASH,
+    "TIMEOUT": Cause.WALLTIME,
+    "DEADLINE": Cause.WALLTIME,
+    "OUT_OF_MEMORY": Cause.OUT_OF_MEMORY,
+    "NODE_FAIL": Cause.NODE_FAILURE,
+    "BOOT_FAIL": Cause.NODE_FAILURE,
+    "PREEMPTED": Cause.PREEMPTED,
+}
+_HOPELESS = (
+    r"DependencyNeverSatisfied|PartitionTimeLimit|MaxMemPerLimit|BadConstraints|Invalid(Account|QOS)"
+    r"|(Account|QOS)NotAllowed|\w*PerJob\w*|QOSMin\w*|PartitionConfig|launch.failed.requeued.held"
+)
+_TRANSIENT = (
+    r"Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted"
+    r"|controller in standby mode"
+)
+_NEVER = r"can not be satisfied|node configuration is not available|Invalid|violates"
+_SAME_OPTION = {
+    "A": "account",
+    "c": "cpus-per-task",
+    "D": "chdir",
+    "d": "dependency",
+    "e": "error",
+    "G": "gpus-per-node",
+    "gpus": "gpus-per-node",
+    "gpus-per-task": "gpus-per-node",
+    "J": "job-name",
+    "M": "clusters",
+    "cluster": "clusters",
+    "mem-per-cpu": "mem",
+    "mem-per-gpu": "mem",
+    "N": "nodes",
+    "n": "ntasks",
+    "o": "output",
+    "p": "partition",
+    "q": "qos",
+    "requeue": "no-requeue",
+    "oversubscribe": "exclusive",
+    "t": "time",
+}
+#: sbatch lets these beat the script, so they are dropped when the script sets the option.
+_VARIABLES_OF = {
+    "account": ("SBATCH_ACCOUNT",),
+    "partition": ("SBATCH_PARTITION",),
+    "qos": ("SBATCH_QOS",),
+    "time": ("SBATCH_TIMELIMIT",),
+    "job-name": ("SBATCH_JOB_NAME",),
+    "output": ("SBATCH_OUTPUT", "SBATCH_ERROR"),
+    "mem": ("SBATCH_MEM_PER_",),
+    "gpus-per-node": ("SBATCH_GPUS", "SBATCH_GRES"),
+    "constraint": ("SBATCH_CONSTRAINT",),
+    "reservation": ("SBATCH_RESERVATION",),
+    "no-requeue": ("SBATCH_REQUEUE",),
+}
+_SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+#: Between the fields of a reply, since a name, a reason or a path can hold any visible character.
+_SEPARATOR = "\x1f"
+
+
+def quote(value: str) -> str:
+    """For sbatch's own parser, in which a backslash escapes even within single quotes."""
+    if re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
+        return value
+    return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+
+
+def _settings(directive: str) -> Iterator[tuple[str, str]]:
+    """Each option by its usual name, with its value."""
+    try:
+        words = shlex.split(directive, comments=True)
+    except ValueError as error:
+        raise InvalidRequest(f"slurm_extra: {directive!r}: {error}") from None
+    if words and not words[0].startswith("-"):
+        words[0] = "--" + words[0]  # skip_directives=["mem"]
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if match := re.fullmatch(r"--([\w-]+)=?(.*)|-(\w)(.*)", word):
+            name, value = match[1] or match[3], match[2] or match[4] or following
+            is_gpus = name == "gres" and "gpu" in value
+            yield "gpus-per-node" if is_gpus else _SAME_OPTION.get(name, name), value
+
+
+def _split_id(job_id: str) -> tuple[str, list[str]]:
+    """The number, and the option that addresses its cluster."""
+    number, _, cluster = job_id.partition(";")
+    if not re.fullmatch(r"[0-9]+(_[0-9]+)?", number):
+        raise InvalidRequest(f"{job_id!r} is not a Slurm job id")
+    return number, [f"--clusters={cluster}"] if cluster else []
+
+
+def _query(*command: str) -> runner.Reply:
+    filters = ("SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_", "SLURM_TIME_FORMAT")
+    return runner.run(command, env=runner.environment(filters))
+
+
+def _squeue(cluster: str, *fields: str) -> list[list[str]]:
+    where = [f"--clusters={cluster}"] if cluster else []
+    options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
+    out = _query("squeue", *options, *where, "--format=" + _SEPARATOR.join(fields)).checked()
+    rows = [line.split(_SEPARATOR) for line in out.split("\n")]
+    return [row for row in rows if len(row) == len(fields)]
+
+
+def _add_largest_nodes(partitions: dict[str, dict[str, str]]) -> None:
+    with suppress(Unanswered):
+        out = _query("sinfo", "--all", "--exact", "--noheader", "--format=%R %c %m").checked()
+        for name, *sizes in re.findall(r"^(\S+) ([0-9]+) ([0-9]+)$", out, re.MULTILINE):
+            row = partitions.get(name, {})
+            for key, size in zip(("NodeCPUs", "NodeMemory"), sizes, strict=True):
+                row[key] = max(row.get(key, "0"), size, key=int)
+
+
+def _clusters(ids: Collection[str]) -> set[str]:
+    return {job_id.partition(";")[2] for job_id in ids}
+
+
+def _with_cluster(number: str, cluster: str) -> str:
+    return f"{number};{cluster}" if cluster else number
+
+
+def parse_submission(out: str) -> str | None:
+    for line in reversed(out.splitlines()):
+        pattern = r"([0-9]+)(?:;(\S+))?|Submitted batch job ([0-9]+)(?: on cluster (\S+))?"
+        if match := re.fullmatch(pattern, line.strip()):
+            return _with_cluster(match[1] or match[3], match[2] or match[4])
+    return None
+
+
+def parse_state(state: str, reason: str = "") -> JobStatus:
+    reason = "" if reason == "None" else reason
+    if state in _FINAL_STATES:
+        return JobStatus(JobState.ENDED, _FINAL_STATES[state], f"{state} {reason}".strip())
+    hopeless = state == "PENDING" and bool(re.fullmatch(_HOPELESS, reason))
+    if state not in ("PENDING", "RUNNING"):
+        reason = f"{state} {reason}".strip()
+    return JobStatus(_LIVE_STATES.get(state, JobState.UNKNOWN), None, reason, hopeless)
+
+
+def parse_waiting(rows: Sequence[Sequence[str]]) -> list[Waiting]:
+    """From rows of id, state, name and dependency. An array stands for all its elements."""
+    jobs = [(re.split(r"[_+]", id)[0], *rest) for id, *rest in rows if rest[0] in _LIVE_STATES]
+    waiting = []
+    for id, state, name, dependency in jobs:
+        if state != "PENDING":
+            continue
+        parents = set(re.findall(r":([0-9]+)[^,?(]*(?:\(unfulfilled\)|(?=[,?]|$))", dependency))
+        if "singleton" in dependency:
+            parents |= {job[0] for job in jobs if job[2] == name and int(job[0]) < int(id)}
+        field = "any_of" if "?" in dependency else "all_of"
+        waiting.append(Waiting(id, **{field: frozenset(parents)}))
+    return waiting
+
+
+class Slurm(BatchSystem):
+    name = "slurm"
+    prefix = "#SBATCH"
+    log_signs = (
+        (Cause.OUT_OF_MEMORY, r"slurmstepd.*(exceeded|Exceeded).* memory limit"),
+        (Cause.OUT_OF_MEMORY, r"(slurmstepd|srun|error:).*(oom[-_]kill|Out Of Memory)"),
+        (Cause.WALLTIME, r"\*\*\* (JOB|STEP) .* DUE TO TIME LIMIT"),
+        (Cause.NODE_FAILURE, r"\*\*\* (JOB|STEP) .* DUE TO NODE FAILURE|srun: error: Node failure"),
+        (Cause.PREEMPTED, r"\*\*\* (JOB|STEP) .* DUE TO PREEMPTION"),
+        (Cause.CANCELLED, r"\*\*\* JOB .* CANCELLED AT"),
+    )
+
+    def own_directives(self, job: Job) -> list[str]:
+        if job.log and "\\" in str(job.log):
+            raise InvalidRequest("workdir: Slurm cannot write a log to a path with a backslash")
+        after = ":".join(_split_id(job_id)[0] for job_id in job.after)
+        all_memory = "0" if job.whole_nodes else None
+        values = {
+            "job-name": job.name,
+            "account": job.account,
+            "partition": job.queue,
+            "nodes": job.nodes,
+            "ntasks-per-node": 1,
+            "cpus-per-task": job.cpus,
+            "exclusive": job.whole_nodes,
+            "mem": f"{mebibytes(job.memory)}M" if job.memory else all_memory,
+            "gpus-per-node": job.gpus,
+            "time": format_hms(job.walltime),
+            "dependency": after and f"afterok:{after}",
+            "kill-on-invalid-dep": after and "yes",
+            "chdir": job.folder,
+            "output": job.log and str(job.log).replace("%", "%%"),
+            "open-mode": "append",
+            "comment": job.token,
+            "no-requeue": True,
+        }
+        return [
+            f"--{option}" if value is True else f"--{option}={quote(str(value))}"
+            for option, value in values.items()
+            if value
+        ]
+
+    def options_in(self, directive: str) -> set[str]:
+        return {name for name, _ in _settings(directive)}
+
+    def _user_settings(self, job: Job) -> dict[str, str]:
+        return dict(pair for line in self.user_directives(job) for pair in _settings(line))
+
+    def _partitions(self) -> dict[str, dict[str, str]]:
+        """Empty if Slurm does not answer: then sbatch and the job's reason have the last word."""
+        try:
+            out = _query("scontrol", "--all", "--oneliner", "show", "partition").checked()
+        except Unanswered:
+            return {}
+        rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in out.splitlines()]
+        return {row["PartitionName"]: row for row in rows if "PartitionName" in row}
+
+    def _partition(self, job: Job, partitions: dict[str, dict[str, str]]) -> dict[str, str]:
+        settings = self._user_settings(job)
+        queue = settings.get("partition") or job.queue or os.environ.get("SBATCH_PARTITION")
+        if not partitions or "clusters" in settings or "SLURM_CLUSTERS" in os.environ:
+            return {}
+        if queue is None:
+            return next((row for row in partitions.values() if row.get("Default") == "YES"), {})
+        for name in queue.split(","):
+            if name not in partitions:
+                raise SubmissionRefused(
+                    f"There is no queue {name!r}{did_you_mean(name, partitions) or '.'} "
+                    f"Slurm has: {', '.join(partitions)}."
+                )
+        return partitions.get(queue, {})
+
+    def max_walltime(self, job: Job) -> int | None:
+        return clock_seconds(self._partition(job, self._partitions()).get("MaxTime", ""))
+
+    def fit(self, jobs: Sequence[Job]) -> list[Job]:
+        partitions = self._partitions()
+        if partitions and any(job.cpus or job.memory for job in jobs):
+            _add_largest_nodes(partitions)
+        fitted = [self._fit(job, self._partition(job, partitions)) for job in jobs]
+        if partitions:
+            for job in fitted[1:]:  # the first is about to be submitted, which checks as much
+                self._test_only(job)
+        return fitted
+
+    def _fit(self, job: Job, partition: dict[str, str]) -> Job:
+        settings = self._user_settings(job)
+        if settings.get("nodes", str(job.nodes)) != str(job.nodes) or "array" in settings:
+            raise InvalidRequest("slurm_extra: set the number of nodes with nworkers")
+        job = job._replace(walltime=clock_seconds(settings.get("time", "")) or job.walltime)
+
+        def limit(*keys: str) -> int | None:
+            found = [int(partition[key]) for key in keys if partition.get(key, "").isdigit()]
+            return min(found, default=None)
+
+        def refuse(asked: str, allowed: str) -> SubmissionRefused:
+            return SubmissionRefused(
+                f"{asked} is above the limit of queue {partition['PartitionName']}, {allowed}, so "
+                "the job would never start. Ask for less, or choose another queue."
+            )
+
+        most_memory = (limit("MaxMemPerNode") or 0) * MIB
+        if "mem" in settings or any("mem" in self.options_in(line) for line in job.skip):
+            job = job._replace(memory=None)  # the ranks ask Slurm what they were given
+        elif most_memory and job.memory is None and job.whole_nodes:
+            job = job._replace(memory=most_memory)  # --mem=0 would be held for ever
+        if (largest := limit("NodeMemory")) and job.memory and job.memory > largest * MIB:
+            raise refuse(f"memory={format_memory(job.memory)}", f"whose nodes have {largest}M")
+        if (most_cpus := limit("NodeCPUs")) and job.cpus and job.cpus > most_cpus:
+            raise refuse(f"cpus_per_task={job.cpus}", f"whose nodes have {most_cpus} CPUs")
+        if "qos" in settings or "SBATCH_QOS" in os.environ:
+            return job  # a QOS can lift a partition's limits
+        if most_memory and job.memory and job.memory > most_memory:
+            raise refuse(f"memory={format_memory(job.memory)}", f"{most_memory // MIB}M per node")
+        if (longest := clock_seconds(partition.get("MaxTime", ""))) and job.walltime > longest:
+            raise refuse(f"walltime={format_hms(job.walltime)}", partition["MaxTime"])
+        if (most_nodes := limit("MaxNodes", "TotalNodes")) and job.nodes > most_nodes:
+            raise refuse(f"nworkers={job.nodes}", f"{most_nodes} nodes")
+        return job
+
+    def _test_only(self, job: Job) -> None:
+        script = "\n".join(["#!/bin/sh", *self.directives(job._replace(folder=None)), ""])
+        try:
+            reply = runner.run(["sbatch", "--test-only"], env=self._submit_env(job), stdin=script)
+        except Unanswered:
+            return
+        # Other complaints, such as nodes that are down, may well have passed when it is wanted.
+        if reply.status and re.search(_NEVER, reply.complaint):
+            asked = [
+                line for line in self.own_directives(job) if re.match("--(mem|cpus|gpus)", line)
+            ]
+            raise SubmissionRefused(f"Slurm refuses {' '.join(asked)}:\n{reply.complaint}")
+
+    def _submit_env(self, job: Job) -> dict[str, str]:
+        dropped = ["SBATCH_WAIT", "SBATCH_ARRAY_INX"]
+        for line in self.directives(job):
+            for option in self.options_in(line.removeprefix(self.prefix)):
+                dropped += _VARIABLES_OF.get(option, ())
+        if "SLURM_JOB_ID" in os.environ:  # srun would read the outer job's as its options
+            dropped += ["SLURM_", "SLURMD_", "SRUN_"]
+        kept = {key: os.environ[key] for key in _SITE_VARIABLES if key in os.environ}
+        return runner.environment(tuple(dropped)) | kept
+
+    def submit(self, job: Job, script: Path) -> str:
+        reply = runner.run(
+            ["sbatch", "--parsable", "--ignore-pbs", str(script)],
+            env=self._submit_env(job),
+            timeout=runner.SUBMIT_TIMEOUT,
+        )
+        if reply.status == 0 and (job_id := parse_submission(reply.out)):
+            return job_id
+        if reply.status <= 0 or re.search(_TRANSIENT, reply.complaint):
+            raise Unanswered(reply.complaint)
+        raise SubmissionRefused(f"Slurm refused the job:\n{reply.complaint}")
+
+    def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        seen = {}
+        for cluster in _clusters(ids):
+            for id, state, reason, start, comment, directory in _squeue(
+                cluster, "%i", "%T", "%r", "%S", "%k", "%Z"
+            ):
+                seen[_with_cluster(id, cluster)] = parse_state(state, reason)._replace(
+                    expected_start=start if state == "PENDING" and start[:1].isdigit() else None,
+                    mark=f"{comment} {directory}",
+                    directory=directory,
+                )
+        return seen
+
+    def find(self, token: str) -> str | None:
+        rows = _squeue("", "%i", "%k", "%Z")
+        return next((id for id, *marks in rows if token in " ".join(marks)), None)
+
+    def history(self, job_id: str, token: str) -> JobStatus | None:
+        number, cluster = _split_id(job_id)
+        options = ["--noheader", "--parsable2", f"--jobs={number}", "--format=JobID,State,WorkDir"]
+        reply = _query("sacct", *options, *cluster)
+        rows = [line.split("|", 2) for line in reply.out.splitlines() if line.count("|") >= 2]
+        own = [row for row in rows if row[0] == number and token in row[2]]
+        if not own:
+            return None
+        if any(state == "OUT_OF_MEMORY" for _, state, _ in rows):  # often only a step says so
+            return parse_state("OUT_OF_MEMORY")
+        seen = parse_state(own[-1][1].partition(" ")[0])
+        return seen._replace(reason=own[-1][1]) if seen.state is JobState.ENDED else None
+
+    def cancel(self, job_id: str) -> None:
+        number, cluster = _split_id(job_id)
+        reply = _query("scancel", *cluster, number)
+        if not re.search("Invalid job id|already completing or completed", reply.err):
+            reply.checked()
+
+    def waiting(self, ids: Collection[str]) -> list[Waiting]:
+        def qualified(numbers: frozenset[str], cluster: str) -> frozenset[str]:
+            return frozenset(_with_cluster(number, cluster) for number in numbers)
+
+        return [
+            Waiting(_with_cluster(id, at), qualified(all_of, at), qualified(any_of, at))
+            for at in _clusters(ids)
+            for id, all_of, any_of in parse_waiting(_squeue(at, "%i", "%T", "%j", "%E"))
+        ]
+
+    def plain_id(self, job_id: str) -> str:
+        return job_id.partition(";")[0]
+
+    def launcher(self, job: Job, mpi: Mpi) -> Launcher:
+        offered = runner.run(["srun", "--mpi=list"])
+        plugins = set(re.findall(r"\w+", offered.out + offered.err))
+        wanted = ["pmix"] if mpi.is_open_mpi else ["pmi2"]
+        if "CRAY_MPICH_DIR" in os.environ and not (mpi.bundled or mpi.is_open_mpi):
+            wanted.insert(0, "cray_shasta")
+        plugin = next((name for name in wanted if name in plugins), None)
+        if plugin is None or mpi.vendor == "Intel MPI":
+            per_node = (
+                ["--map-by", "node", "--bind-to", "none"] if mpi.is_open_mpi else ["-ppn", "1"]
+            )
+            command = [own_mpiexec(mpi), "-n", str(job.nodes), *per_node]
+            return Launcher(command, {"SLURM_MPI_TYPE": "none"})
+        command = ["srun", f"--mpi={plugin}", f"--ntasks={job.nodes}", "--ntasks-per-node=1"]
+        command += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--wait=0"]
+        if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # 22.05 and 23.02 do not inherit it
+            command.append(f"--cpus-per-task={cpus}")
+        return Launcher(command)
+
+    def allocation(self, job: Job) -> tuple[int | None, int | None]:
+        def number(name: str) -> int:
+            return int(os.environ.get(name) or 0)
+
+        on_node = number("SLURM_CPUS_ON_NODE")
+        given = number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * on_node
+        return number(
+            "SLURM_CPUS_PER_TASK"
+        ) or on_node or job.cpus, job.memory or given * MIB or None
+
+
+SYSTEM = Slurm()

@@ -1,0 +1,1 @@
+"""What runs in the user's process: waiting for a cluster, and watching it."""

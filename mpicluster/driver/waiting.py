@@ -1,0 +1,97 @@
+"""Waits for a cluster while watching both the batch system and the head."""
+
+import time
+from collections.abc import Callable
+
+from ..base.errors import ClusterFailed, ClusterNotFound, ClusterTimeout
+from ..base.units import format_clock
+from ..jobs import snapshot
+from ..jobs.snapshot import Info
+from ..jobs.tracker import Observation, Tracker
+from ..manage.selection import CLOSED
+from ..show import display
+from ..show.progress import Progress
+from ..store.record import Record
+
+#: Between looks at all the files: short at first, when the job may start at any moment.
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 1.0
+#: Meanwhile, the head's report alone is checked so many times.
+GLANCES = 25
+Goal = Callable[[Observation, Info], bool]
+
+
+def is_running(observation: Observation, info: Info) -> bool:
+    return info.status == "R" and observation.is_live
+
+
+def _is_up_to_date(observation: Observation) -> bool:
+    """Whether the head's report already reflects the last `scale`."""
+    stamps = observation.head.get("stamps", {})
+    return all(
+        stamps.get(name) == order["stamp"] for name, order in observation.record.orders().items()
+    )
+
+
+def _raise_if_short(observation: Observation, info: Info) -> None:
+    for pool in info.pools:
+        if pool.failure and _is_up_to_date(observation):
+            raise ClusterFailed(pool.failure)
+
+
+def all_joined(observation: Observation, info: Info) -> bool:
+    if observation.record.is_legacy:
+        return is_running(observation, info)
+    if is_running(observation, info):
+        _raise_if_short(observation, info)
+    return (
+        is_running(observation, info)
+        and observation.head["settled"]
+        and _is_up_to_date(observation)
+    )
+
+
+def has_workers(number: int) -> Goal:
+    def goal(observation: Observation, info: Info) -> bool:
+        if not is_running(observation, info):
+            return False
+        if info.workers < number and not observation.record.is_legacy:
+            _raise_if_short(observation, info)
+            return False
+        return True
+
+    return goal
+
+
+def _pause(record: Record, seconds: float, stamp: object) -> None:
+    for _ in range(GLANCES):
+        time.sleep(seconds / GLANCES)
+        if record.head_stamp() != stamp:
+            return
+
+
+def wait(
+    tracker: Tracker, goal: Goal, timeout: float, on_look: Callable[[Observation], None]
+) -> Observation:
+    began = time.monotonic()
+    with Progress() as progress:
+        while True:
+            stamp = tracker.record.head_stamp()
+            observation = tracker.look_without_blocking()
+            info = snapshot.take(observation)
+            on_look(observation)
+            if info.status == "F":
+                raise ClusterFailed(info.error)
+            if info.status is None:
+                raise ClusterNotFound(f"{CLOSED} ({info.reason or 'it was never submitted'})")
+            if goal(observation, info):
+                progress.finish(info)
+                return observation
+            waited = time.monotonic() - began
+            if waited >= timeout:
+                raise ClusterTimeout(
+                    f"Still waiting after {format_clock(waited)}: {display.progress_line(info)}. "
+                    "The job stays: wait again, or close the cluster."
+                )
+            progress.show(info, waited)
+            seconds = min(max(FIRST_PAUSE, waited / 100), LONGEST_PAUSE, timeout - waited)
+            _pause(tracker.record, seconds, stamp)

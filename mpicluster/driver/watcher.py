@@ -1,0 +1,137 @@
+"""What a driver does in the background while it holds a handle: renews its lease, and tells the
+user, unasked, of retries and of the cluster's end."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from ..base.errors import ClusterError, ClusterFailed, Unanswered
+from ..engine import clients
+from ..jobs import snapshot
+from ..jobs.snapshot import Info
+from ..jobs.tracker import Observation, Tracker
+from ..net import control
+from ..store.record import Record, lease_period
+
+PERIOD = 1.0
+#: At exit, how long we wait for the reason why a client has just lost its scheduler.
+REPORT_END_SECONDS = 20.0
+_watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_watchers.clear)
+
+
+def say(text: str) -> None:
+    print(f"mpicluster: {text}", file=sys.stderr, flush=True)
+
+
+class Watcher:
+    def __init__(self, owner: object, tracker: Tracker) -> None:
+        self._tracker, self._record = tracker, tracker.record
+        self._done = threading.Event()
+        self._lock = threading.Lock()
+        self._last_notice = max((n for n, _ in self._record.head().get("notices", ())), default=0)
+        self._complaints: set[str] = set()
+        self._waits = 0
+        self._is_head_gone = False
+        self.is_relaying = True
+        weakref.finalize(owner, self._done.set).atexit = False
+        _watchers.add(self)
+        self._repeat(self._look, PERIOD)
+        # In a thread of its own, so that a slow controller cannot make the lease lapse.
+        if grace := self._record.request.grace:
+            self._guarded(self._record.renew_lease)
+            self._repeat(self._record.renew_lease, lease_period(grace))
+
+    def stop(self) -> None:
+        self._done.set()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """While a wait looks for itself. The cause that it raises is not told again."""
+        self._waits += 1
+        try:
+            yield
+        except ClusterFailed:
+            if self._record.launches()[0].outcome() or self._record.launches()[0].verdict():
+                self.stop()
+            raise
+        finally:
+            self._waits -= 1
+
+    def _repeat(self, routine: Callable[[], None], period: float) -> None:
+        def loop() -> None:
+            while not self._done.wait(period):
+                self._guarded(routine)
+
+        threading.Thread(target=loop, name="mpicluster", daemon=True).start()
+
+    def _guarded(self, routine: Callable[[], None]) -> None:
+        try:
+            routine()
+        except (OSError, ClusterError) as error:
+            if not self._record.folder.exists():
+                self.stop()
+            elif type(error).__name__ not in self._complaints:
+                self._complaints.add(type(error).__name__)
+                say(f"cannot keep watch on {self._record.workdir}: {error}")
+
+    def _look(self) -> None:
+        with self._lock:
+            if self._waits or self._done.is_set():
+                return
+            self._tracker.doubt = self._is_head_gone or _has_lost_scheduler(self._record)
+            observation = self._tracker.look()
+            self.relay(observation)
+            self._tell_of_end(snapshot.take(observation))
+
+    def relay(self, observation: Observation) -> None:
+        """The head itself tells a connected client."""
+        notices = observation.head.get("notices", ())
+        fresh = [(number, text) for number, text in notices if number > self._last_notice]
+        if fresh:
+            self._last_notice = fresh[-1][0]
+            if self.is_relaying and not clients.of(self._record):
+                for _, text in fresh:
+                    say(text)
+
+    def _tell_of_end(self, info: Info) -> None:
+        if info.status in ("Q", "R") or self._done.is_set() or self._waits:
+            return
+        orphans = clients.of(self._record)
+        if info.error or self._is_head_gone or orphans:
+            say(info.error or info.reason)
+        clients.close(orphans)
+        self.stop()
+
+    def report_end(self, *, is_suspicious: bool = False) -> None:
+        """A script dies of its cancelled futures sooner than the cause is known."""
+        if self._done.is_set() or not (is_suspicious or _has_lost_scheduler(self._record)):
+            return
+        with suppress(Unanswered):
+            control.reachable(self._record, self._record.head().get("endpoints", ()), timeout=2)
+            return
+        self._is_head_gone = True
+        deadline = time.monotonic() + REPORT_END_SECONDS
+        while time.monotonic() < deadline and not self._done.is_set():
+            self._guarded(self._look)
+            self._done.wait(0.2)
+
+
+def _has_lost_scheduler(record: Record) -> bool:
+    return any(client.status == "connecting" for client in clients.of(record))
+
+
+def _at_exit() -> None:
+    for watcher in list(_watchers):
+        watcher.report_end()
+
+
+def report_end_at_exit() -> None:
+    """Exit handlers run newest first, and `distributed` has one that closes its clients."""
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)

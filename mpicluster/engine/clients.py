@@ -1,0 +1,110 @@
+"""This process's Dask clients. Holds the driver's every use of a Client's private names."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from ..store.record import Record
+
+_CLIENT_CONSTRUCTOR = ("distributed.client", "__init__")
+
+
+def _all() -> list[Any]:
+    """None can exist before `distributed` is imported, so we need not import it."""
+    client_class = getattr(sys.modules.get("distributed.client"), "Client", None)
+    return list(client_class._instances) if client_class else []
+
+
+def of(record: Record) -> list[Any]:
+    """Those that are open, however they were given the address."""
+    open_clients = [c for c in _all() if c.scheduler and c.status in ("running", "connecting")]
+    if not open_clients:
+        return []
+    addresses = {endpoint["address"] for endpoint in record.head().get("endpoints", ())}
+    return [client for client in open_clients if client.scheduler.address in addresses]
+
+
+def _loop_here() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def on_io_thread() -> bool:
+    """A running loop is not enough to tell: in a notebook, the user's own code runs in one."""
+    loop = _loop_here()
+    return loop is not None and any(
+        client.status != "closed" and getattr(client.loop, "asyncio_loop", None) is loop
+        for client in _all()
+    )
+
+
+def off_io_thread(function: Callable[[], None]) -> Awaitable[None]:
+    return asyncio.get_running_loop().run_in_executor(None, function)
+
+
+def _passes_timeout(frame: FrameType) -> bool:
+    """Whether the call that this frame is making has `timeout=`. Its keywords' names are a constant
+    that is loaded just before it."""
+    import dis
+
+    code = frame.f_code
+    steps = [step for step in dis.get_instructions(code) if step.offset <= frame.f_lasti][-3:]
+    loads = [step.arg or 0 for step in steps if step.opname in ("KW_NAMES", "LOAD_CONST")]
+    return any(
+        isinstance(code.co_consts[k], tuple) and "timeout" in code.co_consts[k] for k in loads
+    )
+
+
+def connecting_timeout() -> float | None:
+    """The timeout of the `Client(...)` call that is asking for our address, which is not passed on.
+    Dask's default is meant for a connection, not for a queue, so it does not count."""
+    import dask
+    from dask.utils import parse_timedelta
+
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _CLIENT_CONSTRUCTOR:
+            timeout = frame.f_locals.get("timeout")
+            default = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+            is_given = timeout != default or _passes_timeout(frame.f_back)
+            return timeout if isinstance(timeout, int | float) and is_given else None
+    return None
+
+
+def hand_over_futures(clients: Iterable[Any]) -> list[str]:
+    """Returns marks, which the head knows once it has all that was submitted before."""
+    marks = []
+    for client in clients:
+        marks.append(os.urandom(8).hex())
+        client._send_to_scheduler({"op": "mpicluster-hold", "mark": marks[-1]})
+    return marks
+
+
+def _is_not_cut_short(entry: logging.LogRecord) -> bool:
+    return not (entry.exc_info and isinstance(entry.exc_info[1], asyncio.CancelledError))
+
+
+def close_quietly_from_now() -> None:
+    """Closing a client that tries to reconnect logs a long traceback, which buries the cause."""
+    logging.getLogger("distributed.client").addFilter(_is_not_cut_short)
+
+
+def close(clients: Iterable[Any]) -> None:
+    """Or they would try to reconnect, and log that they cannot."""
+    for client in clients:
+        if client.asynchronous:
+            client.loop.add_callback(client._close)
+        elif client.status in ("running", "connecting"):
+            try:
+                client.close(timeout=2)
+            except (TimeoutError, asyncio.TimeoutError):
+                continue  # its scheduler is past answering, and is about to be stopped
+            except Exception as error:  # which must not keep the job from being stopped
+                if client.status != "closed":  # else its owner has closed it at the same moment
+                    print(f"mpicluster: a client did not close: {error!r}", file=sys.stderr)

@@ -1,0 +1,77 @@
+"""Makes TLS cheaper inside a job. The protocol, the ciphers and the checks stay as they are."""
+
+import ssl
+from typing import Any, ClassVar
+
+from distributed.security import Security
+from tornado import tcpserver
+from tornado.iostream import SSLIOStream
+
+from ..net import keys, openssl
+from ..store.record import Record
+
+#: OpenSSL handles one record of 16 KiB per call, and Tornado goes round its whole loop for each.
+#: A large buffer is moved in runs of this size instead.
+RUN_BYTES = 2**22
+LARGE = 2**17
+
+_read_record, _write_record = SSLIOStream.read_from_fd, SSLIOStream.write_to_fd
+
+
+def _rest_of_run(move: Any, buffer: bytearray | memoryview, done: int) -> int:
+    with memoryview(buffer)[:RUN_BYTES] as view:
+        size = len(view)
+        try:
+            while done < size and (moved := move(view[done:])):
+                done += moved
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            pass  # Tornado calls again when the socket is ready
+    return done
+
+
+def _read(stream: SSLIOStream, buf: bytearray | memoryview) -> int | None:
+    done = _read_record(stream, buf)
+    return _rest_of_run(stream.socket.recv_into, buf, done) if done and len(buf) > LARGE else done
+
+
+def _write(stream: SSLIOStream, data: memoryview) -> int:
+    done = _write_record(stream, data)
+    return _rest_of_run(stream.socket.send, data, done) if done and len(data) > LARGE else done
+
+
+def _accepted(socket: ssl.SSLSocket, **keywords: Any) -> SSLIOStream:
+    """Given no context, a stream loads all the system's authorities, which it never uses."""
+    return SSLIOStream(socket, ssl_options=socket.context, **keywords)
+
+
+class SharedSecurity(Security):
+    """Dask would read the keys and build two contexts for each worker and Nanny. These are built
+    once, before the fork. A process in a job has the keys of just one cluster."""
+
+    _arguments: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    def get_connection_args(self, role: str) -> dict[str, Any]:
+        if "connect" not in self._arguments:
+            self._arguments["connect"] = super().get_connection_args(role)
+        return self._arguments["connect"].copy()
+
+    def get_listen_args(self, role: str) -> dict[str, Any]:
+        if "listen" not in self._arguments:
+            self._arguments["listen"] = super().get_listen_args(role)
+            if context := self._arguments["listen"]["ssl_context"]:
+                context.num_tickets = 0  # Dask never resumes a session
+        return self._arguments["listen"].copy()
+
+
+def security(record: Record) -> Security:
+    shared = SharedSecurity(**keys.security_settings(record))
+    shared.get_connection_args("worker")
+    shared.get_listen_args("worker")
+    return shared
+
+
+def tune() -> None:
+    openssl.guard_streams()
+    replacements = [(SSLIOStream, "read_from_fd", _read), (SSLIOStream, "write_to_fd", _write)]
+    for owner, name, replacement in [*replacements, (tcpserver, "SSLIOStream", _accepted)]:
+        setattr(owner, name, replacement)

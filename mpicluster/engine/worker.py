@@ -1,0 +1,89 @@
+"""Dask's worker, with no HTTP listener, and with answers for the supervisor."""
+
+import logging
+import os
+import threading
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import dask
+from dask.sizeof import sizeof
+from dask.typing import Key
+from distributed import Worker
+from distributed.core import Status
+from distributed.http.routing import RoutingApplication
+from distributed.versions import get_versions
+from tornado.httpserver import HTTPServer
+
+from ..net import openssl
+from .imports import fast_imports
+from .internals import CONFIG_PATHS
+
+_LATE_IMPORTS = (
+    *("dask.multiprocessing", "multiprocessing.popen_forkserver", "multiprocessing.synchronize"),
+    *("numpy.random", "tornado.platform.asyncio"),
+)
+
+
+@fast_imports()
+def warm_up() -> None:
+    """Before the fork, fill the caches that each worker would otherwise fill for itself."""
+    for name in _LATE_IMPORTS:
+        with suppress(ImportError):
+            import_module(name)
+    get_versions()  # which searches the environment
+    sizeof(dask.config.merge(dask.config.config))  # both walk the trees of many classes
+
+
+class QuietWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        dask.config.paths[:] = CONFIG_PATHS
+        openssl.guard_streams()  # the stock fork server has not
+        super().__init__(*args, **kwargs)
+        self._last_tasks: set[Key] = set()
+        self.handlers["mpicluster_drain"] = self._drain
+        self.handlers["mpicluster_stop_after"] = self._stop_after
+        os.environ["MPICLUSTER_WORKER"] = f"{os.getpid()} {self.name}"
+        logging.getLogger("distributed.worker").addFilter(self._is_worth_logging)
+
+    def _is_worth_logging(self, entry: logging.LogRecord) -> bool:
+        """Closing cuts off a heartbeat, whose traceback would look like the cause of the end."""
+        is_closing = self.status in (Status.closing, Status.closed)
+        return not (is_closing and "scheduler during heartbeat" in str(entry.msg))
+
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        """Even with no routes, a listener would be open to every user of the machine."""
+        self.http_application = RoutingApplication([])
+        self.http_server = HTTPServer(self.http_application)
+        self.http_server.address, self.http_server.port = "", 0  # type: ignore[attr-defined]
+
+    def _drain(self) -> list[Key]:
+        """Start nothing more. Returns the tasks that have not started."""
+        if self.status in (Status.running, Status.paused):
+            self.status = Status.closing_gracefully
+        unstarted = ("waiting", "ready", "constrained")
+        return [task.key for task in self.state.tasks.values() if task.state in unstarted]
+
+    def _stop_after(self, thread: int | None) -> list[Key]:
+        """Start nothing after the task on this thread, or if it is unknown, those that run now."""
+        idents = {item.ident for item in threading.enumerate() if item.native_id == thread}
+        with self.active_threads_lock:
+            running = dict(self.active_threads)
+        own = [key for ident, key in running.items() if ident in idents]
+        self._last_tasks.update(own or running.values())
+        return list(self._last_tasks)
+
+    def trigger_profile(self) -> None:
+        """It would wake an idle worker a hundred times a second."""
+        if not self.state.executing and not self.state.long_running:
+            self.periodic_callbacks["profile"].stop()
+        super().trigger_profile()
+
+    async def execute(self, key: Key, *, stimulus_id: str) -> Any:
+        if (profiler := self.periodic_callbacks.get("profile")) and not profiler.is_running():
+            profiler.start()
+        outcome = await super().execute(key, stimulus_id=stimulus_id)
+        if key in self._last_tasks:
+            self._drain()  # now, since the next task starts as soon as this returns
+        return outcome

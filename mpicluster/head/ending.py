@@ -1,0 +1,156 @@
+"""Watches for the reasons to end: no driver, no work, or a task that asked for it."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import TaskState, heartbeat_interval
+
+from ..base.errors import ClusterError
+from ..base.states import Cause, Verdict
+from ..base.units import count
+from ..engine import internals
+from ..request import Request
+from ..store.record import lease_period
+from . import lifetime
+
+#: How long the result of the task that stopped the workflow is kept for its client.
+RESULT_SECONDS = 10.0
+FLUSH_SECONDS = 600.0
+NAMED_FAILURES = 100
+_HELD = "fire-and-forget"
+
+
+def _is_driver(client: str) -> bool:
+    return client.startswith("Client") and not client.startswith("Client-worker")
+
+
+class Ending:
+    def __init__(self, scheduler: Scheduler, request: Request) -> None:
+        self._scheduler, self._request = scheduler, request
+        self._driver_at = self._work_at = self._used_at = time.monotonic()
+        self._tasks_done = 0
+        self._lease: str | None = None
+        self._lease_until = 0.0
+        self._flushed: dict[str, asyncio.Event] = {}
+        self.close_when_done = self._is_holding = False
+        self.failed: dict[str, str] = {}
+        self.failed_count = 0
+        #: Who asked from inside a task, the tasks still to finish, and the results to be fetched.
+        self.stopped_by: str | None = None
+        self._callers: set[Key] = set()
+        self._unfetched: set[Key] = set()
+        self._callers_done_at: float | None = None
+
+    def saw_lease(self, lease: str | None) -> None:
+        if lease and lease != self._lease and self._request.grace:
+            self._lease_until = time.monotonic() + 1.5 * lease_period(self._request.grace)
+        self._lease = lease
+
+    def _has_driver(self, now: float) -> bool:
+        clients = self._scheduler.clients
+        # Dask never drops a frozen client, so one counts only while its heartbeats come.
+        heard_since = time.time() - 2.5 * 10 * heartbeat_interval(len(clients))
+        return now < self._lease_until or any(
+            _is_driver(name) and client.last_seen > heard_since for name, client in clients.items()
+        )
+
+    def next_end(self, now: float, runnable: int, is_ready: bool) -> lifetime.End | None:
+        scheduler = self._scheduler
+        if self._has_driver(now):
+            self._driver_at = now
+        if (
+            runnable
+            or scheduler.n_tasks != self._tasks_done
+            or internals.is_receiving_graph(scheduler)
+        ):
+            self._work_at = now
+        self._tasks_done = scheduler.n_tasks
+        self._used_at = max(self._used_at, self._work_at) if is_ready else now
+        signs = lifetime.Signs(
+            now - self._driver_at, now - self._work_at, now - self._used_at, self.close_when_done
+        )
+        return lifetime.next_end(self._request.grace, self._request.idle_timeout, signs)
+
+    def restart_grace(self) -> None:
+        self._driver_at = time.monotonic()
+
+    def outcome(self, because: str) -> Verdict:
+        if self.close_when_done and self.failed:
+            evidence = tuple(f"{key}: {error}" for key, error in self.failed.items())[:10]
+            summary = f"ended with {count(self.failed_count, 'failed task')} ({because})"
+            return Verdict(Cause.TASKS_FAILED, summary, evidence)
+        return Verdict(Cause.FINISHED, f"ended by itself: {because}")
+
+    def task_erred(self, task: TaskState) -> None:
+        """Nobody else will hear of a task that no client holds."""
+        if self.close_when_done or self._is_holding or not (task.who_wants or task.dependents):
+            self._note_failure(task)
+
+    def _note_failure(self, task: TaskState) -> None:
+        culprit = task.exception_blame or task
+        if str(culprit.key) not in self.failed:
+            self.failed_count += 1
+            if len(self.failed) < NAMED_FAILURES:
+                self.failed[str(culprit.key)] = (culprit.exception_text or "failed")[:300]
+
+    async def hold(self, client: str, mark: str) -> None:
+        """Comes on the client's own stream, so after all that it has submitted."""
+        while internals.is_receiving_graph(self._scheduler):
+            await asyncio.sleep(0.02)
+        state = self._scheduler.clients.get(client)
+        wanted = list(state.wants_what) if state else []
+        self._is_holding = True  # a task may fail before the wish to finish arrives
+        for task in wanted:
+            if task.state == "erred":
+                self._note_failure(task)
+        unfinished = [task.key for task in wanted if task.state not in ("memory", "erred")]
+        self._scheduler.client_desires_keys(unfinished, _HELD)
+        self._flushed.setdefault(mark, asyncio.Event()).set()
+
+    async def flushed(self, marks: Iterable[str]) -> None:
+        for mark in marks:
+            event = self._flushed.setdefault(mark, asyncio.Event())
+            try:
+                await asyncio.wait_for(event.wait(), FLUSH_SECONDS)
+            except asyncio.TimeoutError:
+                raise ClusterError("A client's tasks did not reach the head in time.") from None
+
+    async def stop_after_task(self, by: str, worker_name: str, thread: int | None) -> None:
+        address = self._scheduler.aliases.get(worker_name)
+        keys: list[Key] = []
+        if address:
+            with suppress(OSError):
+                keys = await self._scheduler.rpc(address).mpicluster_stop_after(thread=thread)
+        tasks = self._scheduler.tasks
+        self._callers.update(
+            key for key in keys if key in tasks and tasks[key].state == "processing"
+        )
+        self._unfetched.update(self._callers)
+        self._callers_done_at = None
+        self.stopped_by = self.stopped_by or (f"task {keys[0]!r}, by {by}" if keys else by)
+
+    def caller_has_left(self, task: TaskState, state: str) -> bool:
+        """Whether this transition is the end of a calling task, by any way."""
+        if task.key not in self._callers or state == "processing":
+            return False
+        self._callers.discard(task.key)
+        return True
+
+    def fetched(self, keys: Iterable[Key]) -> None:
+        if self._unfetched:
+            # Later, so that the reply is on its way before the scheduler closes.
+            asyncio.get_running_loop().call_later(
+                0.3, self._unfetched.difference_update, list(keys)
+            )
+
+    def stop_is_due(self, now: float) -> bool:
+        if self.stopped_by is None or self._callers:
+            return False
+        self._callers_done_at = self._callers_done_at or now
+        tasks = [self._scheduler.tasks.get(key) for key in self._unfetched]
+        is_awaited = any(task and task.state == "memory" and task.who_wants for task in tasks)
+        return now - self._callers_done_at > (RESULT_SECONDS if is_awaited else 0.1)

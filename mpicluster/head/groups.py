@@ -1,0 +1,155 @@
+"""What the head knows of one group: its ranks, its workers, and what befell them."""
+
+import asyncio
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dask.typing import Key
+from distributed.comm import Comm, CommClosedError
+from distributed.scheduler import WorkerState
+
+from ..base.states import Cause, JobState
+from ..jobs.looking import JobView
+from ..store.record import Launch
+from .policy import Phase
+
+#: A worker's death is judged after this, since a job that is killed loses its ranks just after.
+CRASH_SETTLES, MEMORY_SETTLES = 1.0, 0.2
+#: A lost worker about which its rank says nothing has crashed.
+UNEXPLAINED = 60.0
+
+
+@dataclass
+class Rank:
+    line: Comm
+    host: str
+    cpus: int
+    memory: int
+    workers: int
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
+
+
+class Loss(NamedTuple):
+    worker: str
+    at: float
+    limit: int
+    #: The tasks that were probably running on it.
+    tasks: list[Key]
+
+
+@dataclass(eq=False)
+class GroupState:
+    launch: Launch
+    #: Moves on from the launch's rung when a retry needs no new job.
+    rung: int
+    view: JobView | None = None
+    ranks: dict[int, Rank] = field(default_factory=dict)
+    workers: dict[str, WorkerState] = field(default_factory=dict)
+    deadline: float = math.inf
+    is_up: bool = False
+    #: When it lost a rank, and when we let it go.
+    silent_since: float | None = None
+    released_at: float | None = None
+    ended_at: float | None = None
+    active_at: float = field(default_factory=time.monotonic)
+    #: Tasks given to it, against its `tasks_max`.
+    assigned: int = 0
+    is_spent: bool = False
+    is_draining: bool = False
+    #: It works on past its `tasks_max`, until its successor runs.
+    stands_in: bool = False
+    losses: list[Loss] = field(default_factory=list)
+    killed_for_memory: set[str] = field(default_factory=set)
+    exit_statuses: dict[str, int] = field(default_factory=dict)
+    #: Why it was replaced while its job was still well.
+    cause: Cause | None = None
+
+    @property
+    def number(self) -> int:
+        return self.launch.number
+
+    @property
+    def tasks_max(self) -> int | None:
+        is_exempt = self.launch.holds_head or self.stands_in
+        return None if is_exempt else self.launch.group.rung(self.rung).tasks_max
+
+    @property
+    def has_ended(self) -> bool:
+        return self.view is not None and self.view.state is JobState.ENDED
+
+    @property
+    def phase(self) -> Phase:
+        if self.has_ended:
+            return Phase.ENDED
+        if self.silent_since or (self.view and self.view.state is JobState.ENDING):
+            return Phase.SILENT
+        if self.is_up:
+            return Phase.RUNNING
+        has_started = self.ranks or (self.view and self.view.state is JobState.RUNNING)
+        return Phase.STARTING if has_started else Phase.QUEUED
+
+    @property
+    def is_fenced(self) -> bool:
+        """Until all have joined, the first worker would be given the whole of `tasks_max`."""
+        return self.is_spent or self.is_draining or (not self.is_up and bool(self.tasks_max))
+
+    @property
+    def workers_wanted(self) -> int:
+        return sum(rank.workers for rank in self.ranks.values())
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.ranks) == self.launch.nodes and len(self.workers) >= self.workers_wanted
+
+    def receive(self, rank: Rank, message: dict[str, Any]) -> None:
+        if message["op"] == "usage":
+            rank.cpu_seconds = message["cpu"]
+            rank.peak_memory = max(rank.peak_memory, message["peak"])
+        elif message["op"] == "memory":
+            self.killed_for_memory.add(message["worker"])
+            rank.peak_memory = max(rank.peak_memory, message["used"])
+        elif message["op"] == "died":
+            self.exit_statuses[message["worker"]] = message["status"]
+
+    def trouble(self, now: float) -> tuple[bool, Cause | None]:
+        """Whether its losses, or its end, can be judged now, and their cause."""
+        for_memory = any(loss.worker in self.killed_for_memory for loss in self.losses)
+        if self.has_ended:
+            assert self.view and self.view.verdict
+            cause = self.view.verdict.cause
+            return True, Cause.OUT_OF_MEMORY if for_memory and cause is Cause.CRASH else cause
+        if not self.losses or self.phase is Phase.SILENT:
+            return False, None
+        age = now - self.losses[0].at
+        if for_memory:
+            return age > MEMORY_SETTLES, Cause.OUT_OF_MEMORY
+        statuses = [self.exit_statuses.get(loss.worker) for loss in self.losses]
+        if age < (UNEXPLAINED if None in statuses else CRASH_SETTLES):
+            return False, None
+        return True, Cause.CRASH if any(loss.tasks for loss in self.losses) else None
+
+    async def tell(self, **order: Any) -> None:
+        async def write(line: Comm) -> None:
+            with suppress(CommClosedError):
+                await line.write(order)
+
+        await asyncio.gather(*(write(rank.line) for rank in self.ranks.values()))
+
+    def report(self) -> dict[str, Any]:
+        ranks = self.ranks.values()
+        fullest = max(ranks, key=lambda rank: rank.peak_memory, default=None)
+        seen = self.view.seen if self.view and self.phase is Phase.QUEUED else None
+        return {
+            "reason": seen and seen.reason,
+            "expected_start": seen and seen.expected_start,
+            "cause": self.cause,
+            "ended_at": self.ended_at,
+            "cpus": sum(rank.cpus for rank in ranks),
+            "cpu_seconds": sum(rank.cpu_seconds for rank in ranks),
+            "peak_memory": fullest.peak_memory if fullest else 0,
+            "memory": fullest.memory if fullest else 0,
+        }

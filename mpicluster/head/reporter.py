@@ -1,0 +1,81 @@
+"""Tells the world what the head is doing: head.json, the job's log, and connected clients."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from distributed import Scheduler
+
+from ..base import files
+from ..jobs.tracker import HEARTBEAT
+from ..store.record import Record
+from .group_jobs import GroupJobs
+
+logger = logging.getLogger("mpicluster")
+KEPT_NOTICES = 50
+#: The shortest time between two writes, and before one that only has a new number of workers.
+GAP, WORKERS_GAP = 0.05, 0.5
+
+
+class Reporter:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        record: Record,
+        group_jobs: GroupJobs,
+        describe: Callable[[], dict[str, Any]],
+    ) -> None:
+        self._scheduler, self._record, self._group_jobs = scheduler, record, group_jobs
+        self._describe = describe
+        self._notices: deque[tuple[int, str]] = deque(maxlen=KEPT_NOTICES)
+        self._beat = 0
+        self._gist: object = None
+        self._workers, self._written_at = 0, 0.0
+        self._urgent = asyncio.Event()
+        self._writing = asyncio.Lock()
+
+    def announce(self, text: str) -> None:
+        self._notices.append((self._notices[-1][0] + 1 if self._notices else 1, text))
+        print(f"mpicluster: {text}", flush=True)
+        self._scheduler.log_event(
+            "print", {"args": (f"mpicluster: {text}",), "file": 2, "flush": True}
+        )
+        self._urgent.set()
+
+    def note(self, gist: object) -> None:
+        """Write soon if this differs from last time. The rest waits for the heartbeat."""
+        is_due = time.monotonic() - self._written_at > WORKERS_GAP
+        if gist != self._gist or (is_due and len(self._scheduler.workers) != self._workers):
+            self._gist = gist
+            self._urgent.set()
+
+    async def write(self) -> None:
+        async with self._writing:
+            self._urgent.clear()
+            self._beat += 1
+            self._workers, self._written_at = len(self._scheduler.workers), time.monotonic()
+            state = self._describe() | {"beat": self._beat, "time": time.time()}
+            state["notices"] = list(self._notices)
+            state["groups"] = {
+                number: group.report() for number, group in self._group_jobs.groups.items()
+            }
+            try:
+                await self._group_jobs.in_thread(self._store, state)
+            except OSError as error:
+                if self._beat == 1:
+                    raise
+                logger.warning(f"Cannot write head.json: {error}")  # the work can go on
+
+    def _store(self, state: dict[str, Any]) -> None:
+        files.replace(self._record.folder / "head.json", files.to_json(state))
+
+    async def keep_writing(self) -> None:
+        while True:
+            urgent = asyncio.ensure_future(self._urgent.wait())
+            await asyncio.wait([urgent], timeout=HEARTBEAT)
+            urgent.cancel()
+            await self.write()
+            await asyncio.sleep(GAP)

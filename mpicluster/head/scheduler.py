@@ -1,0 +1,113 @@
+"""Dask's scheduler, with the supervisor inside it."""
+
+import asyncio
+from typing import Any
+
+from distributed import Scheduler
+from distributed.core import Status
+from tornado.httpserver import HTTPServer
+from tornado.netutil import bind_sockets
+
+from .. import batch
+from ..engine import settings, tls
+from ..net import keys, network
+from ..store.record import Launch
+from .http_app import HttpApp
+from .shuffles import Shuffles
+from .supervisor import Supervisor
+
+
+def _interfaces(launch: Launch) -> dict[str, str]:
+    wanted = launch.group.interface
+    own = network.interfaces()
+    if not batch.get(launch.record.request.system).remote:
+        return {wanted: own[wanted]} if wanted and wanted in own else network.LOOPBACK
+    return network.to_listen_on(own, wanted)
+
+
+class Head(Scheduler):
+    def __init__(self, launch: Launch) -> None:
+        settings.keep_freed_memory()
+        self._launch = launch
+        self._interfaces = _interfaces(launch)
+        self._http_ports: list[int] = []
+        self.endpoints: list[dict[str, Any]] = []
+        self._shuffles = Shuffles(self)
+        self.supervisor = Supervisor(self, launch)
+        super().__init__(
+            host=list(self._interfaces.values()),  # type: ignore[arg-type]
+            port=0,
+            protocol="tls" if launch.record.request.tls else "tcp",
+            security=tls.security(launch.record),
+            dashboard=False,
+        )
+
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        record = self._launch.record
+        self.http_application = HttpApp(self, record, self.supervisor.answer)
+        server: Any = HTTPServer(
+            self.http_application, ssl_options=keys.context(record, server=True)
+        )
+        for host in self._interfaces.values():
+            sockets = bind_sockets(0, host)
+            server.add_sockets(sockets)
+            self._http_ports.append(sockets[0].getsockname()[1])
+        server.address, server.port = next(iter(self._interfaces.values())), self._http_ports[0]
+        self.http_server = self.services["dashboard"] = server
+
+    async def start_unsafe(self) -> "Head":
+        await super().start_unsafe()
+        for (name, host), listener, port in zip(
+            self._interfaces.items(), self.listeners, self._http_ports, strict=False
+        ):
+            address = listener.contact_address
+            self.endpoints.append(
+                {"interface": name, "host": host, "address": address, "http_port": port}
+            )
+        await self.supervisor.start(self.endpoints)
+        return self
+
+    async def close(self, timeout: float | None = None, reason: str = "unknown") -> None:
+        if self.status is Status.running:
+            await self.supervisor.wind_up("a client's shutdown()")
+        await super().close(timeout, reason)
+
+    async def remove_worker(
+        self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True
+    ) -> Any:
+        if not expected and (worker := self.workers.get(address)):
+            expected = self.supervisor.workers.takes_over_loss(worker)
+        return await super().remove_worker(
+            address, stimulus_id=stimulus_id, expected=expected, close=close
+        )
+
+    def handle_worker_status_change(self, status: Any, worker: Any, stimulus_id: str) -> None:
+        state = self.workers.get(worker) if isinstance(worker, str) else worker
+        if (
+            state
+            and status in (Status.running, "running")
+            and self.supervisor.workers.is_fenced(state)
+        ):
+            status = Status.closing_gracefully  # the one status in which Dask assigns nothing
+        super().handle_worker_status_change(status, worker, stimulus_id)
+
+    def handle_task_erred(self, key: Any, stimulus_id: str, **msg: Any) -> None:
+        if not self._shuffles.takes_over_error(key, stimulus_id, msg):
+            super().handle_task_erred(key, stimulus_id, **msg)
+
+    async def gather(self, keys: Any, serializers: Any = None) -> Any:
+        reply = await super().gather(keys, serializers)
+        self.supervisor.ending.fetched(keys)
+        return reply
+
+
+def run(launch: Launch) -> int:
+    """In a job of its own."""
+    settings.apply()
+
+    async def serve() -> int:
+        async with Head(launch) as head:
+            await head.finished()
+        return int(head.supervisor.status)
+
+    return asyncio.run(serve())

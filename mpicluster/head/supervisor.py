@@ -1,0 +1,285 @@
+"""Owns all that must outlive the user's process: retries, size, and the end."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from distributed import Scheduler
+from distributed.comm import Comm
+from distributed.core import Status
+from distributed.scheduler import TaskState
+
+from ..base import files
+from ..base.errors import ClusterError, ClusterFailed
+from ..base.states import Cause, Verdict
+from ..base.units import format_clock
+from ..jobs.faults import declare_fault
+from ..net import network
+from ..store.record import SCHEDULER_FILE, Launch, lease_period
+from . import handover, lifetime, policy
+from .demand import nodes_for
+from .ending import Ending
+from .group_jobs import GroupJobs
+from .pools import Context, Pool
+from .reporter import Reporter
+from .tasks import TaskWatch
+from .workers import Workers
+
+STEP_SECONDS = 0.25
+#: The supervisor takes at most about one part in so many of the scheduler's time.
+SHARE_OF_LOOP = 20
+
+
+class Supervisor:
+    def __init__(self, scheduler: Scheduler, launch: Launch) -> None:
+        self._scheduler, self._launch, self._record = scheduler, launch, launch.record
+        self._request = request = launch.record.request
+        self._woken = asyncio.Event()
+        self.group_jobs = GroupJobs(launch, self._woken.set, self._crash)
+        self.reporter = Reporter(scheduler, self._record, self.group_jobs, self._describe)
+        self.ending = Ending(scheduler, request)
+        self.pools: dict[str, Pool] = {}
+        self.workers = workers = Workers(scheduler, self.group_jobs, self.pools, self._woken.set)
+        self.tasks = TaskWatch(scheduler, request.pools, workers.update, self.ending.task_erred)
+        context = Context(scheduler, self.group_jobs, self.reporter.announce, workers.recipients)
+        self.pools |= {name: Pool(name, group, context) for name, group in request.pools.items()}
+        if any(rung.tasks_max for pool in request.pools.values() for rung in pool.ladder):
+            self.tasks.hooks.append(workers.count_assignment)
+        #: The exit status of the head's process.
+        self.status = 0
+        self._endpoints: list[dict[str, Any]] = []
+        self._deadline = time.monotonic() + launch.time_left()
+        self._is_ready = self._is_warned = False
+        self._next_end: lifetime.End | None = None
+        self._stamps: dict[str, str] = {}
+        self._seen_stamps: set[str] = set()
+        self._winding_up: asyncio.Future[None] | None = None
+
+    async def start(self, endpoints: list[dict[str, Any]]) -> None:
+        self._endpoints = endpoints
+        self._scheduler.add_plugin(self.tasks)
+        self._scheduler.handlers["mpicluster_rank"] = self._serve_rank
+        self._scheduler.stream_handlers["mpicluster-hold"] = self.ending.hold
+        # A login host is more likely to share the ordinary network than the fabric.
+        ordinary = min(endpoints, key=lambda endpoint: network.is_fabric(endpoint["interface"]))
+        identity = {"type": "Scheduler", "id": self._scheduler.id, "address": ordinary["address"]}
+        files.replace(self._record.workdir / SCHEDULER_FILE, files.to_json(identity))
+        await self._read_orders()
+        if self._launch.pool is None:
+            await self.reporter.write()  # before any group looks for the address
+            self._launch.mark_up()
+        for routine in (
+            self._keep_stepping,
+            self._keep_reading,
+            self.group_jobs.watch,
+            self.reporter.keep_writing,
+        ):
+            self.group_jobs.spawn(routine())
+
+    async def _serve_rank(self, comm: Comm, hello: dict[str, Any]) -> Status:
+        await self.group_jobs.serve_rank(comm, hello)
+        return Status.dont_reply
+
+    # Wishes, from files and from the gate
+
+    async def _keep_reading(self) -> None:
+        period = min(1.0, lease_period(self._request.grace or math.inf) / 2)
+        while True:
+            await asyncio.sleep(period)
+            await self._read_orders()
+
+    async def _read_orders(self) -> None:
+        record = self._record
+        try:
+            orders, lease = await self.group_jobs.in_thread(
+                lambda: (record.orders(), record.lease())
+            )
+        except (ClusterError, OSError) as error:  # the file system may come back
+            print(f"mpicluster: {error}", flush=True)
+            self.ending.restart_grace()
+            return
+        self.ending.saw_lease(lease)
+        for name, order in orders.items():
+            await self._apply_order(name, order)
+
+    async def _apply_order(self, name: str, order: Mapping[str, Any]) -> None:
+        if order["stamp"] in self._seen_stamps:
+            return
+        self._seen_stamps.add(order["stamp"])
+        if name == "stop" and "worker" in order:
+            if self._after_caller not in self.tasks.hooks:
+                self.tasks.hooks.append(self._after_caller)
+            self.workers.is_stopping = True
+            await self.ending.stop_after_task(order["by"], order["worker"], order["thread"])
+        elif name == "stop":
+            self._end(Verdict(Cause.STOPPED, f"was stopped by {order['by']}"))
+        elif name == "finish":
+            self.ending.close_when_done = True
+        else:
+            pool = self.pools[name.removeprefix("size-")]
+            pool.resize(order["minimum"], order["maximum"], order.get("stopped_by"))
+        self._stamps[name] = order["stamp"]
+        self._woken.set()
+
+    async def answer(self, message: dict[str, Any]) -> dict[str, Any]:
+        if message["op"] == "wish":
+            await self._apply_order(message["name"], message["wish"])
+        elif message["op"] == "flushed":
+            await self.ending.flushed(message["marks"])
+        else:
+            raise ClusterError(
+                f"This head does not know {message['op']!r}; it is an older version."
+            )
+        return {}
+
+    def _after_caller(self, task: TaskState, state: str) -> None:
+        if self.ending.caller_has_left(task, state):
+            self.workers.halt()
+
+    # The loop
+
+    async def _keep_stepping(self) -> None:
+        while not self._winding_up:
+            self._woken.clear()
+            began = time.thread_time()
+            self.step(time.monotonic())
+            await asyncio.sleep(min(5.0, SHARE_OF_LOOP * (time.thread_time() - began)))
+            woken = asyncio.ensure_future(self._woken.wait())
+            await asyncio.wait([woken], timeout=STEP_SECONDS)
+            woken.cancel()
+
+    def step(self, now: float) -> None:
+        """Linear in the workers, and independent of the number of tasks."""
+        runnable = self.tasks.runnable()
+        self._mark_groups_up()
+        if self.ending.stopped_by is None:
+            self._step_pools(now, runnable)
+        idle_pools = all(pool.wanted == 0 and not pool.failure for pool in self.pools.values())
+        self._is_ready = (
+            self._is_ready or idle_pools or any(p.staying() for p in self.pools.values())
+        )
+        self._consider_ending(now, runnable)
+        pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
+        queue = [g.view and g.view.seen for p in self.pools.values() for g in p.groups.values()]
+        because = self._next_end and self._next_end.because
+        self.reporter.note((pools, queue, because, dict(self._stamps)))
+
+    def _mark_groups_up(self) -> None:
+        for pool in self.pools.values():
+            for group in pool.groups.values():
+                if not group.is_up and group.is_complete:
+                    group.is_up = True
+                    self.group_jobs.spawn(self.group_jobs.in_thread(group.launch.mark_up))
+                    if group.tasks_max:
+                        pool.place_retried_tasks()
+                        handover.unfence(self._scheduler, group.workers.values())
+
+    def _step_pools(self, now: float, runnable: int) -> None:
+        pools = self.pools.values()
+        for_any = self.tasks.for_any_pool(runnable)
+        adapts = any(pool.target.minimum < pool.target.maximum for pool in pools)
+        workers_wanted = self._scheduler.adaptive_target() if adapts else 0
+        for pool in pools:
+            has_work = bool(for_any or self.tasks.for_pool(pool.name))
+            others = any(other.staying() for other in pools if other is not pool)
+            own_work = bool(self.tasks.for_pool(pool.name))
+            demand = nodes_for(pool, pools, workers_wanted, own_work, has_work) if adapts else 0
+            pool.step(
+                now, has_work, demand, self._deadline - now, others or self._launch.pool is not None
+            )
+            self._reject_tasks(pool.name, [pool])
+        if for_any:
+            self._reject_tasks(None, list(pools))
+
+    def _reject_tasks(self, name: str | None, pools: list[Pool]) -> None:
+        """Tasks that no pool will ever run must not hang."""
+        if not all(pool.is_stranded or pool.stopped_by for pool in pools):
+            return
+        if failure := next((pool.failure_text for pool in pools if pool.failure_text), None):
+            self.tasks.fail(name, lambda key: ClusterFailed(f"Task {key!r} cannot run: {failure}"))
+        else:
+            self.tasks.cancel(name, f"Its pool was stopped by {pools[0].stopped_by}.")
+
+    def _consider_ending(self, now: float, runnable: int) -> None:
+        own = self.group_jobs.groups.get(self._launch.number)
+        if own and not own.is_up:
+            self.ending.restart_grace()
+        self._next_end = self.ending.next_end(now, runnable, self._is_ready)
+        failures = [pool.failure for pool in self.pools.values() if pool.is_stranded]
+        if own and own.silent_since:
+            self._end(None)  # the job's log or the batch system knows why
+        elif self.ending.stop_is_due(now):
+            self._end(Verdict(Cause.STOPPED, f"was stopped by {self.ending.stopped_by}"))
+        elif self._next_end and self._next_end.seconds <= 0 and not self.ending.stopped_by:
+            self._end(self.ending.outcome(self._next_end.because))
+        elif len(failures) == len(self.pools) and not self._is_ready:
+            self._end(failures[0])
+        left = self._deadline - now
+        if not self._is_warned and left < policy.lead_time(self._launch.job.walltime):
+            self._is_warned = True
+            self.reporter.announce(
+                f"{self._launch} reaches its walltime in {format_clock(left)}, and the cluster "
+                "ends with it. Save your results now."
+            )
+
+    # The end
+
+    def _crash(self, error: BaseException) -> None:
+        declare_fault(self._launch, error)
+        self._end(None)
+
+    def _end(self, outcome: Verdict | None) -> None:
+        if self._winding_up is None:
+            self._winding_up = asyncio.ensure_future(self._wind_up(outcome))
+            self._closing = asyncio.ensure_future(self._scheduler.close(reason="mpicluster"))
+
+    async def wind_up(self, by: str) -> None:
+        if self._winding_up is None:
+            outcome = Verdict(Cause.STOPPED, f"was stopped by {by}")
+            self._winding_up = asyncio.ensure_future(self._wind_up(outcome))
+        await self._winding_up
+
+    async def _wind_up(self, outcome: Verdict | None) -> None:
+        group_jobs = self.group_jobs
+        group_jobs.is_closed = True
+        self.status = int(outcome is None)
+        if outcome:
+            print(f"mpicluster: {self._launch} {outcome.summary}", flush=True)
+            await group_jobs.in_thread(self._launch.declare, outcome)
+        if self.ending.stopped_by:
+            with suppress(OSError):
+                self._record.store_order(
+                    "stop", {"by": self.ending.stopped_by, "inside": True, "stamp": ""}
+                )
+        await group_jobs.release_all()
+        await self.reporter.write()
+        with suppress(OSError):
+            os.unlink(self._record.workdir / SCHEDULER_FILE)
+
+    def _describe(self) -> dict[str, Any]:
+        scheduler, pools = self._scheduler, self.pools.values()
+        groups = [group for pool in pools for group in pool.groups.values() if group.ranks]
+        per_node = max((rank.workers for g in groups for rank in g.ranks.values()), default=0)
+        end = self._next_end
+        return {
+            "endpoints": self._endpoints,
+            "ready": self._is_ready,
+            "settled": self._is_ready and all(pool.is_settled for pool in pools),
+            "stamps": self._stamps.copy(),
+            "workers": len(scheduler.workers),
+            "workers_wanted": sum(
+                pool.wanted
+                * (per_node if pool.request.processes == "auto" else int(pool.request.processes))
+                for pool in pools
+            ),
+            "cores": scheduler.total_nthreads,
+            "memory": sum(worker.memory_limit for worker in scheduler.workers.values()),
+            "pools": {pool.name: pool.report() for pool in pools},
+            "ends": end
+            and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
+            "failed_tasks": list(self.ending.failed),
+        }

@@ -1,0 +1,100 @@
+"""Which group each worker is in, whether it may take tasks, and what its loss means for them."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from distributed import Scheduler
+from distributed.core import Status
+from distributed.scheduler import TaskState, WorkerState
+
+from ..engine import internals
+from ..killed import KilledForMemory
+from . import announcements, handover, retried_tasks
+from .group_jobs import GroupJobs
+from .groups import GroupState, Loss
+from .pools import Pool
+
+
+class Workers:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        group_jobs: GroupJobs,
+        pools: Mapping[str, Pool],
+        wake: Callable[[], None],
+    ) -> None:
+        self._scheduler, self._group_jobs, self._pools, self._wake = (
+            scheduler,
+            group_jobs,
+            pools,
+            wake,
+        )
+        self._group_of: dict[str, GroupState] = {}
+        self._is_halted = False
+        #: A task has asked for the end, so nothing that is lost from now on is retried.
+        self.is_stopping = False
+
+    def _pool_of(self, group: GroupState) -> Pool:
+        return self._pools[str(group.launch.pool)]
+
+    def update(self, address: str) -> None:
+        """A worker has joined or left."""
+        if worker := self._scheduler.workers.get(address):
+            if group := self._group_jobs.group_of(worker):
+                self._group_of[address] = group
+                group.workers[address] = worker
+            if self.is_fenced(worker):
+                handover.fence(self._scheduler, [worker])
+        elif group := self._group_of.pop(address, None):
+            del group.workers[address]
+        self._wake()
+
+    def is_fenced(self, worker: WorkerState) -> bool:
+        group = self._group_of.get(worker.address)
+        return self._is_halted or self._group_jobs.is_closed or bool(group and group.is_fenced)
+
+    def halt(self) -> None:
+        """No task starts any more."""
+        if not self._is_halted:
+            self._is_halted = True
+            workers = list(self._scheduler.workers.values())
+            handover.fence(self._scheduler, workers)
+            self._group_jobs.spawn(handover.drain(self._scheduler, workers))
+
+    def count_assignment(self, task: TaskState, state: str) -> None:
+        worker = task.processing_on if state == "processing" else None
+        if worker and (group := self._group_of.get(worker.address)):
+            group.assigned += 1
+            self._pool_of(group).check_budget(group)
+
+    def recipients(self) -> list[WorkerState]:
+        groups = [group for pool in self._pools.values() for group in pool.staying()]
+        groups += [group for group in self._group_jobs.groups.values() if group.launch.holds_head]
+        return list({worker: None for group in groups for worker in group.workers.values()})
+
+    def takes_over_loss(self, worker: WorkerState) -> bool:
+        """A worker is about to be removed. If true, Dask is not to count it against its tasks."""
+        group = self._group_of.get(worker.address)
+        if self._group_jobs.is_closed or self.is_stopping or (group and group.released_at):
+            return True
+        if group is None or worker.status in (Status.closing, Status.closed):
+            return False
+        pool, running = self._pool_of(group), retried_tasks.running_on(worker)
+        keys = [task.key for task in running]
+        group.losses.append(Loss(worker.address, time.monotonic(), worker.memory_limit, keys))
+        if pool.request.max_retries:
+            for task in running:
+                pool.retried_tasks.add(task)
+            pool.retried_tasks.add_lost_results(worker)
+            return True
+        # The Nanny's word on this death may still be on its way, but not that on the earlier ones.
+        if worker.address in group.killed_for_memory or pool.out_of_memory_tasks.intersection(keys):
+            cause = announcements.worker_out_of_memory(group.launch, worker.memory_limit, keys)
+            self._fail_before_dask_does(worker, cause)
+        return False
+
+    def _fail_before_dask_does(self, worker: WorkerState, cause: str) -> None:
+        allowed = self._scheduler.allowed_failures
+        for task in [task for task in worker.processing if task.suspicious >= allowed]:
+            error = KilledForMemory(task.key, worker.clean(), allowed, cause)
+            internals.fail_task(self._scheduler, task.key, error)

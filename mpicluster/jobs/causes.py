@@ -1,0 +1,139 @@
+"""Works out why a job ended, from its own record, its log and the batch system."""
+
+import re
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ..base import files
+from ..base.errors import Unanswered
+from ..base.states import Cause, JobStatus, Verdict
+from ..base.units import format_clock, format_hms, format_memory
+from ..store.record import Exit, Launch
+
+EVIDENCE_LINES = 12
+#: A job that dies this close to its walltime has met it.
+WALLTIME_SLACK = 3
+_VAGUE = (None, Cause.FINISHED, Cause.CRASH)
+_NOISE = r"^\s*$| - (INFO|DEBUG) - |^\s*[\^~]+\s*$|^mpicluster: "
+
+
+def evidence_lines(log: Sequence[str]) -> tuple[str, ...]:
+    lines = [line[:400] for line in log if not re.search(_NOISE, line)]
+    return tuple(lines[-EVIDENCE_LINES:])
+
+
+def more_memory(memory: int | None) -> str:
+    if memory is None:
+        return "Ask for more with memory=, or use smaller chunks or fewer threads."
+    now, twice = format_memory(memory), format_memory(2 * memory)
+    return f'Ask for more, or let it retry: memory=["{now}", "{twice}"].'
+
+
+def history(launch: Launch) -> JobStatus | None:
+    job_id = launch.job_id()
+    with suppress(Unanswered):  # accounting is optional: our own record has to do
+        return launch.system.history(job_id, launch.token) if job_id else None
+    return None
+
+
+def judge(launch: Launch, seen: JobStatus | None) -> Verdict:
+    """`seen` is None for a job that the batch system has forgotten."""
+    outcome = launch.outcome()
+    if outcome and outcome.cause not in (Cause.COULD_NOT_START, Cause.CRASH):
+        return outcome
+    log, exit = files.tail(launch.log), launch.exit()
+    logged, signs = launch.system.sign_in_log(log) or (None, [])
+    if logged is not Cause.OUT_OF_MEMORY and (seen is None or seen.cause in _VAGUE):
+        seen = history(launch) or seen
+    reported, reason = (seen.cause, seen.reason) if seen else (None, "")
+
+    cause = logged if logged is Cause.OUT_OF_MEMORY or reported in _VAGUE else reported
+    if outcome and cause is not Cause.OUT_OF_MEMORY:
+        return outcome
+    if launch.record.is_legacy:
+        cause = cause or reported or Cause.FINISHED
+    elif cause in (None, Cause.COULD_NOT_START) and launch.started() is None:
+        return _never_ran(launch, seen)
+    cause = cause or _from_own_record(launch, exit, reported)
+
+    evidence = tuple(signs[:3]) if cause is logged else ()
+    if cause in (Cause.CRASH, Cause.COULD_NOT_START):
+        evidence = evidence_lines(log)
+    if reason and not evidence and cause.is_failure:
+        evidence = (f"{launch.system.name}: {reason}",)
+    summary, remedy = _words(launch, cause, exit, evidence)
+    return Verdict(cause, summary, evidence, remedy)
+
+
+def _from_own_record(launch: Launch, exit: Exit | None, reported: Cause | None) -> Cause:
+    if exit is None:  # killed so hard that no trap ran
+        return reported or Cause.NODE_FAILURE
+    if exit.status and exit.seconds >= launch.job.walltime - WALLTIME_SLACK:
+        return Cause.WALLTIME
+    if exit.signal:
+        return Cause.CANCELLED
+    if not launch.is_up():
+        return Cause.COULD_NOT_START
+    return Cause.CRASH if exit.status else Cause.FINISHED
+
+
+def _never_ran(launch: Launch, seen: JobStatus | None) -> Verdict:
+    evidence = evidence_lines(files.tail(launch.log))
+    if seen and seen.reason:
+        evidence += (f"{launch.system.name}: {seen.reason}",)
+    hidden = f"the workdir {launch.record.workdir} is not visible from the nodes"
+    remedy = "Choose a workdir on a shared file system; /tmp is usually private to each node."
+    if seen is None:
+        summary = f"left the queue without a trace: it was cancelled, or {hidden}"
+        return Verdict(Cause.COULD_NOT_START, summary, evidence, remedy)
+    summary = f"could not start, and wrote nothing: most likely {hidden}"
+    return Verdict(Cause.COULD_NOT_START, summary, evidence, remedy)
+
+
+def _how(exit: Exit | None) -> str:
+    if exit is None:
+        return "killed, and left no exit record"
+    with suppress(ValueError):
+        return f"exit status {exit.status}, {signal.Signals(exit.status - 128).name}"
+    return f"exit status {exit.status}"
+
+
+def _words(
+    launch: Launch, cause: Cause, exit: Exit | None, evidence: Sequence[str]
+) -> tuple[str, str]:
+    job = launch.job
+    after = f" after {format_clock(exit.seconds)}" if exit else ""
+    if cause is Cause.OUT_OF_MEMORY:
+        node = re.search(r"stepd-([\w.-]+):", "\n".join(evidence))
+        where = f" on {node[1]}" if node else ""
+        limit = f" ({format_memory(job.memory)} per node)" if job.memory else ""
+        remedy = more_memory(job.memory) if launch.pool else 'Raise head_options={"memory": ...}.'
+        return f"ran out of memory{where}{after}{limit}", remedy
+    if cause is Cause.WALLTIME:
+        limit = "" if launch.record.is_legacy else f" of {format_hms(job.walltime)}"
+        where = "walltime=, or a list of them to retry" if launch.pool else "head_options"
+        return f"reached its walltime{limit}", f"Ask for longer with {where}."
+    if cause is Cause.CANCELLED and job.after and launch.started() is None:
+        parents = ", ".join(map(launch.system.plain_id, job.after))
+        return f"was cancelled while it waited for {parents}: a dependency did not end well", ""
+    if cause is Cause.NODE_FAILURE and not evidence:
+        return "vanished with no exit record, as in a node failure", "Submit it again."
+    return {
+        Cause.NODE_FAILURE: (f"was ended by a node failure{after}", "Submit it again."),
+        Cause.REFUSED: ("can never start, so the batch system ended it", "Change the request."),
+        Cause.PREEMPTED: (f"was preempted{after}", "Submit it again, or use another queue."),
+        Cause.CANCELLED: (f"was cancelled{after}, by a user or an administrator", ""),
+        Cause.COULD_NOT_START: (
+            f"could not start ({_how(exit)})",
+            "Check job_extra and python, or run `mpicluster doctor`.",
+        ),
+        Cause.CRASH: (f"crashed{after} ({_how(exit)})", ""),
+    }.get(cause, (f"finished{after}", ""))
+
+
+def explain(launch: Launch, verdict: Verdict) -> str:
+    """What happened, the evidence, and what to do."""
+    lines = [f"{launch} {verdict.summary}.", *(f"  {line}" for line in verdict.evidence)]
+    log = f"Log: {launch.log}" if launch.log.exists() else ""
+    return "\n".join([*lines, f"{verdict.remedy} {log}".strip()]).strip()

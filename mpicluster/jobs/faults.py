@@ -1,0 +1,34 @@
+"""Keeps an exception in a job as the reason for its end."""
+
+import os
+import sys
+import traceback
+
+from ..base.errors import ClusterError
+from ..base.states import Cause, Verdict
+from ..store.record import Launch
+
+
+def _origin(error: BaseException) -> BaseException:
+    """Dask wraps it in several of "failed to start"."""
+    while type(error) is RuntimeError and error.__cause__:
+        error = error.__cause__
+    return error
+
+
+def declare_fault(launch: Launch, error: BaseException) -> None:
+    if isinstance(error, ClusterError):
+        problem, evidence = str(error).rstrip("."), []
+        print(f"mpicluster: {error}", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+        error = _origin(error)
+        problem = f"{type(error).__name__}: {error}".splitlines()[0]
+        problem += f" (on {os.uname().nodename})"
+        evidence = "".join(traceback.format_exception(error)).splitlines()[-8:]
+    if launch.is_up():
+        launch.declare(Verdict(Cause.CRASH, f"crashed: {problem}", tuple(evidence)))
+    else:
+        launch.declare(
+            Verdict(Cause.COULD_NOT_START, f"could not start: {problem}", tuple(evidence))
+        )

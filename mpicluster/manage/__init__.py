@@ -1,0 +1,1 @@
+"""Creating, finding, stopping and cleaning up clusters."""

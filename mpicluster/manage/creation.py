@@ -1,0 +1,190 @@
+"""From keywords to a submitted cluster. All is checked before anything is written."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import batch, request
+from ..base import files
+from ..base.errors import ClusterError, InvalidOption, SubmissionRefused
+from ..base.units import format_hms
+from ..jobs import scripts, submission, tracker
+from ..request import Request, defaults, options
+from ..request.spec import Spec
+from ..store import registry
+from ..store.record import FORMAT, RECORD, Launch, Record
+from . import workdirs
+
+
+class Created(NamedTuple):
+    record: Record
+    submitted: bool
+
+
+def _reusable(wanted: Request, workdir: Path | None) -> Record | None:
+    named = [record for record in registry.records() if record.request.name == wanted.name]
+    live = [observation.record for observation in tracker.survey(named) if observation.is_live]
+    for record in reversed(live):
+        differences = record.request.differences(wanted)
+        if workdir not in (None, record.workdir):
+            differences.append("workdir")
+        if not differences:
+            return record
+    if live:
+        raise InvalidOption(
+            f"reuse: the live cluster {wanted.name!r} was started with different "
+            f"{', '.join(differences)}. Close it first, or choose another name",
+            ("reuse",),
+        )
+    return None
+
+
+def _capped(wanted: Request, job: batch.Job) -> batch.Job:
+    longest = batch.get(wanted.system).max_walltime(job)
+    if longest is None or job.walltime <= longest:
+        return job
+    print(
+        f"mpicluster: the head's queue allows {format_hms(longest)}, less than the "
+        f"{format_hms(job.walltime)} that every attempt could take; the cluster ends then. "
+        'To change that, use head_options or head="here".',
+        file=sys.stderr,
+    )
+    return job._replace(walltime=longest)
+
+
+def _head_job(wanted: Request) -> tuple[str, batch.Job]:
+    """Where and how the head runs. Checks every rung of every pool on the way."""
+    system = batch.get(wanted.system)
+    rungs = [
+        scripts.job_for(wanted, pool, rung, max(1, pool.nworkers))
+        for pool in wanted.pools.values()
+        for rung in range(min(len(pool.ladder), pool.max_retries + 1))
+    ]
+    first = rungs[0]
+    if wanted.head_job:
+        first = scripts.job_for(wanted, wanted.head_job, 0, 1)
+        if wanted.head == "job" and wanted.head_walltime_is_default:
+            first = _capped(wanted, first)
+    others = [job for job in dict.fromkeys(rungs) if job != first]
+    for job in others:
+        system.directives(job)
+    if wanted.head == "here":
+        # The first job is the one about to be submitted, which gets fewer checks.
+        system.fit([rungs[0]._replace(after=wanted.after), *others])
+        return batch.LOCAL, batch.Job("", None, wanted.name, walltime=first.walltime)
+    return wanted.system, system.fit([first._replace(after=wanted.after), *others])[0]
+
+
+def _plan(
+    wanted: Request, workdir: Path | None, spec: Spec | None, script: Sequence[str]
+) -> Launch:
+    system, job = _head_job(wanted)
+    cluster_id = os.urandom(6).hex()
+    workdir = workdir or workdirs.default(wanted.name, cluster_id)
+    stored = {
+        "format": FORMAT,
+        "id": cluster_id,
+        "job_id": None,
+        "workdir": str(workdir),
+        "job_script": "",
+        "batch_system": wanted.system,
+        "datetime": datetime.now().isoformat(timespec="seconds"),
+        "submitted": time.time(),
+        "cwd": os.getcwd(),
+        "made_workdir": not workdir.exists(),
+        "spec": spec and {"path": str(spec.path), "real_path": os.path.realpath(spec.path)},
+        "script": list(script),
+        "request": wanted.to_json(),
+    }
+    pool = None if wanted.head_job else next(iter(wanted.pools))
+    return submission.plan(Record(workdir, stored), 0, pool, 0, job, system)
+
+
+def _check_templates(launch: Launch) -> None:
+    """A pool's template would otherwise fail only when the head wants its first group."""
+    wanted = launch.record.request
+    for name, pool in wanted.pools.items():
+        if pool.template and name != launch.pool:
+            job = scripts.job_for(wanted, pool, 0, 1)
+            scripts.render(submission.plan(launch.record, 1, name, 0, job, wanted.system))
+
+
+def _submit(launch: Launch, documents: dict[str, str | bytes]) -> None:
+    record = launch.record
+    try:
+        workdirs.occupy(launch, documents)
+    except OSError as error:
+        raise ClusterError(
+            f"Cannot write the cluster's files, so nothing was submitted: {error}"
+        ) from error
+    try:
+        job_id = submission.submit(launch)
+    except SubmissionRefused:
+        workdirs.remove(record)
+        raise
+    _store_job_id(record, launch.system.plain_id(job_id))
+
+
+def _store_job_id(record: Record, job_id: str) -> None:
+    record.stored = {**record.stored, "job_id": job_id}
+    try:
+        files.replace(record.workdir / RECORD, files.to_json(record.stored))
+    except OSError as error:  # the job is there, and can be found by its token
+        print(f"mpicluster: job {job_id} is not noted in {RECORD}: {error}", file=sys.stderr)
+
+
+def create(
+    system: str,
+    keywords: Mapping[str, Any],
+    *,
+    spec: Spec | None = None,
+    script: Sequence[str] = (),
+    dry_run: bool = False,
+) -> Created:
+    """`script` is a file and its arguments, to be run inside the head's job."""
+    batch.get(system)
+    given = options.parse(keywords, options.CLUSTER_OPTIONS, system)
+    for key, nothing in (("account", None), ("queue", (None,))):
+        if given.get(key) == nothing:
+            given.pop(key, None)
+    values = defaults.configured(system) | given
+    wanted = request.build(system, values)
+    workdir = values.get("workdir") and Path(os.path.abspath(os.path.expanduser(values["workdir"])))
+    is_real = values.get("submit", True) and not dry_run
+
+    if values.get("reuse"):
+        if "name" not in values:
+            raise InvalidOption("reuse: needs a name, by which to find the cluster", ("reuse",))
+        if is_real and (record := _reusable(wanted, workdir)):
+            return Created(record, True)
+
+    launch = _plan(wanted, workdir, spec, script)
+    record = launch.record
+    _check_templates(launch)
+    description = None
+    if not is_real:
+        description = json.dumps({"record": record.stored, "plan": launch.plan})
+    record.stored = {**record.stored, "job_script": scripts.render(launch, description)}
+    if is_real:
+        _submit(launch, spec.documents(keywords, system) if spec else {})
+    return Created(record, is_real)
+
+
+def prepare_by_hand(description: str, script: Path, job_id: str) -> None:
+    """In a job whose script was only rendered, and then submitted by the user."""
+    described = json.loads(description)
+    stored = described["record"] | {"submitted": time.time()}
+    with suppress(OSError):  # some batch systems pipe the script into the shell
+        stored["job_script"] = script.read_text(errors="replace")
+    record = Record(Path(stored["workdir"]), stored)
+    if record.folder.exists():
+        raise ClusterError(f"This script has already run, in {record.workdir}; render a new one.")
+    launch = Launch(record, record.launch_folder(0), described["plan"] | {"job_id": job_id})
+    workdirs.occupy(launch, {})
+    _store_job_id(record, job_id)

@@ -1,0 +1,189 @@
+"""Finds the clusters that a user means: to load one, or to stop some."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from ..base.errors import ClusterNotFound, InvalidRequest, did_you_mean
+from ..base.states import JobState
+from ..jobs import snapshot, tracker
+from ..jobs.snapshot import Info, State
+from ..jobs.tracker import Observation
+from ..store import registry
+from ..store.record import FOLDER_PREFIX, RECORD, Record
+
+Target = str | os.PathLike[str]
+SPEC_SUFFIXES = (".yaml", ".yml", ".json")
+NOT_CREATED = "Cluster has not been created."
+CLOSED = "Cluster was closed, submit a new one."
+
+
+def is_path(target: Target) -> bool:
+    return not isinstance(target, str) or "/" in target or target.lower().endswith(SPEC_SUFFIXES)
+
+
+def _at_path(target: Target, candidates: Callable[[], Sequence[Record]]) -> list[Record]:
+    """The cluster of a workdir, the one whose copy of a spec this is, or all from a spec."""
+    path = Path(target).expanduser()
+    real = Path(os.path.realpath(path))
+    for folder in (real, real.parent):
+        if folder.name.startswith(FOLDER_PREFIX) and (folder / "tls.crt").exists():
+            return [Record.in_folder(folder)]
+    if real.is_dir() or real.name == RECORD:
+        record = Record.in_workdir(real if real.is_dir() else real.parent)
+        return [record] if record else []
+    from_spec = [(record.stored.get("spec") or {}, record) for record in candidates()]
+    # Folders that link to one common spec are siblings too, so the link itself is tried first.
+    typed = os.path.join(os.path.realpath(path.parent), path.name)
+    if exact := [record for spec, record in from_spec if spec.get("path") == typed]:
+        if typed != str(real):
+            return exact
+        return [r for spec, r in from_spec if typed in (spec.get("path"), spec.get("real_path"))]
+    through = ("path",) if typed != str(real) else ("real_path",)
+    return [r for spec, r in from_spec if any(spec.get(key) == str(real) for key in through)]
+
+
+def _named(name: str, records: Sequence[Record]) -> list[Record]:
+    """A name that some cluster has exactly is not read as a glob."""
+    exact = [record for record in records if record.request.name == name]
+    return exact or [record for record in records if fnmatchcase(record.request.name, name)]
+
+
+def _choose(live: Sequence[Observation]) -> Record:
+    here = [observation for observation in live if _started_here(observation.record)]
+    if here or len(live) == 1:
+        return (here or live)[-1].record
+    lines = [f"  {s.record.request.name}  {s.jobs[0].launch}  {s.record.workdir}" for s in live]
+    raise ClusterNotFound(
+        f"{NOT_CREATED} None was started from {os.getcwd()}, and several are live elsewhere; "
+        "choose one by its name or workdir:\n" + "\n".join(lines)
+    )
+
+
+def _started_here(record: Record) -> bool:
+    places = (record.stored.get("cwd"), str(record.workdir))
+    return os.getcwd() in places
+
+
+def find(target: Target | None = None, *, closed_too: bool = False) -> Record:
+    """The live cluster that is meant, or else the newest that ended."""
+
+    def candidates(ended_too: bool) -> list[Record]:
+        if target is not None and is_path(target):
+            return _at_path(target, lambda: registry.records(ended_too=ended_too))
+        records = registry.records(ended_too=ended_too)
+        if target is not None:
+            return [record for record in records if record.request.name == target]
+        if os.path.isfile(RECORD) and (own := Record.in_workdir(Path.cwd())) and own.is_legacy:
+            return [own, *records]
+        return records
+
+    if live := [
+        observation for observation in tracker.survey(candidates(False)) if observation.is_live
+    ]:
+        return _choose(live)
+    ended = candidates(True)
+    if target is None:
+        ended = [record for record in ended if _started_here(record)] or ended[-1:] * closed_too
+    if not ended:
+        raise ClusterNotFound(f"{NOT_CREATED} {_nothing_found(target)}")
+    info = snapshot.take(tracker.Tracker(ended[-1]).look())
+    is_closed = info.state is State.CLOSED or (info.status != "F" and ended[-1].order("stop"))
+    if is_closed and not closed_too:
+        raise ClusterNotFound(f"{CLOSED} ({info.reason or ended[-1].workdir})")
+    return ended[-1]
+
+
+def _nothing_found(target: Target | None) -> str:
+    if target is None:
+        return f"None is live, and none was started from {os.getcwd()}."
+    if is_path(target):
+        return f"{os.fspath(target)} is no cluster's workdir or spec."
+    names = {record.request.name for record in registry.records(ended_too=True)}
+    return f"None is named {target!r}{did_you_mean(str(target), names) or '.'}"
+
+
+class Stopped(NamedTuple):
+    """What `stop` ended, or with `dry_run` would end. False if nothing matched."""
+
+    #: As they were just before.
+    clusters: tuple[Info, ...]
+    #: The ids of the dependent jobs that were cancelled, and of those that can still run.
+    dependents: tuple[str, ...] = ()
+    dependents_left: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.clusters)
+
+
+def select(
+    targets: Iterable[Target], tags: Iterable[str], everything: bool, pool: str | None
+) -> list[Observation]:
+    """The clusters that match any selector, and still have a job."""
+    targets, tags = list(targets), set(tags)
+    if not (targets or tags or everything):
+        raise InvalidRequest("Say what to stop: a spec, a name, a workdir or a tag, or else all.")
+    live = registry.records()
+    chosen = [record for record in live if everything or tags & set(record.request.tags)]
+    for target in targets:
+        if not os.fspath(target):
+            raise InvalidRequest("An empty name selects nothing.")
+        chosen += _at_path(target, lambda: live) if is_path(target) else _named(str(target), live)
+    distinct = list({record.id: record for record in chosen}.values())
+    observations = [observation for observation in tracker.survey(distinct) if observation.has_jobs]
+    return observations if pool is None else _with_pool(observations, pool)
+
+
+def _with_pool(observations: list[Observation], pool: str) -> list[Observation]:
+    having = [s for s in observations if pool in s.record.request.pools]
+    if observations and not having:
+        pools = sorted({name for s in observations for name in s.record.request.pools})
+        hint = did_you_mean(pool, pools) or "."
+        raise InvalidRequest(f"There is no pool {pool!r}{hint} The pools are: {', '.join(pools)}.")
+    for observation in having:
+        if (
+            observation.jobs[0].launch.pool == pool
+            and observation.jobs[0].state is not JobState.ENDED
+        ):
+            raise InvalidRequest(f"The pool {pool!r} holds the head; stop the whole cluster.")
+    return having
+
+
+def _several(value: Target | Iterable[Target] | None) -> list[Target]:
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | os.PathLike) else list(value)
+
+
+def stop(
+    *targets: Target,
+    spec: Target | Iterable[Target] | None = None,
+    name: str | Iterable[str] | None = None,
+    workdir: Target | Iterable[Target] | None = None,
+    tag: str | Iterable[str] | None = None,
+    all: bool = False,
+    pool: str | None = None,
+    dependents: bool = False,
+    dry_run: bool = False,
+) -> Stopped:
+    """End every cluster that matches a spec, a name or glob, a workdir or a tag.
+
+    Returns once the jobs are gone. Raises StopFailed, after trying all, if one is not.
+    """
+    from . import stopping, workflow
+
+    paths = [Path(path) for path in (*_several(spec), *_several(workdir))]
+    # A name may look like a path, so those given as names are resolved here.
+    for pattern in _several(name):
+        paths += [record.folder for record in _named(str(pattern), registry.records())]
+    tags = list(map(str, _several(tag)))
+    if name and not (targets or paths or tags or all):
+        return Stopped(())
+    observations = select([*targets, *paths], tags, all, pool)
+    before = tuple(map(snapshot.take, observations))
+    act = stopping.Stop(stopping.caller("mpicluster.stop()"), pool=pool, dry_run=dry_run)
+    workflow.run_stop(act, observations, dependents)
+    act.raise_problems()
+    return Stopped(before, tuple(act.dependents_cancelled), tuple(act.dependents_left))

@@ -1,0 +1,169 @@
+"""Ends clusters in the right order, and confirms that their jobs are gone."""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from .. import batch
+from ..base.errors import ClusterError, StopFailed, Unanswered
+from ..base.states import Cause, JobState, Verdict
+from ..jobs import acting, looking, tracker
+from ..jobs.looking import JobView
+from ..net import control
+from ..store import registry
+from ..store.record import Launch, Record
+
+#: How long a running job gets to end by itself, and how long any job gets to leave the queue.
+OBEY_SECONDS = 5.0
+CONFIRM_SECONDS = 90.0
+CANCEL_TRIES = 3
+
+
+def caller(what: str) -> str:
+    return f"{what} on {os.uname().nodename} (process {os.getpid()})"
+
+
+def stopped_by(by: str) -> Verdict:
+    return Verdict(Cause.STOPPED, f"was stopped by {by}")
+
+
+class Stop:
+    """One act of stopping. A job that cannot be cancelled does not spare the rest."""
+
+    def __init__(self, by: str, *, pool: str | None = None, dry_run: bool = False) -> None:
+        self.by, self.pool, self.dry_run = by, pool, dry_run
+        self.dependents_cancelled: list[str] = []
+        self.dependents_left: list[str] = []
+        self.problems: list[str] = []
+        #: The ids of the clusters that still have a job.
+        self.unfinished: set[str] = set()
+
+    def concerns(self, launch: Launch) -> bool:
+        return self.pool is None or launch.pool == self.pool
+
+    def cancel_dependents(self, views: Iterable[JobView]) -> None:
+        """Raises if they cannot be listed: ending the parents then would let them start."""
+        parents: dict[batch.BatchSystem, list[str]] = {}
+        for view in views:
+            job_id = view.launch.job_id()
+            if job_id and view.state is not JobState.ENDED and self.concerns(view.launch):
+                parents.setdefault(view.launch.system, []).append(job_id)
+        for system, ids in parents.items():
+            try:
+                found = system.dependents(ids)
+            except Unanswered as error:
+                message = f"The dependent jobs cannot be listed, so nothing was stopped: {error}"
+                raise StopFailed(message) from None
+            self.dependents_left += map(system.plain_id, found.left)
+            ours = _launches_by_id(system) if found.doomed else {}
+            for job_id in found.doomed:
+                self._cancel_dependent(system, job_id, ours.get(job_id))
+
+    def _cancel_dependent(
+        self, system: batch.BatchSystem, job_id: str, ours: Launch | None
+    ) -> None:
+        try:
+            if not self.dry_run:
+                if ours:
+                    ours.declare(stopped_by(f"{self.by}, as a dependent"))
+                system.cancel(job_id)
+            self.dependents_cancelled.append(system.plain_id(job_id))
+        except Unanswered as error:
+            self.problems.append(f"The dependent job {job_id} could not be cancelled: {error}")
+
+    def run(self, observations: Sequence[tracker.Observation], dependents: bool) -> None:
+        views = [view for observation in observations for view in observation.jobs]
+        if dependents:
+            self.cancel_dependents(views)
+        if self.dry_run:
+            return
+        records = [observation.record for observation in observations]
+        name, order = self._order()
+        # Queued jobs go first: one of them may be waiting for a running one to end.
+        for view in reversed(views):
+            if view.state is JobState.QUEUED and (view.launch.holds_head and not self.pool):
+                self._cancel(view)
+        for observation in observations:
+            self._store(observation, name, order)
+        with ThreadPoolExecutor(8) as threads:
+            heads = [
+                s.record for s in observations if s.head and s.jobs[0].state is not JobState.ENDED
+            ]
+            list(threads.map(lambda record: control.deliver(record, name, order, 2), heads))
+        self._confirm(records)
+        for record in records:
+            tracker.Tracker(record).look(ask=False)  # takes it off the list of live clusters
+
+    def _order(self) -> tuple[str, dict[str, Any]]:
+        if self.pool is None:
+            return "stop", control.stamped(by=self.by)
+        return f"size-{self.pool}", control.stamped(minimum=0, maximum=0, stopped_by=self.by)
+
+    def _store(self, observation: tracker.Observation, name: str, order: dict[str, Any]) -> None:
+        try:
+            observation.record.store_order(name, order)
+        except OSError:
+            return  # a full disk or a deleted folder: the head is told, or cancelled, all the same
+        for view in observation.jobs:
+            is_running = view.state is not JobState.ENDED and not view.launch.exit()
+            if is_running and self.concerns(view.launch):
+                view.launch.declare(stopped_by(self.by))
+
+    def _cancel(self, view: JobView) -> str | None:
+        try:
+            acting.cancel(view, stopped_by(self.by))
+        except ClusterError as error:
+            return str(error)
+        return None
+
+    def _confirm(self, records: Sequence[Record]) -> None:
+        began = time.monotonic()
+        failures: dict[str, list[str]] = {}
+        next_cancel: dict[str, float] = {}
+        while True:
+            # Listed afresh, since a head may have been submitting a group just then.
+            launches = [own for r in records for own in r.launches() if self.concerns(own)]
+            hints = [(launch.token, began) for launch in launches]
+            views = looking.observe(launches, doubted=hints, longest=1)
+            waited = time.monotonic() - began
+            left = [view for view in views if not _is_gone(view)]
+            hopeful = [v for v in left if len(failures.get(v.launch.token, ())) < CANCEL_TRIES]
+            if not hopeful or waited > CONFIRM_SECONDS:
+                break
+            for view in hopeful:
+                token = view.launch.token
+                if waited >= next_cancel.get(token, _patience(view)):
+                    error = self._cancel(view)
+                    next_cancel[token] = time.monotonic() - began + (1 if error else 20)
+                    if error:
+                        failures.setdefault(token, []).append(error)
+            time.sleep(0.05)
+        for view in left:
+            self.unfinished.add(view.launch.record.id)
+            errors = failures.get(view.launch.token)
+            why = f"could not be cancelled: {errors[-1]}" if errors else f"is still {view.state}"
+            self.problems.append(f"{view.launch.record.request.name}: {view.launch} {why}")
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise StopFailed("\n".join(self.problems))
+
+
+def _is_gone(view: JobView) -> bool:
+    return view.state is JobState.ENDED or (view.state is JobState.ENDING and view.seen is None)
+
+
+def _patience(view: JobView) -> float:
+    """A job that has started reads the wish, and ends as completed."""
+    if view.launch.exit():
+        return 3 * OBEY_SECONDS
+    can_obey = view.state is not JobState.QUEUED and not view.launch.record.is_legacy
+    return OBEY_SECONDS if can_obey else 0
+
+
+def _launches_by_id(system: batch.BatchSystem) -> dict[str | None, Launch]:
+    """Our own clusters among the dependents are to show as stopped, not as failed."""
+    launches = [own for record in registry.records() for own in record.launches()]
+    return {own.job_id(): own for own in launches if own.system is system and not own.verdict()}

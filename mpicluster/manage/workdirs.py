@@ -1,0 +1,115 @@
+"""Takes a workdir for a new cluster, and clears up after an ended one. The user's own files may
+be there too, so only names that we wrote are ever moved or deleted."""
+
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..base import files
+from ..base.errors import ClusterError, InvalidOption
+from ..jobs import submission
+from ..jobs.tracker import Tracker
+from ..net import keys
+from ..request.frozen import SPEC_AS_TYPED, SPEC_RESOLVED
+from ..store import registry
+from ..store.record import RECORD, SCHEDULER_FILE, SCRIPT, Launch, Record
+
+_TOP_FILES = (SCHEDULER_FILE, SCRIPT, RECORD)
+_CLUSTER_FILES = {
+    *_TOP_FILES,
+    *(keys.CERTIFICATE, keys.KEY, keys.TOKEN, SPEC_AS_TYPED, SPEC_RESOLVED),
+    *("head.json", "lease", "superseded", "dashboard.json", "dashboard.log"),
+}
+_JOB_FILES = {"plan.json", "job.sh", "id", "log", "started", "up", "exit", "missed"}
+_JOB_FILES |= {"outcome.json", "verdict.json", "environment", "probe.json", "probe.log"}
+#: Longer than any takeover of a workdir; an older claim was left by a crash.
+_TAKEOVER_SECONDS = 60
+
+
+def default(name: str, cluster_id: str) -> Path:
+    slug = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:40] or "cluster"
+    return files.home() / f"{slug}-{cluster_id[:8]}"
+
+
+def _refuse(message: str) -> InvalidOption:
+    return InvalidOption(f"workdir: {message}", ("workdir",))
+
+
+def _move_ended_aside(workdir: Path) -> None:
+    """Move an ended cluster's files into its own folder, where it still loads."""
+    try:
+        earlier = Record.in_workdir(workdir)
+    except ClusterError as error:
+        raise _refuse(f"{workdir / RECORD} is in the way; choose another. ({error})") from None
+    if earlier is None:
+        for name in set(_TOP_FILES) & set(files.names(workdir)):
+            if name == SCHEDULER_FILE:  # some scheduler's: keep it, but let nothing connect to it
+                os.rename(workdir / name, workdir / f"{name}.{os.urandom(4).hex()}.old")
+            else:
+                raise _refuse(f"{workdir / name} is not ours, and would be lost; choose another")
+        return
+    observation = Tracker(earlier).look()
+    if observation.has_jobs:
+        raise _refuse(
+            f"{workdir} holds the live cluster {earlier.request.name!r} "
+            f"({observation.jobs[0].launch}). Load it, stop it, or choose another workdir"
+        )
+    earlier.folder.mkdir(mode=0o700, exist_ok=True)
+    marker = earlier.folder / "superseded"
+    if not files.claim(marker, "") and time.time() - marker.stat().st_mtime < _TAKEOVER_SECONDS:
+        raise _refuse(f"another cluster is being started in {workdir}")
+    for name in _TOP_FILES:
+        with suppress(FileNotFoundError):
+            os.rename(workdir / name, earlier.folder / name)
+
+
+def occupy(launch: Launch, documents: dict[str, str | bytes]) -> None:
+    """Write all that the head's job needs, and put the cluster on the list."""
+    record = launch.record
+    if record.workdir.parent == files.home():
+        files.home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    record.workdir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _move_ended_aside(record.workdir)
+    record.folder.mkdir(mode=0o700)
+    try:
+        keys.create(record.folder)
+        for name, content in documents.items():
+            files.replace(record.folder / name, content)
+        submission.store(launch)
+        if not files.claim(record.workdir / RECORD, files.to_json(record.stored)):
+            raise _refuse(f"another cluster is being started in {record.workdir}")
+        files.replace(record.workdir / SCRIPT, record.stored["job_script"])
+        registry.add(record)
+    except BaseException:
+        with suppress(OSError, ClusterError):  # the first error is the one to tell
+            remove(record)
+        raise
+
+
+def _remove_own(folder: Path, own: set[str]) -> None:
+    for name in files.names(folder):
+        stem = re.sub(r"^\.(.*)\.[0-9a-f]{12}$", r"\1", name)  # half written
+        if stem in own or re.fullmatch(r"wish-.*\.json", stem):
+            (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):  # not empty
+        folder.rmdir()
+
+
+def remove(record: Record) -> None:
+    for launch in record.launches():
+        if job_id := launch.job_id():
+            launch.system.forget(job_id, launch.token)
+    current = Record.in_workdir(record.workdir)
+    if current and current.id == record.id and not record.is_legacy:
+        for name in _TOP_FILES:
+            (record.workdir / name).unlink(missing_ok=True)
+    for name in files.names(record.folder):
+        if name.endswith(record.id):
+            _remove_own(record.folder / name, _JOB_FILES)
+    _remove_own(record.folder, _CLUSTER_FILES)
+    if record.stored.get("made_workdir"):
+        with suppress(OSError):  # it holds the user's files
+            record.workdir.rmdir()
+    registry.forget(record.id)

@@ -1,0 +1,83 @@
+"""Stopping a cluster from inside it, where we cannot wait for our own job to be gone."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..base import files
+from ..base.errors import ClusterNotFound
+from ..jobs import tracker
+from ..jobs.tracker import Observation
+from ..net import control
+from ..store.record import Record
+from .stopping import Stop, caller
+
+
+def current() -> Record:
+    folder = os.environ.get("MPICLUSTER_CURRENT")
+    if not folder:
+        raise ClusterNotFound(
+            "Cluster has not been created. This process is not a task of a cluster, nor a script "
+            "under `mpicluster run`."
+        )
+    return Record.in_folder(Path(folder))
+
+
+def runs_in(record: Record) -> bool:
+    is_current = os.environ.get("MPICLUSTER_CURRENT") == str(record.folder)
+    return is_current and "MPICLUSTER_JOB_START" in os.environ
+
+
+def _calling_thread(worker: int) -> int | None:
+    """The worker's thread that runs the calling task, or that started this shell step."""
+    if os.getpid() == worker:
+        return threading.get_native_id()
+    import psutil
+
+    ancestors = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    for thread in files.names(Path(f"/proc/{worker}/task")):
+        children = files.read_text(Path(f"/proc/{worker}/task/{thread}/children")) or ""
+        if ancestors.intersection(map(int, children.split())):
+            return int(thread)
+    return None
+
+
+def _stop_from_inside(act: Stop, observation: Observation, dependents: bool) -> None:
+    if dependents:
+        act.cancel_dependents(observation.jobs)
+    order = control.stamped(by=act.by, inside=True)
+    if worker := os.environ.get("MPICLUSTER_WORKER"):
+        pid, _, name = worker.partition(" ")
+        order |= {"worker": name, "thread": _calling_thread(int(pid))}
+        # Stored only if the head cannot be told: from the file it would not wait for this task.
+        if control.deliver(observation.record, "stop", order, timeout=60):
+            return
+    observation.record.store_order("stop", order)
+    control.deliver(observation.record, "stop", order)
+
+
+def run_stop(act: Stop, observations: Sequence[Observation], dependents: bool) -> None:
+    """If this process runs in one of the clusters, that one goes last."""
+    is_whole = not act.dry_run and act.pool is None
+    own = [observation for observation in observations if is_whole and runs_in(observation.record)]
+    act.run([observation for observation in observations if observation not in own], dependents)
+    for observation in own:
+        _stop_from_inside(act, observation, dependents)
+
+
+def stop_workflow(dependents: bool = False) -> None:
+    """End the cluster that this task or script runs in, once the calling task has finished.
+
+    With `dependents`, the user's jobs that wait for this one are cancelled first.
+    """
+    act = Stop(caller("stop_workflow()"))
+    run_stop(act, tracker.survey([current()]), dependents)
+    report_left(act)
+    act.raise_problems()
+
+
+def report_left(act: Stop) -> None:
+    for job_id in act.dependents_left:
+        print(f"mpicluster: job {job_id} is left, as it can run by another branch", file=sys.stderr)

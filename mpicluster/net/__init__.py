@@ -1,0 +1,1 @@
+"""Keys, network interfaces, and calls to the head."""

@@ -1,0 +1,82 @@
+"""Finds out which MPI library mpi4py really loads, and starts it."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..base import files
+from ..base.errors import ClusterError
+from ..batch import Mpi
+
+#: The MPICH wheel would hook every allocation for UCX, and search the kernel's symbols for RDMA.
+#: Two short messages need neither.
+_LEAN_WHEEL = {"UCX_MEM_EVENTS": "no", "FI_PROVIDER": "^verbs"}
+
+
+@contextmanager
+def _lean() -> Iterator[None]:
+    """Only meanwhile, as a task's own MPI program may need both."""
+    is_wheel = "MPI4PY_LIBMPI" not in os.environ and Path(sys.prefix, "lib/mpich/ucx").is_dir()
+    added = {key: value for key, value in _LEAN_WHEEL.items() if is_wheel and key not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for key in added:
+            del os.environ[key]
+
+
+@_lean()
+def _load() -> Any:
+    """mpi4py's MPI module, with MPI not started."""
+    try:
+        import mpi4py
+
+        mpi4py.rc.initialize = False
+        mpi4py.rc.finalize = False
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ClusterError(
+            f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]}). Load the site's "
+            "MPI module in job_extra, or on a laptop run `pip install mpich`"
+        ) from error
+    return MPI
+
+
+@_lean()
+def start() -> Any:
+    library = _load()
+    library.Init_thread(library.THREAD_FUNNELED)
+    return library
+
+
+def _library() -> Path | None:
+    maps = files.read_text(Path("/proc/self/maps")) or ""
+    match = re.search(r"(/.*/libmpi(?:ch|_\w+)?\.so[.0-9]*)$", maps, re.MULTILINE)
+    return Path(match[1]) if match else None
+
+
+def detect() -> Mpi:
+    vendor, version = _load().get_vendor()
+    library = _library()
+    prefixes = library.parents[1:3] if library else [Path(sys.prefix)]
+    # Debian's plain mpiexec is whichever MPI was installed last.
+    names = ("mpiexec.openmpi" if vendor == "Open MPI" else "mpiexec.hydra", "mpiexec")
+    places = [*(str(prefix / "bin") for prefix in prefixes), None]
+    found = (shutil.which(name, path=place) for place in places for name in names)
+    mpiexec = next(filter(None, found), None)
+    own_prefix = os.path.realpath(sys.prefix)
+    bundled = own_prefix != "/usr" and Path(library or mpiexec or "/").is_relative_to(own_prefix)
+    return Mpi(vendor, ".".join(map(str, version)), mpiexec, bundled)
+
+
+def environment(mpi: Mpi) -> dict[str, str]:
+    """Defaults for the ranks, which only use MPI to meet."""
+    if mpi.bundled and mpi.vendor == "MPICH":
+        return {"MPIR_CVAR_CH4_NETMOD": "ofi"}  # with UCX, its start-up aborts or hangs
+    return {}

@@ -1,0 +1,124 @@
+"""What the user asked for: validated, frozen, and stored in cluster.json."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..base.units import format_hms, format_memory
+
+DEFAULT_POOL = "default"
+#: The copies of a spec in a cluster's folder.
+SPEC_AS_TYPED, SPEC_RESOLVED = "spec.yaml", "spec.resolved.yaml"
+
+
+def pool_resource(pool: str) -> str:
+    """The Dask resource that a pool's workers have, and its tasks need."""
+    return f"mpicluster-pool-{pool}"
+
+
+class Resources(NamedTuple):
+    """One rung of a ladder. Memory is bytes per node, and walltime is seconds."""
+
+    cpus_per_task: int | None = None
+    memory: int | None = None
+    walltime: int = 3600
+    queue: str | None = None
+    gpus: int | None = None
+    tasks_max: int | None = None
+
+    def needs_same_job(self, other: "Resources") -> bool:
+        return self._replace(tasks_max=None) == other._replace(tasks_max=None)
+
+    def texts(self) -> dict[str, str]:
+        shown = self._asdict() | {
+            "memory": self.memory and format_memory(self.memory),
+            "walltime": format_hms(self.walltime),
+        }
+        return {key: str(value) for key, value in shown.items() if value is not None}
+
+    def __str__(self) -> str:
+        return " ".join(f"{key}={text}" for key, text in self.texts().items())
+
+
+class GroupRequest(NamedTuple):
+    """What each job of a pool asks for."""
+
+    ladder: tuple[Resources, ...] = (Resources(),)
+    max_retries: int = 0
+    nworkers: int = 1
+    processes: int | str = 1
+    account: str | None = None
+    extra: tuple[str, ...] = ()
+    skip_directives: tuple[str, ...] = ()
+    job_extra: tuple[str, ...] = ()
+    exclusive: bool | None = None
+    interface: str | None = None
+    python: str = sys.executable
+    launcher: tuple[str, ...] = ()
+    template: str | None = None
+    env: Mapping[str, str] = {}
+
+    def rung(self, index: int) -> Resources:
+        return self.ladder[min(index, len(self.ladder) - 1)]
+
+    def total_walltime(self) -> int:
+        listed = self.ladder[: self.max_retries + 1]
+        repeats = self.max_retries + 1 - len(listed)
+        return sum(rung.walltime for rung in listed) + repeats * listed[-1].walltime
+
+
+class Request(NamedTuple):
+    system: str
+    pools: Mapping[str, GroupRequest]
+    name: str = "dask_job"
+    tags: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    tls: bool = True
+    grace: float | None = 900
+    idle_timeout: float | None = None
+    head: str = "shared"
+    #: The head's own job, unless it shares the first group's.
+    head_job: GroupRequest | None = None
+    #: The head's walltime was not given, so it may be cut to its queue's limit.
+    head_walltime_is_default: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {
+            "pools": {name: _group_to_json(pool) for name, pool in self.pools.items()},
+            "head_job": self.head_job and _group_to_json(self.head_job),
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Request":
+        fields = with_tuples(stored)
+        fields["pools"] = {name: _group_from_json(pool) for name, pool in stored["pools"].items()}
+        fields["head_job"] = stored["head_job"] and _group_from_json(stored["head_job"])
+        return cls(**fields)
+
+    def differences(self, other: "Request") -> list[str]:
+        """The keywords whose values differ."""
+        if self.pools.keys() != other.pools.keys():
+            return ["pools"]
+        pairs: list[tuple[Any, Any]] = [(self, other)]
+        for name, pool in self.pools.items():
+            pairs.append((pool, other.pools[name]))
+            rungs = range(max(len(pool.ladder), len(other.pools[name].ladder)))
+            pairs += [(pool.rung(k), other.pools[name].rung(k)) for k in rungs]
+        keys = {key for a, b in pairs for key in a._fields if getattr(a, key) != getattr(b, key)}
+        shown = keys - {"pools", "ladder", "head_job", "head_walltime_is_default"}
+        typed = [f"{self.system}_extra" if key == "extra" else key for key in shown]
+        return sorted(typed) or (["head_options"] if keys else [])
+
+
+def with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
+
+
+def _group_to_json(group: GroupRequest) -> dict[str, Any]:
+    return group._asdict() | {"ladder": [rung._asdict() for rung in group.ladder]}
+
+
+def _group_from_json(stored: Mapping[str, Any]) -> GroupRequest:
+    fields = with_tuples(stored)
+    fields["ladder"] = tuple(Resources(**rung) for rung in stored["ladder"])
+    return GroupRequest(**fields)

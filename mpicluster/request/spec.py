@@ -1,0 +1,225 @@
+"""Reads a spec file into keywords. Every value stays text, so that YAML cannot turn 12:00:00 into
+43200 or an account 0123 into 83; `options` gives each its type."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from ..base.errors import InvalidOption, InvalidRequest, did_you_mean
+from . import options
+from .frozen import SPEC_AS_TYPED, SPEC_RESOLVED
+from .spec_templates import Expander, literal
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 10
+MAX_VALUES = 10_000
+Place = tuple[str, ...]
+#: What is hard to see in a line that YAML refuses.
+_HINTS = {
+    ": {{": "quote a value that starts with {{",
+    "\xa0": "replace the no-break space here, or in the line before, with a plain one",
+    "\t": "use spaces, not tabs",
+    "```": "remove the lines with ```",
+}
+_JSON_STRING_OR_COMMENT = r"""("(?:[^"\\\n]|\\.)*"?)|(?<!\S)//.*"""
+
+
+class Spec(NamedTuple):
+    path: Path
+    typed: bytes
+    system: str | None
+    keywords: dict[str, Any]
+    lines: dict[Place, int]
+
+    @contextmanager
+    def citing(self, overridden: Mapping[str, Any]) -> Iterator[None]:
+        """Gives a wrong keyword its file and line, unless the caller passed it."""
+        try:
+            yield
+        except InvalidRequest as error:
+            named = tuple(str(error).partition(": ")[0].split("."))
+            place = error.path if isinstance(error, InvalidOption) else named
+            if not place or place[0] in overridden:
+                raise
+            # A pool inherits what it does not set.
+            inherited = None if place[-1] in overridden else self.lines.get(place[-1:])
+            line = self.lines.get(place) or inherited or self.lines.get(place[:-1])
+            if line is None:
+                raise
+            error.args = (f"{self.path}:{line}: {error}",)
+            raise
+
+    def documents(self, keywords: Mapping[str, Any], system: str) -> dict[str, str | bytes]:
+        resolved = _literal({"system": system, **keywords}, ())
+        text = yaml.safe_dump(resolved, sort_keys=False)
+        return {SPEC_AS_TYPED: self.typed, SPEC_RESOLVED: text}
+
+
+def _keyword_at(place: Place) -> str | None:
+    """None for the name of a pool or of a variable, which may look like a keyword."""
+    inner = place[2:] if place[:1] == ("pools",) else place
+    inner = inner[1:] if inner[:1] == ("head_options",) else inner
+    return inner[0] if len(inner) == 1 else None
+
+
+def _is_path(place: Place, text: str) -> bool:
+    keyword = _keyword_at(place)
+    if keyword == "template":
+        return bool(text.strip()) and not options.is_template_text(text)
+    return (keyword == "workdir" and bool(text.strip())) or (keyword == "python" and "/" in text)
+
+
+def _literal(value: Any, place: Place) -> Any:
+    """Such that reading it as a spec, in any folder, gives the same again."""
+    if isinstance(value, Mapping):
+        return {str(key): _literal(item, (*place, str(key))) for key, item in value.items()}
+    if options.is_list(value):
+        items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
+        return [_literal(item, place) for item in items]
+    if value is None or type(value) is int:
+        return value
+    text = f"{value.total_seconds()}s" if isinstance(value, timedelta) else str(value)
+    if _is_path(place, text):
+        text = os.path.join(os.getcwd(), os.path.expanduser(text))
+    return text if _keyword_at(place) == "template" else literal(text)
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: dict[Place, int] = {}
+        self.values = self.characters = 0
+        self.expander = Expander(path.parent.name)
+
+    def error(self, mark: Any, message: str) -> InvalidRequest:
+        return InvalidRequest(f"{self.path}:{mark.line + 1}: {message}")
+
+    def syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> InvalidRequest:
+        mark = error.problem_mark or error.context_mark
+        assert mark
+        problem, start = error.problem, error.context_mark
+        if start and start.line != mark.line:  # an open quote or bracket is noticed only later
+            problem = f"{error.context} from line {start.line + 1}, {problem}"
+        near = "\n".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1])
+        hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in near), "")
+        return self.error(mark, f"not valid YAML: {problem}{hint}")
+
+    def document(self, text: str) -> Any:
+        try:
+            depth = 0
+            for event in yaml.parse(text, yaml.BaseLoader):  # before anything recurses
+                depth += isinstance(event, yaml.CollectionStartEvent)
+                depth -= isinstance(event, yaml.CollectionEndEvent)
+                self.check_limits(event.start_mark, depth)
+            self.values = 0
+            root = yaml.compose(text, yaml.BaseLoader)
+        except yaml.MarkedYAMLError as error:
+            raise self.syntax_error(error, text) from None
+        except yaml.reader.ReaderError as error:
+            line = text.count("\n", 0, error.position) + 1
+            raise InvalidRequest(
+                f"{self.path}:{line}: holds the control character U+{error.character:04X}"
+            ) from None
+        if root is None:
+            raise InvalidRequest(f"{self.path}: the spec is empty")
+        if not isinstance(root, yaml.MappingNode):
+            raise self.error(
+                root.start_mark, "a spec is a mapping, with lines such as `system: slurm`"
+            )
+        return self.value(root, (), 1)
+
+    def check_limits(self, mark: Any, depth: int) -> None:
+        self.values += 1
+        if depth > MAX_DEPTH:
+            raise self.error(mark, f"nested deeper than the limit of {MAX_DEPTH} levels")
+        if self.values > MAX_VALUES or self.characters > 4 * MAX_BYTES:
+            raise self.error(
+                mark, f"larger than the limit of {MAX_VALUES} values or 1 MiB expanded"
+            )
+
+    def value(self, node: yaml.Node, place: Place, depth: int) -> Any:
+        self.check_limits(node.start_mark, depth)  # again, because aliases multiply
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+            raise self.error(node.start_mark, f"the tag {node.tag} is not supported")
+        if isinstance(node, yaml.MappingNode):
+            return self.mapping(node, place, depth)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, place, depth + 1) for item in node.value]
+        is_plain = getattr(node, "style", None) is None
+        if is_plain and node.value in ("", "~", "null", "Null", "NULL"):
+            return None
+        if is_plain and re.fullmatch("[\u2018-\u201f].*[\u2018-\u201f]", node.value):
+            raise self.error(node.start_mark, f"{'.'.join(place)}: use straight quotes, not curly")
+        # JSON writes a character beyond the first plane as two escapes.
+        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        try:
+            if _keyword_at(place) != "template":
+                text = self.expander.expand(text)
+        except InvalidRequest as error:
+            raise self.error(node.start_mark, f"{'.'.join(place)}: {error}") from None
+        self.characters += len(text)
+        return str(self.path.parent / os.path.expanduser(text)) if _is_path(place, text) else text
+
+    def mapping(self, node: yaml.MappingNode, place: Place, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        holds_names = place == ("pools",) or _keyword_at(place) == "env"
+        # Merges first, so that the lines noted last are those of the values that win.
+        for key_node, item in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
+            mark = key_node.start_mark
+            if not isinstance(key_node, yaml.ScalarNode):
+                hint = "a key must be plain text; quote a value that starts with {{"
+                raise self.error(mark, f"{'.'.join(place)}: {hint}")
+            key = key_node.value if holds_names else key_node.value.replace("-", "_")
+            if key == "<<":
+                for part in reversed(item.value) if isinstance(item, yaml.SequenceNode) else [item]:
+                    if not isinstance(part, yaml.MappingNode):
+                        raise self.error(mark, "<< takes a mapping, or a list of them")
+                    merged |= self.value(part, place, depth + 1)
+                continue
+            if key in own:
+                raise self.error(mark, f"{key} is already set on line {self.lines[(*place, key)]}")
+            self.lines[(*place, key)] = mark.line + 1
+            own[key] = self.value(item, (*place, key), depth + 1)
+        return merged | own
+
+
+def read(path: str | os.PathLike[str]) -> Spec:
+    file = Path(path).expanduser()
+    # The folder is resolved but not the file: a link to a common spec belongs to its own folder.
+    file = Path(os.path.realpath(file.parent)) / file.name
+    try:
+        if file.exists() and not file.is_file():
+            raise InvalidRequest(f"{file} is not a spec file")
+        with open(file, "rb") as opened:
+            typed = opened.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidRequest(f"Cannot read the spec {file}: {error.strerror}") from None
+    if len(typed) > MAX_BYTES:
+        raise InvalidRequest(f"{file}: larger than the limit of {MAX_BYTES // 1024} KiB for a spec")
+    is_wide = typed.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = typed.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = typed.count(b"\n", 0, error.start) + 1
+        raise InvalidRequest(f"{file}:{line}: not UTF-8 text; save it as UTF-8") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if file.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        # JSON may be indented with tabs, and editors let it have comments.
+        text = re.sub(_JSON_STRING_OR_COMMENT, r"\1", text.replace("\t", " "))
+
+    reader = _Reader(file)
+    keywords = reader.document(text)
+    system = keywords.pop("system", None)
+    for key in keywords if system is None else ():  # or it would be taken for a local cluster
+        if key == "batch_system" or did_you_mean(key, ["system"]):
+            line = reader.lines[(key,)]
+            raise InvalidRequest(f"{file}:{line}: unknown keyword {key}; did you mean system?")
+    return Spec(file, typed, system and str(system), keywords, reader.lines)

@@ -1,0 +1,1 @@
+"""Text, cards and the progress line, all made from a snapshot."""

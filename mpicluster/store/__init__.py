@@ -1,0 +1,1 @@
+"""One cluster's folder, and the list of clusters."""

@@ -1,0 +1,247 @@
+"""One cluster's files. docs/architecture.md lists them, each with its one writer."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import batch
+from ..base import files
+from ..base.errors import ClusterError, ClusterNotFound
+from ..base.states import Cause, Verdict
+from ..request import DEFAULT_POOL, GroupRequest, Request, Resources
+from ..request.frozen import with_tuples
+
+FORMAT = 1
+FOLDER_PREFIX = "mpicluster-"
+RECORD, SCRIPT, SCHEDULER_FILE = "cluster.json", "scheduler.sh", "scheduler.json"
+_ALWAYS_STORED = ("job_id", "workdir", "job_script", "batch_system", "datetime")
+
+
+class Started(NamedTuple):
+    job_id: str
+    host: str
+    time: float
+
+
+class Exit(NamedTuple):
+    status: int
+    seconds: int
+    signal: str | None
+
+
+class Launch:
+    """One job of a cluster, and its folder."""
+
+    def __init__(self, record: "Record", folder: Path, plan: Mapping[str, Any]) -> None:
+        self.record, self.folder, self.plan = record, folder, plan
+        self.token = folder.name
+        self.log = folder / "log"
+        self.number: int = plan["number"]
+        #: None for a head in a job of its own.
+        self.pool: str | None = plan["pool"]
+        self.rung: int = plan["rung"]
+        self.nodes: int = plan["job"]["nodes"]
+        self.holds_head = self.number == 0
+
+    @classmethod
+    def open(cls, folder: Path) -> "Launch":
+        files.names(folder)
+        plan = files.read_json(folder / "plan.json")
+        if plan is None:
+            raise ClusterError(f"{folder} cannot be seen from {os.uname().nodename}")
+        return cls(Record.in_folder(folder.parent), folder, plan)
+
+    @property
+    def system(self) -> batch.BatchSystem:
+        return batch.get(self.plan["system"])
+
+    @property
+    def group(self) -> GroupRequest:
+        request = self.record.request
+        group = request.head_job if self.pool is None else request.pools[self.pool]
+        assert group is not None
+        return group
+
+    @cached_property
+    def job(self) -> batch.Job:
+        fields = with_tuples(self.plan["job"])
+        return batch.Job(self.token, self.folder, **fields)
+
+    @property
+    def resources(self) -> Resources:
+        return self.group.rung(self.rung)._replace(
+            memory=self.job.memory, walltime=self.job.walltime
+        )
+
+    @property
+    def script(self) -> Path:
+        return self.record.workdir / SCRIPT if self.holds_head else self.folder / "job.sh"
+
+    def job_id(self) -> str | None:
+        if known := self.plan.get("job_id") or files.read_text(self.folder / "id"):
+            return known
+        started = self.started()
+        return started.job_id if started else None
+
+    def plain_id(self) -> str | None:
+        job_id = self.job_id()
+        return job_id and self.system.plain_id(job_id)
+
+    def __str__(self) -> str:
+        job_id = self.plain_id()
+        return f"job {job_id}" if job_id else "the job"
+
+    def _words(self, name: str) -> list[str] | None:
+        """The shell writes these in place, so a line counts only once it is whole."""
+        text = files.read_text(self.folder / name) or ""
+        return text.split() if text.endswith("\n") and len(text.split()) == 3 else None
+
+    def started(self) -> Started | None:
+        words = self._words("started")
+        return Started(words[0], words[1], float(words[2])) if words else None
+
+    def exit(self) -> Exit | None:
+        words = self._words("exit")
+        return Exit(int(words[0]), int(words[1]), words[2].strip("-") or None) if words else None
+
+    def time_left(self) -> float:
+        """Asked inside the job."""
+        started = float(os.environ.get("MPICLUSTER_JOB_START") or time.time())
+        return self.job.walltime - max(0.0, time.time() - started)
+
+    def is_up(self) -> bool:
+        """All its workers have joined, or its head listens."""
+        return "up" in files.names(self.folder)
+
+    def mark_up(self) -> None:
+        files.claim(self.folder / "up", "")
+
+    def _read_verdict(self, name: str) -> Verdict | None:
+        if stored := files.read_json(self.folder / name):
+            evidence = tuple(stored["evidence"])
+            return Verdict(Cause(stored["cause"]), stored["summary"], evidence, stored["remedy"])
+        return None
+
+    def _claim_verdict(self, name: str, verdict: Verdict) -> None:
+        # A full disk must not keep a job from being ended; its cause is then worked out afresh.
+        with suppress(OSError):
+            files.claim(self.folder / name, files.to_json(verdict._asdict()))
+
+    def outcome(self) -> Verdict | None:
+        """Why it is ending, as said beforehand by whoever ends it. The first to speak counts."""
+        return self._read_verdict("outcome.json")
+
+    def declare(self, outcome: Verdict) -> None:
+        self._claim_verdict("outcome.json", outcome)
+
+    def verdict(self) -> Verdict | None:
+        """Why it ended. Stored only once the job is known to be gone."""
+        return self._read_verdict("verdict.json")
+
+    def conclude(self, verdict: Verdict) -> None:
+        self._claim_verdict("verdict.json", verdict)
+
+
+class Record:
+    """A cluster's folder, inside a workdir that may also hold the user's files."""
+
+    def __init__(self, workdir: Path, stored: Mapping[str, Any]) -> None:
+        if missing := [key for key in _ALWAYS_STORED if key not in stored]:
+            raise ClusterNotFound(
+                f"Cluster has not been created. {workdir / RECORD} is not a cluster's record: "
+                f"it lacks {', '.join(missing)}."
+            )
+        if stored.get("format", 0) > FORMAT:
+            raise ClusterError(f"{workdir / RECORD} is from a newer mpicluster; please upgrade.")
+        self.workdir, self.stored = workdir, stored
+        #: Written by esm_analysis: one job, with no supervisor in it.
+        self.is_legacy = "format" not in stored
+        self.id: str = "legacy-" + _digest(stored) if self.is_legacy else stored["id"]
+        self.folder = workdir / (FOLDER_PREFIX + self.id)
+        self._launches: dict[str, Launch] = {}
+
+    @classmethod
+    def in_workdir(cls, workdir: Path) -> "Record | None":
+        stored = files.read_json(workdir / RECORD)
+        return None if stored is None else cls(workdir, stored)
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Record":
+        """When a workdir is used again, the earlier record moves into that cluster's folder."""
+        for place in (folder, folder.parent):
+            stored = files.read_json(place / RECORD)
+            if stored and (record := cls(folder.parent, stored)).folder == folder:
+                return record
+        raise ClusterNotFound(f"Cluster has not been created. There is no record of {folder}.")
+
+    @cached_property
+    def request(self) -> Request:
+        if self.is_legacy:
+            system = str(self.stored["batch_system"]).lower()
+            return Request(system, {DEFAULT_POOL: GroupRequest()}, tls=False, grace=None)
+        return Request.from_json(self.stored["request"])
+
+    def launch_folder(self, number: int) -> Path:
+        return self.folder / f"job{number}-{self.id}"
+
+    def launches(self) -> list[Launch]:
+        if self.is_legacy:
+            return self._legacy_launches()
+        for name in files.names(self.folder):
+            is_new = name.endswith(self.id) and name not in self._launches
+            if is_new and (plan := files.read_json(self.folder / name / "plan.json")):
+                self._launches[name] = Launch(self, self.folder / name, plan)
+        return sorted(self._launches.copy().values(), key=lambda launch: launch.number)
+
+    def _legacy_launches(self) -> list[Launch]:
+        if not self.stored["job_id"]:
+            return []
+        plan = {"number": 0, "pool": DEFAULT_POOL, "rung": 0, "system": self.request.system}
+        plan |= {"job_id": str(self.stored["job_id"]), "job": {"name": "", "nodes": 1}}
+        return [Launch(self, self.launch_folder(0), plan)]
+
+    def head(self) -> dict[str, Any]:
+        """What the supervisor last reported."""
+        return files.read_json(self.folder / "head.json") or {}
+
+    def head_stamp(self) -> object:
+        """Changes with the report, and is far cheaper to read."""
+        with suppress(OSError):
+            status = os.stat(self.folder / "head.json")
+            return status.st_ino, status.st_mtime_ns
+        return None
+
+    def order(self, name: str) -> dict[str, Any] | None:
+        return files.read_json(self.folder / f"wish-{name}.json")
+
+    def orders(self) -> dict[str, dict[str, Any]]:
+        names = [name[5:-5] for name in files.names(self.folder) if name.startswith("wish-")]
+        return {name: order for name in names if (order := self.order(name))}
+
+    def store_order(self, name: str, order: Mapping[str, Any]) -> None:
+        """The last wish of a name counts, but for "stop", where the first does."""
+        if self.is_legacy:
+            self.launch_folder(0).mkdir(mode=0o700, parents=True, exist_ok=True)
+        write = files.claim if name == "stop" else files.replace
+        write(self.folder / f"wish-{name}.json", files.to_json(order))
+
+    def renew_lease(self) -> None:
+        files.replace(self.folder / "lease", os.urandom(8).hex())
+
+    def lease(self) -> str | None:
+        """Changes while a driver lives. Clocks are never compared across hosts."""
+        return files.read_text(self.folder / "lease")
+
+
+def _digest(stored: Mapping[str, Any]) -> str:
+    from zlib import crc32
+
+    return f"{crc32(repr((stored['job_id'], stored['datetime'])).encode()):08x}"
+
+
+def lease_period(grace: float) -> float:
+    return min(30.0, max(0.1, grace / 5))

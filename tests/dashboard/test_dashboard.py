@@ -1,0 +1,295 @@
+"""The dashboard is one click away for its owner, and closed to everyone else."""
+
+import asyncio
+import json
+import re
+import socket
+import ssl
+import stat
+import sys
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import dask
+import psutil
+import pytest
+import tasks
+from bokeh.util.token import generate_jwt_token, get_token_payload
+from distributed import Client
+from hypothesis import given
+from hypothesis import strategies as st
+from support import cli, ended, until
+from tornado.httpclient import HTTPRequest
+from tornado.websocket import websocket_connect
+
+from mpicluster import MPICluster, dashboard
+from mpicluster.dashboard import relay
+from mpicluster.dashboard.access import Access
+from mpicluster.net import control, keys
+
+PATHS = ["/", "/status", "/health", "/metrics", "/sitemap.json", "/info/main/logs.html"]
+PATHS += ["/json/identity.json", "/statics/css/base.css", "/no-such-page", control.ROUTE]
+UPGRADE = {
+    "Connection": "Upgrade",
+    "Upgrade": "websocket",
+    "Sec-WebSocket-Version": "13",
+    "Sec-WebSocket-Key": "MDEyMzQ1Njc4OWFiY2RlZg==",
+}
+PROGRESS_TITLE = """
+    const document = window.Bokeh?.documents[0];
+    return document?.get_model_by_name("task_progress")?.title.text ?? "";
+"""
+
+
+def get(connection, path, headers=None, method="GET"):
+    with closing(connection):
+        connection.request(method, path, headers=headers or {})
+        reply = connection.getresponse()
+        reply.text = reply.read().decode(errors="replace")
+        return reply
+
+
+def visit(link, path=None, **keywords):
+    parts = urlsplit(link)
+    connection = HTTPConnection(parts.hostname, parts.port, timeout=120)
+    return get(connection, path or f"{parts.path}?{parts.query}", **keywords)
+
+
+def first_message(port, cookie, session):
+    """On a plot's websocket, opened as through a proxy. None if it is closed instead."""
+
+    async def read():
+        headers = {"Cookie": cookie, "Host": "inner.example", "Origin": "https://hub.example"}
+        request = HTTPRequest(f"ws://127.0.0.1:{port}/individual-progress/ws", headers=headers)
+        with closing(await websocket_connect(request, subprotocols=["bokeh", session])) as plot:
+            return await plot.read_message()
+
+    return asyncio.run(read())
+
+
+def relays(cluster):
+    command = ["mpicluster.dashboard", str(cluster._record.folder)]
+    return [
+        p for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [])[2:4] == command
+    ]
+
+
+def is_in_use(port):
+    """A killed process looks dead a moment before its last thread lets go of its sockets."""
+    return any(c.laddr.port == port and c.status == "LISTEN" for c in psutil.net_connections())
+
+
+def has_bokeh(client):
+    return client.run_on_scheduler(lambda: "bokeh" in sys.modules)
+
+
+def listening(client):
+    """Every TCP listener of the cluster's ranks and workers."""
+
+    def own():
+        worker = psutil.Process()
+        connections = worker.net_connections() + worker.parent().parent().net_connections()
+        return [tuple(c.laddr) for c in connections if c.status == psutil.CONN_LISTEN]
+
+    return {tuple(address) for found in client.run(own).values() for address in found}
+
+
+def test_a_click_on_the_card_opens_live_plots_that_end_with_the_cluster(slurm, browser):
+    cluster = slurm.start(name="<i>era5</i>")
+    client = Client(cluster)
+    assert not relays(cluster)
+    Path("card.html").write_text(f"<meta charset=utf-8>{cluster._repr_html_()}", "utf-8")
+    assert cluster.dashboard_link in client._repr_html_()
+    assert not has_bokeh(client)
+
+    browser.get(Path("card.html").absolute().as_uri())
+    text = " ".join(browser.find_element("class name", "mpicluster").text.split())
+    assert text.startswith(f"<i>era5</i> Running slurm job {cluster.job_id}")
+    assert "Workers 1 of 1 joined" in text
+    browser.find_element("link text", "Dashboard").click()
+    browser.switch_to.window(until(lambda: browser.window_handles[1:])[0])
+    until(lambda: "Progress" in browser.execute_script(PROGRESS_TITLE))
+    assert browser.current_url == cluster.dashboard_link.partition("?")[0]
+    futures = client.map(abs, range(7))
+    until(lambda: f"in-memory: {len(futures)}" in browser.execute_script(PROGRESS_TITLE))
+
+    token = Access(cluster._record).token
+    assert browser.execute_script("return document.cookie") == ""
+    browser.delete_all_cookies()
+    browser.refresh()
+    assert "needs its token" in browser.page_source
+    (process,) = relays(cluster)
+    assert token not in str(process.cmdline()) + str(process.environ())
+    cluster.close()
+    assert cluster.dashboard_link is None
+    until(lambda: not relays(cluster))
+    assert token not in cluster.logs()
+    assert (cluster._record.folder / dashboard.LOG).read_text() == ""
+
+
+@pytest.mark.parametrize("system", ["slurm"], indirect=True)
+def test_every_listener_refuses_whoever_lacks_the_keys_or_the_token(system):
+    cluster = system.start(nworkers=2)
+    client = Client(cluster)
+    cluster.wait()
+    record, link = cluster._record, cluster.dashboard_link
+    access, endpoints = Access(record), record.head()["endpoints"]
+
+    stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
+    listeners = listening(client)
+    assert len(listeners) == 2 * len(endpoints) + 4  # Dask's and HTTP; two Nannies and workers
+    for host, port in listeners:
+        for connection in (
+            HTTPConnection(host, port, timeout=60),
+            HTTPSConnection(host, port, timeout=60, context=stranger),
+        ):
+            with pytest.raises((ConnectionError, ssl.SSLError, HTTPException)):
+                get(connection, f"/health?token={access.token}")
+
+    def to_head(endpoint):
+        context = keys.context(record, server=False)
+        return lambda: HTTPSConnection(endpoint["host"], endpoint["http_port"], context=context)
+
+    doors = [lambda: HTTPConnection(urlsplit(link).netloc), *map(to_head, endpoints)]
+    wrong = {"Cookie": f"{access.cookie}=é", "Authorization": "token "}
+    for door in doors:
+        assert {get(door(), path).status for path in PATHS} == {403}
+        assert get(door(), f"/status?token={access.token[:-1]}&token=", wrong).status == 403
+        assert {get(door(), path, UPGRADE).status for path in ("/status/ws", "/eventstream")} == {
+            403
+        }
+        # A link that is left in a notebook cannot stop or scale the cluster.
+        viewer = {"Authorization": f"token {access.token}"}
+        assert get(door(), control.ROUTE, viewer, "POST").status == 403
+    assert not has_bokeh(client)
+    for door in doors:
+        assert get(door(), f"/health?token={access.token}").text == "ok"
+        assert get(door(), f"/eventstream?token={access.token}", UPGRADE).status == 101
+
+    # A proxy may send the next user's request down a connection that has been let in.
+    with closing(doors[0]()) as kept:
+        for path, status in ((f"/health?token={access.token}", 200), ("/health", 403)):
+            kept.request("GET", path)
+            with kept.getresponse() as reply:
+                assert (reply.status, bool(reply.read())) == (status, True)
+
+    (process,) = relays(cluster)
+    addresses = {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+    assert addresses == {"127.0.0.1"}
+    for path in (record.folder, *record.folder.iterdir()):
+        assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO), path
+    assert access.token[:-1] not in cluster.logs()
+
+
+def test_the_commands_link_outlives_it_and_works_behind_a_proxy(local, monkeypatch):
+    cluster = local.start(tls=False)
+    link, *_, ssh = cli("dashboard").stdout.splitlines()
+    port, token = urlsplit(link).port, Access(cluster._record).token
+    assert re.fullmatch(rf"  ssh -N -L {port}:127\.0\.0\.1:{port} \S+@\S+", ssh)
+    assert link == cluster.dashboard_link == f"http://127.0.0.1:{port}/status?token={token}"
+    assert json.loads(visit(link, f"/json/identity.json?token={token}").text)["id"]
+
+    monkeypatch.setenv("DASK_DISTRIBUTED__DASHBOARD__LINK", "{HUB}proxy/{port}/status")
+    monkeypatch.setenv("HUB", "/user/me/")
+    printed = cli("dashboard").stdout
+    assert printed.startswith(f"/user/me/proxy/{port}/status?token={token}\n")
+    assert link in printed
+
+    proxied = {"Host": "hub.example", "Accept": "text/html", "Authorization": "token jupyter"}
+    entered = visit(link, f"/status?a=1&token={token}", headers=proxied)
+    assert (entered.status, entered.headers["Location"]) == (302, "./status?a=1")
+    cookie, *attributes = entered.headers["Set-Cookie"].split("; ")
+    assert attributes == ["HttpOnly", "SameSite=Lax"]
+    proxied["Cookie"] = f'jupyter="a b"; {cookie}'
+    page = visit(link, "/individual-progress", headers=proxied).text
+    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert sources
+    assert not [source for source in sources if source.startswith("/") or "hub.example" in source]
+
+    session = re.search(r'"token":"([^"]+)"', page)[1]
+    assert '"ACK"' in first_message(port, cookie, session)
+    assert not first_message(port, cookie, generate_jwt_token("made-up-by-a-foreign-page"))
+    assert not re.search(f"{token}|jupyter", str(get_token_payload(session)))
+
+    # A relay that was killed comes back on the same port, so that a tunnel still fits.
+    (process,) = relays(cluster)
+    process.kill()
+    until(lambda: not dashboard.identity(process.pid) and not is_in_use(port))
+    assert cluster.dashboard_link == link
+    assert visit(link, f"/health?token={token}").text == "ok"
+
+    local.cancel(cluster.job_id)
+    until(lambda: not relays(cluster))
+    ended(cluster)
+    assert "cancelled" in cli("dashboard", status=1).stderr
+
+
+def test_a_head_without_bokeh_says_so_and_goes_on(local):
+    Path("broken").mkdir()
+    Path("broken/bokeh.py").write_text("raise ImportError('bokeh is broken')")
+    cluster = local.start(env={"PYTHONPATH": Path("broken").absolute()})
+    assert "bokeh is broken" in cli("dashboard", status=1).stderr
+    assert Client(cluster).submit(tasks.host).result()
+
+
+@pytest.fixture
+def headless(folder):
+    """A record with keys, and no job."""
+    record = MPICluster.local(submit=False, workdir="w")._record
+    record.folder.mkdir(parents=True)
+    keys.create(record.folder)
+    return record
+
+
+def test_a_relay_says_when_the_head_is_gone_and_ends_though_no_file_tells_of_it(local):
+    parent = local.submit_plain("sleep 600")
+    cluster = local.start(after=parent)
+    record = cluster._record
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        endpoint = {"interface": "lo", "host": "127.0.0.1", "http_port": silent.getsockname()[1]}
+        endpoint["address"] = "tls://127.0.0.1:1"
+        (record.folder / "head.json").write_text(json.dumps({"endpoints": [endpoint], "beat": 1}))
+        reply = visit(cluster.dashboard_link)
+    assert (reply.status, "cannot be reached" in reply.text) == (502, True)
+    job_id = cluster.job_id
+    cluster._watcher.stop()  # so that nobody else finds out, and writes the verdict
+    local.cancel(job_id)
+    until(lambda: not relays(cluster))
+    assert record.launches()[0].verdict()
+
+
+@pytest.mark.parametrize(
+    ("template", "link"),
+    [
+        (None, "http://127.0.0.1:8000/status?token=T"),
+        ("https://hub/{WHO}/{port}/status?a=1#top", "https://hub/me/8000/status?a=1&token=T#top"),
+    ],
+)
+def test_the_link_follows_dasks_template(headless, monkeypatch, template, link):
+    monkeypatch.setenv("WHO", "me")
+    with dask.config.set({"distributed.dashboard.link": template}):
+        made = dashboard.configured_address(headless, 8000)
+    assert made.replace(Access(headless).token, "T") == link
+
+
+@pytest.mark.parametrize("template", ["{NO_SUCH_VARIABLE}/{port}", "{port", "{}"])
+def test_a_template_that_cannot_be_filled_gives_a_warning_and_the_plain_link(headless, template):
+    with (
+        dask.config.set({"distributed.dashboard.link": template}),
+        pytest.warns(UserWarning, match="distributed.dashboard.link"),
+    ):
+        assert dashboard.configured_address(headless, 8000).startswith("http://127.0.0.1:8000/")
+
+
+@given(st.binary(max_size=30), st.binary(max_size=30), st.binary(max_size=30))
+def test_no_request_without_the_token_is_let_in_or_upsets_the_relay(headless, query, cookie, more):
+    access = Access(headless)
+    form = b"GET /?token=%s HTTP/1.1\r\nHost: h\r\nCookie: %s=%s\r\n%s\r\n\r\n"
+    for greeting in (form % (query, access.cookie.encode(), cookie, more), more):
+        request = relay.parse(greeting)
+        assert request is None or not access.admits(request)
+    assert access.admits(relay.parse(form % (access.token.encode(), b"a", b"b", b"A: b")))
