@@ -1,12 +1,11 @@
-"""The batch systems. Each public module in systems/ is one, and has a `SYSTEM` and a template
-`<name>.sh.j2`."""
+"""The batch systems. Each has a module in systems/ with a `SYSTEM`, and a `<name>.sh.j2`."""
 
-import os
-from functools import cache
 from importlib import import_module
 
 from ..base.errors import InvalidOption, did_you_mean
-from .system import BatchSystem, Job, Launcher, Mpi
+from .job import Job
+from .launchers import Launcher, Mpi
+from .system import BatchSystem
 
 __all__ = ["LOCAL", "BatchSystem", "Job", "Launcher", "Mpi", "get", "names"]
 
@@ -14,13 +13,10 @@ __all__ = ["LOCAL", "BatchSystem", "Job", "Launcher", "Mpi", "get", "names"]
 LOCAL = "local"
 
 
-@cache
 def names() -> tuple[str, ...]:
-    files = os.listdir(os.path.join(os.path.dirname(__file__), "systems"))
-    return tuple(sorted(name.removesuffix(".py") for name in files if name[0].isalpha()))
+    return "flux", "gridengine", LOCAL, "lsf", "pbs", "slurm"
 
 
-@cache
 def get(name: str) -> BatchSystem:
     if name not in names():
         hint = did_you_mean(name, names())

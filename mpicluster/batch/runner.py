@@ -1,6 +1,7 @@
 """Runs the batch systems' commands: never through a shell, and never without a time limit."""
 
 import os
+import pwd
 import re
 import shlex
 import subprocess
@@ -8,7 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..base.errors import Unanswered
+from ..base import files
+from ..base.errors import SubmissionRefused, Unanswered
 
 QUERY_TIMEOUT = 30.0
 #: sbatch itself retries for two minutes when the job table is full.
@@ -34,10 +36,15 @@ class Reply(NamedTuple):
     def complaint(self) -> str:
         return self.err.strip() or self.out.strip() or f"exit status {self.status}"
 
-    def checked(self) -> str:
-        if self.status:
+    def checked(self, unless: str | None = None) -> str:
+        """The output. A failure raises Unanswered, unless its words match the pattern."""
+        if self.status and not (unless and re.search(unless, self.out + self.err)):
             raise Unanswered(self.complaint)
         return self.out
+
+
+def user() -> str:
+    return pwd.getpwuid(os.getuid()).pw_name
 
 
 def environment(without: tuple[str, ...] = ()) -> dict[str, str]:
@@ -83,3 +90,10 @@ def exports(env: Mapping[str, str], own: str, without: Collection[str] = ()) -> 
         if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
         and not (name in without or re.fullmatch(f"{own}|{_OF_HOST_OR_SHELL}", name))
     )
+
+
+def save_environment(folder: Path, own: str, without: Collection[str] = ()) -> None:
+    try:
+        files.replace(folder / "environment", exports(environment(), own, without))
+    except OSError as error:
+        raise SubmissionRefused(f"Cannot write the job's environment: {error}") from None

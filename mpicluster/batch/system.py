@@ -2,67 +2,15 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from ..base.errors import InvalidRequest
+from ..base.errors import InvalidRequest, SubmissionRefused, Unanswered
 from ..base.states import Cause, JobStatus
 from .dependents import Dependents, Waiting, find_dependents
-
-
-class Job(NamedTuple):
-    """One job to ask for. CPUs, memory (bytes) and GPUs are per node; walltime is seconds."""
-
-    #: Unique, and of letters, digits and "-". The job must carry it, so that `poll` can show it.
-    token: str
-    #: The job's own folder, named as the token. None if it does not exist at submission.
-    folder: Path | None
-    name: str
-    account: str | None = None
-    queue: str | None = None
-    nodes: int = 1
-    cpus: int | None = None
-    memory: int | None = None
-    gpus: int | None = None
-    walltime: int = 3600
-    #: Without `cpus` a job takes whole nodes; this is the user's override.
-    exclusive: bool | None = None
-    after: tuple[str, ...] = ()
-    extra: tuple[str, ...] = ()
-    skip: tuple[str, ...] = ()
-    #: Directives that `fit` chose from the site's configuration. None if it has not been asked.
-    site: tuple[str, ...] | None = None
-
-    @property
-    def whole_nodes(self) -> bool:
-        return self.cpus is None if self.exclusive is None else self.exclusive
-
-    @property
-    def log(self) -> Path | None:
-        return self.folder and self.folder / "log"
-
-
-class Mpi(NamedTuple):
-    """The library that mpi4py loads in the job."""
-
-    vendor: str
-    version: str
-    #: Its own mpiexec, if one was found.
-    mpiexec: str | None
-    #: Installed in the Python environment, so built with no knowledge of this site.
-    bundled: bool
-
-    @property
-    def is_open_mpi(self) -> bool:
-        return self.vendor == "Open MPI"
-
-
-class Launcher(NamedTuple):
-    """A command that starts one rank on each node, and ends them all if one fails."""
-
-    command: Sequence[str]
-    env: Mapping[str, str] = {}
+from .job import Job
+from .launchers import Launcher, Mpi
+from .runner import Reply
 
 
 class BatchSystem(ABC):
@@ -72,6 +20,8 @@ class BatchSystem(ABC):
     """
 
     name: str
+    #: Its name in a sentence.
+    title: str
     #: What starts a directive line.
     prefix: str
     #: The nodes are other hosts, with a controller that must not be asked often.
@@ -80,19 +30,28 @@ class BatchSystem(ABC):
     settle_time = 0.0
     #: Lines by which the system explains an end in the job's log, the most telling first.
     log_signs: Sequence[tuple[Cause, str]] = ()
+    #: The complaints of a submission that may have been taken all the same.
+    lost_reply: str
 
     @abstractmethod
     def own_directives(self, job: Job) -> list[str]:
         """Ours, without the prefix. Raises InvalidRequest for what the system cannot express."""
 
     @abstractmethod
-    def options_in(self, directive: str) -> set[str]:
-        """The options that a directive sets. Those that replace each other get one name."""
+    def settings(self, directive: str) -> Iterable[tuple[str, str]]:
+        """Each option with its value. Those that replace each other get one name."""
+
+    def options_in(self, *directives: str) -> set[str]:
+        return {name for line in directives for name, _ in self.settings(line)}
+
+    def given(self, job: Job) -> dict[str, str]:
+        """What the user's own directives set."""
+        return dict(pair for line in self.user_directives(job) for pair in self.settings(line))
 
     def directives(self, job: Job) -> list[str]:
         """Ours, less those that the user skips or replaces, then the user's."""
         extra = self.user_directives(job)
-        dropped = {name for line in (*extra, *job.skip) for name in self.options_in(line)}
+        dropped = self.options_in(*extra, *job.skip)
         ours = [line for line in self.own_directives(job) if not self.options_in(line) & dropped]
         return [f"{self.prefix} {line}" for line in (*ours, *extra)]
 
@@ -117,6 +76,14 @@ class BatchSystem(ABC):
     @abstractmethod
     def submit(self, job: Job, script: Path) -> str:
         """The job's id. Raises SubmissionRefused, or Unanswered if the job may exist anyway."""
+
+    def submitted(self, reply: Reply, job_id: str | None, hint: str = "") -> str:
+        """What `submit` makes of a reply, given the id that was found in it."""
+        if job_id and reply.status == 0:
+            return job_id
+        if reply.status <= 0 or re.search(self.lost_reply, reply.complaint):
+            raise Unanswered(reply.complaint)
+        raise SubmissionRefused(f"{self.title} refused the job:\n{reply.complaint}{hint}")
 
     @abstractmethod
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
@@ -149,8 +116,9 @@ class BatchSystem(ABC):
         """The id as the system's own commands show it."""
         return job_id
 
+    @staticmethod
     @abstractmethod
-    def launcher(self, job: Job, mpi: Mpi) -> Launcher:
+    def launcher(job: Job, mpi: Mpi) -> Launcher:
         """Called in the job, on its first node."""
 
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
@@ -162,12 +130,3 @@ class BatchSystem(ABC):
             if found := [line for line in lines if re.search(pattern, line)]:
                 return cause, found
         return None
-
-
-def own_mpiexec(mpi: Mpi) -> str:
-    if mpi.mpiexec is None:
-        raise InvalidRequest(
-            f"mpi4py loads {mpi.vendor} {mpi.version}, but its mpiexec is not on the PATH. "
-            "Load its module in job_extra, or name it in launcher"
-        )
-    return mpi.mpiexec

@@ -96,18 +96,12 @@ def main(script: str, token: str, walltime: str, *parents: str) -> None:
         os._exit(0)  # so that the submitter has no child to collect
     signal.signal(signal.SIGCHLD, lambda *_: None)  # by default it is discarded, even if blocked
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    entry = {
-        "token": token,
-        "host": os.uname().nodename,
-        "pid": os.getpid(),
-        "identity": identity(os.getpid()),
-        "after": parents,
-        "state": JobState.QUEUED if parents else JobState.RUNNING,
-        "reason": "Dependency" if parents else "",
-    }
+    state, reason = (JobState.QUEUED, "Dependency") if parents else (JobState.RUNNING, "")
+    host, pid = os.uname().nodename, os.getpid()
+    entry = local.Entry(token, host, pid, identity(pid), parents, state, reason)
     while True:
         job_id = str(100_000 + int.from_bytes(os.urandom(4), "big") % 900_000)
-        if files.claim(path := local.entry_path(job_id), files.to_json(entry)):
+        if files.claim(path := local.entry_path(job_id), str(entry)):
             break
     os.write(1, job_id.encode())
     os.dup2(2, 1)
@@ -115,10 +109,11 @@ def main(script: str, token: str, walltime: str, *parents: str) -> None:
     ending = _wait_for(parents)
     if ending is None:
         if parents:
-            files.replace(path, files.to_json(entry | {"state": JobState.RUNNING, "reason": ""}))
+            entry.state, entry.reason = JobState.RUNNING, ""
+            files.replace(path, str(entry))
         ending = _run(script, job_id, float(walltime))
-    outcome = {"state": JobState.ENDED, "cause": ending[0], "reason": ending[1]}
-    files.replace(path, files.to_json(entry | outcome))
+    entry.state, (entry.cause, entry.reason) = JobState.ENDED, ending
+    files.replace(path, str(entry))
 
 
 if __name__ == "__main__":

@@ -9,16 +9,22 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from ...base.errors import InvalidRequest, SubmissionRefused, Unanswered, did_you_mean
+import msgspec
+
+from ...base.errors import InvalidRequest, Unanswered
 from ...base.states import Cause, JobState, JobStatus
-from ...base.units import format_hms, format_memory, parse_walltime
-from .. import runner
+from ...base.units import format_memory, parse_walltime
+from .. import directives, launchers, runner
 from ..dependents import Waiting
-from ..system import BatchSystem, Job, Launcher, Mpi
+from ..job import Job
+from ..limits import check_limits, check_name
+from ..system import BatchSystem
 
 _LIVE_STATES = {
     **dict.fromkeys(["NEW", "DEPEND", "PRIORITY", "SCHED"], JobState.QUEUED),
@@ -50,12 +56,22 @@ _SAME_OPTION = {
     "t": "time-limit",
     "x": "exclusive",
 }
-#: The broker went away while we spoke to it.
-_TRANSIENT = r"timed out|Connection reset|Broken pipe|No route to host|disconnect"
 _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _OUR_ID = rf"f[{_BASE58}]{{1,11}}"
 
-Listing = Mapping[str, Any]
+
+class Listing(msgspec.Struct):
+    """One job of `flux jobs --json`."""
+
+    id: int
+    name: str = ""
+    status: str = ""
+    cwd: str = ""
+    urgency: int | None = None
+    dependencies: list[str] = []
+    exception: dict[str, str | int | bool] = {}
+    #: Free-form, as the site's scheduler writes them.
+    annotations: dict[str, Any] = {}
 
 
 def quote(value: str) -> str:
@@ -73,41 +89,11 @@ def f58(number: int) -> str:
 
 def _checked_id(job_id: str) -> str:
     """Flux has many spellings of an id, and judges them itself; this keeps out other syntax."""
-    if not re.fullmatch(r"[^\s:?&,#'\"\\-][^\s:?&,#'\"\\]*", job_id):
-        raise InvalidRequest(f"{job_id!r} is not a Flux job id")
-    return job_id
-
-
-def _settings(directive: str) -> Iterator[tuple[str, str]]:
-    """Each option by its long name, with its value. `-o` and `-S` count once for each key."""
-    try:
-        words = shlex.split(directive, comments=True)
-    except ValueError as error:
-        raise InvalidRequest(f"flux_extra: {directive!r}: {error}") from None
-    if words and not words[0].startswith("-"):
-        words[0] = "--" + words[0]  # skip_directives=["bank"]
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        if match := re.fullmatch(r"--([\w-]+)=?(.*)|-(\w)=?(.*)", word):
-            name, value = match[1] or match[3], match[2] or match[4] or following
-            name = _SAME_OPTION.get(name, name)
-            if name in ("setopt", "setattr"):
-                key, _, value = value.partition("=")
-                name = f"{name} {key}"
-            yield name, value
+    return directives.checked_id("a Flux", r"[^\s:?&,#'\"\\-][^\s:?&,#'\"\\]*", job_id)
 
 
 def _flux(*arguments: str, timeout: float = runner.QUERY_TIMEOUT) -> runner.Reply:
     return runner.run(["flux", "--root", *arguments], timeout=timeout)
-
-
-def _json(out: str) -> Listing:
-    try:
-        parsed = json.loads(out)
-    except ValueError:
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise Unanswered(f"flux's reply cannot be read: {out[:200]!r}")
-    return parsed
 
 
 def parse_jobs(reply: runner.Reply) -> dict[str, Listing]:
@@ -116,13 +102,14 @@ def parse_jobs(reply: runner.Reply) -> dict[str, Listing]:
     unknown = [line for line in complaints if re.fullmatch(r"JobID \S+ unknown", line)]
     if unknown and unknown == complaints and not reply.out.strip():
         return {}
-    listed = _json(reply.checked())
+    out = reply.checked()
     # A job that could not be looked up for another reason must not pass for one that is gone.
     if failed := [line for line in complaints if line.startswith("rpc: ")]:
         raise Unanswered(failed[0])
     try:
-        return {f58(job["id"]): job for job in listed.get("jobs", [listed])}
-    except (KeyError, TypeError):
+        listed = msgspec.convert(json.loads(out), dict[str, object])
+        return {f58(j.id): j for j in msgspec.convert(listed.get("jobs", [listed]), list[Listing])}
+    except ValueError:
         raise Unanswered(f"flux's reply cannot be read: {reply.out[:200]!r}") from None
 
 
@@ -140,21 +127,20 @@ def parse_submission(out: str) -> str | None:
 
 
 def _ended(job: Listing) -> JobStatus:
-    exception = job.get("exception", {})
-    kind, note = exception.get("type", ""), exception.get("note", "")
-    cause = _RESULTS[job["status"]]
+    kind, note = (str(job.exception.get(key, "")) for key in ("type", "note"))
+    cause = _RESULTS[job.status]
     if cause is Cause.CRASH:
         # The loss of a job's only node is filed under "exec".
         cause = _EXCEPTIONS.get("node-failure" if note.startswith("node failure") else kind, cause)
-    return JobStatus(JobState.ENDED, cause, f"{job['status']} {note}".strip())
+    return JobStatus(JobState.ENDED, cause, f"{job.status} {note}".strip())
 
 
 def _queued(job: Listing) -> JobStatus:
-    scheduler = job.get("annotations", {}).get("sched", {})
+    scheduler = job.annotations.get("sched", {})
     reason = scheduler.get("reason_pending", "")
-    if job["status"] == "DEPEND":
-        reason = f"Dependency {', '.join(job.get('dependencies', ()))}".strip()
-    elif job.get("urgency") == 0:
+    if job.status == "DEPEND":
+        reason = f"Dependency {', '.join(job.dependencies)}".strip()
+    elif job.urgency == 0:
         reason = "Held"
     estimate = scheduler.get("t_estimate", 0)
     start = datetime.fromtimestamp(estimate).isoformat(timespec="seconds") if estimate > 0 else None
@@ -162,7 +148,7 @@ def _queued(job: Listing) -> JobStatus:
 
 
 def parse_state(job: Listing) -> JobStatus:
-    status = job.get("status", "")
+    status = job.status
     state = _LIVE_STATES.get(status, JobState.UNKNOWN)
     if status in _RESULTS:
         seen = _ended(job)
@@ -170,13 +156,13 @@ def parse_state(job: Listing) -> JobStatus:
         seen = _queued(job)
     else:
         seen = JobStatus(state, reason="" if state is JobState.RUNNING else status)
-    directory = job.get("cwd", "")
-    mark = f"{job.get('name', '')} {os.path.basename(directory)}"
+    directory = job.cwd
+    mark = f"{job.name} {os.path.basename(directory)}"
     return seen._replace(mark=mark, directory=directory)
 
 
 def _typed_parents(job: Listing) -> list[str]:
-    return [id.partition("=")[2] for id in job.get("dependencies", ()) if id.startswith("after")]
+    return [id.partition("=")[2] for id in job.dependencies if id.startswith("after")]
 
 
 def parse_waiting(jobs: Mapping[str, Listing], spellings: Mapping[str, str]) -> list[Waiting]:
@@ -184,18 +170,23 @@ def parse_waiting(jobs: Mapping[str, Listing], spellings: Mapping[str, str]) -> 
     waiting = []
     for id, job in jobs.items():
         parents = {spellings[typed] for typed in _typed_parents(job)}
-        if "singleton" in job.get("dependencies", ()):
-            earlier = (other for other in jobs.values() if other["id"] < job["id"])
-            parents |= {f58(other["id"]) for other in earlier if other["name"] == job["name"]}
+        if "singleton" in job.dependencies:
+            earlier = (other for other in jobs.values() if other.id < job.id)
+            parents |= {f58(other.id) for other in earlier if other.name == job.name}
         if parents:
             waiting.append(Waiting(id, frozenset(parents)))
     return waiting
 
 
-def _nested(table: Listing, path: str) -> Any:
-    for key in path.split("."):
-        table = table.get(key, {})
-    return table or None
+def _configuration() -> dict[str, Any] | None:
+    """None if Flux does not answer: then the submission has the last word."""
+    with suppress(Unanswered, ValueError):
+        return msgspec.json.decode(_flux("config", "get").checked(), type=dict[str, Any])
+    return None
+
+
+def _table(table: dict[str, Any], path: str) -> dict[str, Any]:
+    return reduce(lambda outer, key: outer.get(key, {}), path.split("."), table)
 
 
 def _seconds(duration: object) -> int | None:
@@ -208,12 +199,24 @@ def _seconds(duration: object) -> int | None:
 
 class Flux(BatchSystem):
     name = "flux"
+    title = "Flux"
     prefix = "# flux:"
+    launcher = staticmethod(launchers.flux)
+    #: The broker went away while we spoke to it.
+    lost_reply = r"timed out|Connection reset|Broken pipe|No route to host|disconnect"
     log_signs = (
         (Cause.OUT_OF_MEMORY, r"flux-shell.*Memory cgroup out of memory"),
         (Cause.WALLTIME, r"job\.exception.* type=timeout"),
         (Cause.NODE_FAILURE, r"job\.exception.* type=node-failure"),
     )
+
+    def settings(self, directive: str) -> Iterator[tuple[str, str]]:
+        for name, value in directives.long_settings("flux_extra", directive, _SAME_OPTION):
+            if name in ("setopt", "setattr"):  # these count once for each key
+                key, _, value = value.partition("=")
+                yield f"{name} {key}", value
+            elif name != "dependency":  # these add up, so the user's do not replace `after`
+                yield name, value
 
     def own_directives(self, job: Job) -> list[str]:
         if "{{" in str(job.folder):
@@ -232,27 +235,13 @@ class Flux(BatchSystem):
             "output": job.log,
             "setopt": job.log and "output.mode=append",
         }
-        pairs = [
-            *values.items(),
-            *(("dependency", f"afterok:{_checked_id(id)}") for id in job.after),
-        ]
-        return [
-            f"--{option}" if value is True else f"--{option}={quote(str(value))}"
-            for option, value in pairs
-            if value
-        ]
-
-    def options_in(self, directive: str) -> set[str]:
-        # Dependencies add up, so the user's do not replace `after`.
-        return {name for name, _ in _settings(directive)} - {"dependency"}
-
-    def _user_settings(self, job: Job) -> dict[str, str]:
-        return dict(pair for line in self.user_directives(job) for pair in _settings(line))
+        after = [("dependency", f"afterok:{_checked_id(id)}") for id in job.after]
+        return directives.long_options([*values.items(), *after], quote)
 
     def directives(self, job: Job) -> list[str]:
         """A listing shows the token in the job's folder, or else in its name."""
-        settings = self._user_settings(job)
-        if "cwd" in settings or any("cwd" in self.options_in(line) for line in job.skip):
+        settings = self.given(job)
+        if "cwd" in settings or "cwd" in self.options_in(*job.skip):
             raise InvalidRequest(
                 "--cwd cannot be changed or skipped, as the job is recognised by it. "
                 "To run elsewhere, put cd in job_extra"
@@ -262,76 +251,44 @@ class Flux(BatchSystem):
             job = job._replace(extra=(*job.extra, f"--job-name={name}"))
         return super().directives(job)
 
-    def _configuration(self) -> Listing | None:
-        """None if Flux does not answer: then the submission has the last word."""
-        try:
-            return _json(_flux("config", "get").checked())
-        except Unanswered:
-            return None
-
-    def _limit(self, job: Job, configuration: Listing | None, path: str) -> Any:
-        """The queue's own, or else the site's."""
+    def _limits(self, job: Job, configuration: dict[str, Any] | None) -> dict[str, Any]:
+        """The queue's own over the site's, such as `duration` and `nnodes`."""
         if configuration is None:
-            return None
-        queues = configuration.get("queues", {})
-        queue = self._user_settings(job).get("queue") or job.queue
-        if queue and queue not in queues:
-            raise SubmissionRefused(
-                f"There is no queue {queue!r}{did_you_mean(queue, queues) or '.'} "
-                f"Flux has: {', '.join(queues) or 'no named queues'}."
-            )
-        queue = queue or _nested(configuration, "policy.jobspec.defaults.system.queue")
-        *table, key = f"policy.limits.{path}".split(".")
-        for place in (queues.get(queue, {}), configuration):
-            if key in (limits := _nested(place, ".".join(table)) or {}):
-                return limits[key]
-        return None
+            return {}
+        queues, queue = configuration.get("queues", {}), self.given(job).get("queue") or job.queue
+        if queue:
+            check_name(self.title, queue, queues)
+        queue = queue or _table(configuration, "policy.jobspec.defaults.system").get("queue")
+        site, own = (_table(at, "policy.limits") for at in (configuration, queues.get(queue, {})))
+        return site | own | _table(site, "job-size.max") | _table(own, "job-size.max")
 
     def max_walltime(self, job: Job) -> int | None:
-        return _seconds(self._limit(job, self._configuration(), "duration"))
+        return _seconds(self._limits(job, _configuration()).get("duration"))
 
     def fit(self, jobs: Sequence[Job]) -> list[Job]:
-        configuration = self._configuration()
-        return [self._fit(job, configuration) for job in jobs]
+        configuration = _configuration()
+        return [self._fit(job, self._limits(job, configuration)) for job in jobs]
 
-    def _fit(self, job: Job, configuration: Listing | None) -> Job:
-        settings = self._user_settings(job)
+    def _fit(self, job: Job, limits: dict[str, Any]) -> Job:
+        settings = self.given(job)
         if any(settings.get(key, str(job.nodes)) != str(job.nodes) for key in ("nodes", "nslots")):
             raise InvalidRequest("flux_extra: set the number of nodes with nworkers")
-        if cores := re.fullmatch("[0-9]+", settings.get("cores-per-slot", "")):
-            job = job._replace(cpus=int(cores[0]), exclusive=job.whole_nodes)
-        if gpus := re.fullmatch("[0-9]+", settings.get("gpus-per-slot", "")):
-            job = job._replace(gpus=int(gpus[0]))
+        if cores := directives.integer(settings.get("cores-per-slot")):
+            job = job._replace(cpus=cores, exclusive=job.whole_nodes)
+        if (gpus := directives.integer(settings.get("gpus-per-slot"))) is not None:
+            job = job._replace(gpus=gpus)
         time_limit = re.sub(r"^[0-9.]+$", r"\g<0>m", settings.get("time-limit", ""))
         job = job._replace(walltime=_seconds(time_limit) or job.walltime)
-
-        def refuse(asked: str, allowed: str) -> SubmissionRefused:
-            return SubmissionRefused(
-                f"{asked} is above the limit of its queue, {allowed}, so the job would never "
-                "start. Ask for less, or choose another queue."
-            )
-
-        longest = _seconds(self._limit(job, configuration, "duration"))
-        if longest and job.walltime > longest:
-            raise refuse(f"walltime={format_hms(job.walltime)}", format_hms(longest))
-        for key, keyword, each in (
-            ("nodes", "nworkers", 1),
-            ("cores", "cpus_per_task", job.cpus or 0),
-            ("gpus", "gpus", job.gpus or 0),
-        ):
-            most = self._limit(job, configuration, f"job-size.max.n{key}")
-            if most is not None and 0 <= most < job.nodes * each:  # -1 is no limit
-                asked = job.nodes if key == "nodes" else each
-                raise refuse(f"{keyword}={asked}", f"{most} {key} for a job")
+        queue = settings.get("queue", job.queue)
+        check_limits(
+            job, queue, walltime=_seconds(limits.get("duration")), nodes=limits.get("nnodes")
+        )
+        check_limits(job, queue, total_cpus=limits.get("ncores"), total_gpus=limits.get("ngpus"))
         return job
 
     def submit(self, job: Job, script: Path) -> str:
         reply = _flux("batch", str(script), timeout=runner.SUBMIT_TIMEOUT)
-        if reply.status == 0 and (job_id := parse_submission(reply.out)):
-            return job_id
-        if reply.status <= 0 or re.search(_TRANSIENT, reply.complaint):
-            raise Unanswered(reply.complaint)
-        raise SubmissionRefused(f"Flux refused the job:\n{reply.complaint}")
+        return self.submitted(reply, parse_submission(reply.out))
 
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
         jobs = _jobs(*map(_checked_id, sorted(ids))) if ids else {}
@@ -343,9 +300,7 @@ class Flux(BatchSystem):
         return next((id for id, job in jobs.items() if token in str(parse_state(job).mark)), None)
 
     def cancel(self, job_id: str) -> None:
-        reply = _flux("cancel", _checked_id(job_id))
-        if not re.search("job is inactive|unknown job id", reply.err):
-            reply.checked()
+        _flux("cancel", _checked_id(job_id)).checked("job is inactive|unknown job id")
 
     def waiting(self, ids: Collection[str]) -> list[Waiting]:
         jobs = _own_jobs("--filter=active")
@@ -354,16 +309,6 @@ class Flux(BatchSystem):
         if len(numbers) != len(typed) or not all(map(str.isdecimal, numbers)):
             raise Unanswered(f"flux's reply cannot be read: {' '.join(numbers)[:200]!r}")
         return parse_waiting(jobs, {id: f58(int(n)) for id, n in zip(typed, numbers, strict=True)})
-
-    def launcher(self, job: Job, mpi: Mpi) -> Launcher:
-        # "Exclusive" within the job's own instance: each rank gets all that its node was given.
-        command = ["flux", "run", f"--nodes={job.nodes}", f"--ntasks={job.nodes}", "--exclusive"]
-        command += ["--setopt=exit-timeout=none", "--setopt=exit-on-error"]
-        if job.gpus:
-            command.append(f"--gpus-per-task={job.gpus}")
-        if mpi.is_open_mpi and int(mpi.version.partition(".")[0]) >= 5:
-            command.append("--setopt=pmi=pmix")  # it no longer speaks Flux's own PMI
-        return Launcher(command)
 
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
         """Flux hands out cores but not memory, so the workers' own limits are all there is."""

@@ -1,53 +1,76 @@
 """This machine as a batch system. Each job has a detached process (_local_job.py), and a file in
 MPICLUSTER_HOME/local that only that process changes."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ...base import files
-from ...base.errors import InvalidRequest, SubmissionRefused, Unanswered
+from ...base.errors import ClusterError, InvalidRequest, SubmissionRefused, Unanswered
 from ...base.processes import identity
 from ...base.states import Cause, JobState, JobStatus
-from .. import runner
+from .. import launchers, runner
 from ..dependents import Waiting
-from ..system import BatchSystem, Job, Launcher, Mpi, own_mpiexec
+from ..job import Job
+from ..system import BatchSystem
+
+
+class Entry(msgspec.Struct, omit_defaults=True):
+    token: str
+    host: str
+    pid: int
+    identity: str | None
+    after: tuple[str, ...]
+    state: JobState
+    reason: str
+    cause: Cause | None = None
+
+    def __str__(self) -> str:
+        return json.dumps(msgspec.to_builtins(self)) + "\n"
 
 
 def entry_path(job_id: str) -> Path:
     return files.home() / "local" / f"{job_id}.json"
 
 
+def _entry(job_id: str) -> Entry | None:
+    text = files.read_text(entry_path(job_id))
+    try:
+        return msgspec.convert(json.loads(text), Entry) if text else None
+    except ValueError as error:
+        raise ClusterError(f"{entry_path(job_id)} is damaged: {error}") from None
+
+
 def look(job_id: str) -> JobStatus | None:
-    entry = files.read_json(entry_path(job_id))
-    if entry is None:
+    if (entry := _entry(job_id)) is None:
         return None
-    if entry["state"] != JobState.ENDED:
-        if entry["host"] != os.uname().nodename:
-            return JobStatus(
-                JobState.UNKNOWN, reason=f"it runs on {entry['host']}", mark=entry["token"]
-            )
-        if identity(entry["pid"]) != entry["identity"]:
-            entry = files.read_json(entry_path(job_id)) or entry  # it may have just ended well
-            if entry["state"] != JobState.ENDED:
-                entry |= {"state": "ended", "cause": "crash", "reason": "its process was killed"}
-    cause = Cause(entry["cause"]) if entry.get("cause") else None
-    return JobStatus(JobState(entry["state"]), cause, entry.get("reason", ""), mark=entry["token"])
+    if entry.state is not JobState.ENDED:
+        if entry.host != os.uname().nodename:
+            return JobStatus(JobState.UNKNOWN, reason=f"it runs on {entry.host}", mark=entry.token)
+        if identity(entry.pid) != entry.identity:
+            entry = _entry(job_id) or entry  # it may have just ended well
+            if entry.state is not JobState.ENDED:
+                entry.state, entry.cause = JobState.ENDED, Cause.CRASH
+                entry.reason = "its process was killed"
+    return JobStatus(entry.state, entry.cause, entry.reason, mark=entry.token)
 
 
-def _entries() -> dict[str, dict[str, Any]]:
+def _entries() -> dict[str, Entry]:
     ids = [name[:-5] for name in files.names(files.home() / "local") if name[0] != "."]
-    return {id: entry for id in ids if (entry := files.read_json(entry_path(id)))}
+    return {id: entry for id in ids if (entry := _entry(id))}
 
 
 class Local(BatchSystem):
     name = "local"
     prefix = "#"
+    launcher = staticmethod(launchers.local)
     remote = False
 
     def own_directives(self, job: Job) -> list[str]:
@@ -58,8 +81,8 @@ class Local(BatchSystem):
             )
         return []
 
-    def options_in(self, directive: str) -> set[str]:
-        return set()
+    def settings(self, directive: str) -> Iterable[tuple[str, str]]:
+        return ()
 
     def fit(self, jobs: Sequence[Job]) -> list[Job]:
         for job in jobs:
@@ -72,13 +95,7 @@ class Local(BatchSystem):
     def submit(self, job: Job, script: Path) -> str:
         assert job.folder and job.log
         entry_path("").parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        command = [
-            sys.executable,
-            "-m",
-            "mpicluster.batch.systems._local_job",
-            str(script),
-            job.token,
-        ]
+        command = [sys.executable, "-m", f"{__package__}._local_job", str(script), job.token]
         with open(job.log, "ab") as log:
             started = subprocess.run(
                 [*command, str(job.walltime), *job.after],
@@ -99,33 +116,25 @@ class Local(BatchSystem):
         return {id: seen for id in ids if (seen := look(id))}
 
     def find(self, token: str) -> str | None:
-        return next((id for id, entry in _entries().items() if entry["token"] == token), None)
+        return next((id for id, entry in _entries().items() if entry.token == token), None)
 
     def cancel(self, job_id: str) -> None:
-        entry = files.read_json(entry_path(job_id))
-        if entry is None or entry["state"] == JobState.ENDED:
+        entry = _entry(job_id)
+        if entry is None or entry.state == JobState.ENDED:
             return
-        if entry["host"] != os.uname().nodename:
-            raise Unanswered(f"it runs on {entry['host']}, and can only be cancelled there")
-        if identity(entry["pid"]) == entry["identity"]:
+        if entry.host != os.uname().nodename:
+            raise Unanswered(f"it runs on {entry.host}, and can only be cancelled there")
+        if identity(entry.pid) == entry.identity:
             with suppress(ProcessLookupError):
-                os.kill(entry["pid"], signal.SIGTERM)
+                os.kill(entry.pid, signal.SIGTERM)
 
     def waiting(self, ids: Collection[str]) -> list[Waiting]:
-        queued = {id: entry for id, entry in _entries().items() if entry["state"] == "queued"}
-        return [Waiting(id, frozenset(entry["after"])) for id, entry in queued.items()]
+        queued = {id: entry for id, entry in _entries().items() if entry.state == "queued"}
+        return [Waiting(id, frozenset(entry.after)) for id, entry in queued.items()]
 
     def forget(self, job_id: str, token: str) -> None:
         if (seen := look(job_id)) and seen.mark == token:
             entry_path(job_id).unlink(missing_ok=True)
-
-    def launcher(self, job: Job, mpi: Mpi) -> Launcher:
-        command = [own_mpiexec(mpi), "-n", str(job.nodes)]
-        if not mpi.is_open_mpi:
-            command += ["-launcher", "fork", "-rmk", "user", "-hosts", "127.0.0.1"]
-            return Launcher(command, {"FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"})
-        command += ["--host", f"localhost:{job.nodes}", "--oversubscribe", "--bind-to", "none"]
-        return Launcher(command, {"OMPI_MCA_btl": "^tcp,openib", "OMPI_MCA_ras": "^slurm"})
 
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
         from dask.system import CPU_COUNT

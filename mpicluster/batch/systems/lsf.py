@@ -3,20 +3,22 @@
 import json
 import os
 import re
-import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from ...base import files
-from ...base.errors import ClusterError, InvalidRequest, SubmissionRefused, Unanswered, did_you_mean
+from ...base.errors import ClusterError, InvalidRequest, Unanswered
 from ...base.states import Cause, JobState, JobStatus
-from ...base.units import count, format_hms, mebibytes
-from .. import runner
+from ...base.units import mebibytes
+from .. import directives, launchers, runner
 from ..dependents import Waiting
-from ..system import BatchSystem, Job, Launcher, Mpi, own_mpiexec
+from ..job import Job
+from ..limits import check_limits, check_name, longest
+from ..system import BatchSystem
 
 _LIVE_STATES = {
     **dict.fromkeys(["PEND", "PROV", "WAIT", "PSUSP"], JobState.QUEUED),
@@ -30,8 +32,8 @@ _CAUSES = (
     (Cause.COULD_NOT_START, r"TERM_(CWD_NOTEXIST|PRE_EXEC_FAIL|DATA|CSM_ALLOC)"),
     (Cause.CANCELLED, r"TERM_((FORCE_)?(OWNER|ADMIN)|BUCKET_KILL|ORPHAN_SYSTEM)"),
 )
-_TRANSIENT = r"LSF is down|Cannot connect to LSF|not responding|[Tt]imed? ?out|LSF library call"
 _SAME_OPTION = {"-oo": "-o", "-r": "-rn", "-nnodes": "-n"}
+_PARTS_OF_R = {"-span": r"span\[(.*?)\]", "-rusage": r"rusage\[[^]]*?\bmem=([^]:,]*)"}
 _FIELDS = "jobid stat job_name job_description sub_cwd pend_reason exit_reason exit_code dependency"
 
 
@@ -49,31 +51,7 @@ def legal_name(name: str) -> str:
 
 def _number(job_id: str) -> str:
     """`bkill 0` would end all of the user's jobs."""
-    if not re.fullmatch(r"[1-9][0-9]*(\[[0-9]+\])?", job_id):
-        raise InvalidRequest(f"{job_id!r} is not an LSF job id")
-    return job_id
-
-
-def _settings(directive: str) -> Iterator[tuple[str, str]]:
-    """Each option with its value. Several -R add up, but for the span and the memory."""
-    try:
-        words = shlex.split(directive)
-    except ValueError as error:
-        raise InvalidRequest(f"lsf_extra: {directive!r}: {error}") from None
-    if words and not words[0].startswith("-"):
-        words[0] = "-" + words[0]  # skip_directives=["M"]
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        joined = re.fullmatch(r"(-[nMW])([0-9].*)|(-R)(.+)", word)
-        option, value = filter(None, joined.groups()) if joined else (word, following)
-        if option == "-R":
-            for name, pattern in (
-                ("-span", r"span\[(.*?)\]"),
-                ("-rusage", r"rusage\[[^]]*?\bmem=([^]:,]*)"),
-            ):
-                if (found := re.search(pattern, value)) or not value:
-                    yield name, found[1] if found else ""
-        elif re.fullmatch(r"-[A-Za-z_]+", option):
-            yield _SAME_OPTION.get(option, option), value
+    return directives.checked_id("an LSF", r"[1-9][0-9]*(\[[0-9]+\])?", job_id)
 
 
 def parse_size(text: str, unit: str) -> int | None:
@@ -163,9 +141,11 @@ class Queue(NamedTuple):
     longest: int | None
 
 
-def parse_queues(out: str) -> dict[str, Queue]:
-    """From `bqueues -l`, where the default limits come before the maximum ones."""
-    queues = {}
+def _queues() -> dict[str, Queue]:
+    """Empty if LSF does not answer. The default limits come before the maximum ones."""
+    queues, out = {}, ""
+    with suppress(Unanswered):
+        out = _query("bqueues", "-l").checked()
     for block in re.split(r"^QUEUE: *", out, flags=re.M)[1:]:
         limits = block.rpartition("MAXIMUM LIMITS")[2]
         minutes = re.search(r"^ *RUNLIMIT *\n *([0-9]+(?:\.[0-9]+)?) min", limits, re.M)
@@ -218,15 +198,32 @@ def _only_newest_name_counts() -> bool:
 
 class Lsf(BatchSystem):
     name = "lsf"
+    title = "LSF"
     prefix = "#BSUB"
+    launcher = staticmethod(launchers.lsf)
+    lost_reply = r"LSF is down|Cannot connect to LSF|not responding|[Tt]imed? ?out|LSF library call"
     #: A live job can be missing from one listing.
     settle_time = 30.0
+
+    def settings(self, directive: str) -> Iterator[tuple[str, str]]:
+        """Each option with its value. Several -R add up, but for the span and the memory."""
+        for word, following in pairwise(
+            [*directives.words("lsf_extra", directive, "-", commenters=""), ""]
+        ):
+            joined = re.fullmatch(r"(-[nMW])([0-9].*)|(-R)(.+)", word)
+            option, value = filter(None, joined.groups()) if joined else (word, following)
+            if option == "-R":
+                for name, pattern in _PARTS_OF_R.items():
+                    if (found := re.search(pattern, value)) or not value:
+                        yield name, found[1] if found else ""
+            elif re.fullmatch(r"-[A-Za-z_]+", option):
+                yield _SAME_OPTION.get(option, option), value
 
     def own_directives(self, job: Job) -> list[str]:
         # A slot is a CPU. A whole node needs only one, since -x keeps other jobs away.
         slots, minutes = job.cpus or 1, -(-job.walltime // 60)
         after = " && ".join(f"done({_number(job_id)})" for job_id in job.after)
-        lines = [
+        return directives.present(
             f"-J {legal_name(job.name)}",
             job.account and f"-P {quote('account', job.account)}",
             job.queue and f"-q {quote('queue', job.queue)}",
@@ -242,8 +239,7 @@ class Lsf(BatchSystem):
             "-o /dev/null" if job.folder else "-o mpicluster-%J.out",
             "-rn",
             job.token and f"-Jd {job.token}",
-        ]
-        return [line for line in lines if isinstance(line, str) and line]
+        )
 
     def _memory_limit(self, job: Job, site: dict[str, str] | None) -> tuple[str, ...]:
         """Where LSF itself enforces -M, it adds up all of a job's hosts."""
@@ -253,51 +249,27 @@ class Lsf(BatchSystem):
         is_total = site is None or any(site.get(key, "").upper() == "Y" for key in keys)
         return f"-M {mebibytes(job.memory) * (job.nodes if is_total else 1)}MB", "-hl"
 
-    def options_in(self, directive: str) -> set[str]:
-        return {name for name, _ in _settings(directive)}
-
-    def _given(self, job: Job) -> dict[str, str]:
-        return dict(pair for line in self.user_directives(job) for pair in _settings(line))
-
-    def _queues(self) -> dict[str, Queue]:
-        """Empty if LSF does not answer: then bsub has the last word."""
-        try:
-            return parse_queues(_query("bqueues", "-l").checked())
-        except Unanswered:
-            return {}
-
     def _longest(self, job: Job, queues: dict[str, Queue]) -> int | None:
-        named = self._given(job).get("-q") or job.queue
+        named = self.given(job).get("-q") or job.queue
         names = (named or os.environ.get("LSB_DEFAULTQUEUE", "")).split()
-        for name in names:
-            if queues and named and name not in queues:
-                raise SubmissionRefused(
-                    f"There is no queue {name!r}{did_you_mean(name, queues) or '.'} "
-                    f"LSF has: {', '.join(queues)}."
-                )
-        limits = [
-            queue.longest
-            for name, queue in queues.items()
-            if (name in names if names else queue.is_default)
-        ]
-        return max(filter(None, limits), default=None) if all(limits) else None
+        for name in names if queues and named else ():
+            check_name(self.title, name, queues)
+        return longest(
+            [q.longest for n, q in queues.items() if (n in names if names else q.is_default)]
+        )
 
     def max_walltime(self, job: Job) -> int | None:
-        return self._longest(job, self._queues())
+        return self._longest(job, _queues())
 
     def fit(self, jobs: Sequence[Job]) -> list[Job]:
-        site, queues = _site_settings(), self._queues()
+        site, queues = _site_settings(), _queues()
         fitted = [self._fit(job, site) for job in jobs]
         for job in fitted:
-            if (longest := self._longest(job, queues)) and job.walltime > longest:
-                raise SubmissionRefused(
-                    f"walltime={format_hms(job.walltime)} is above the queue's limit, "
-                    f"{format_hms(longest)}. Ask for less, or choose another queue."
-                )
+            check_limits(job, None, walltime=self._longest(job, queues))
         return fitted
 
     def _fit(self, job: Job, site: dict[str, str] | None) -> Job:
-        given = self._given(job)
+        given = self.given(job)
         if "-n" in given or "[" in given.get("-J", ""):
             raise InvalidRequest("lsf_extra: set the job's size with nworkers and cpus_per_task")
         if "-w" in given and job.after:
@@ -328,11 +300,9 @@ class Lsf(BatchSystem):
         )
         if found := re.search(r"Job <([0-9]+)> is submitted", reply.out + reply.err):
             return found[1]
-        if reply.status <= 0 or re.search(_TRANSIENT, reply.complaint):
-            raise Unanswered(reply.complaint)
         wants_all = job.whole_nodes and "exclusive" in reply.complaint
         hint = "\nTo share nodes with other jobs, give cpus_per_task." if wants_all else ""
-        raise SubmissionRefused(f"LSF refused the job:\n{reply.complaint}{hint}")
+        return self.submitted(reply, None, hint)
 
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
         return {row["JOBID"]: parse_state(row) for row in _bjobs(*sorted(ids))} if ids else {}
@@ -344,9 +314,7 @@ class Lsf(BatchSystem):
         return parse_history(_query("bhist", "-l", "-n", "0", _number(job_id)).out, token)
 
     def cancel(self, job_id: str) -> None:
-        reply = _query("bkill", _number(job_id))
-        if not re.search("already finished|No matching job found", reply.out + reply.err):
-            reply.checked()
+        _query("bkill", _number(job_id)).checked("already finished|No matching job found")
 
     def waiting(self, ids: Collection[str]) -> list[Waiting]:
         """An array stands for all its elements."""
@@ -354,16 +322,11 @@ class Lsf(BatchSystem):
         only_newest = cache(_only_newest_name_counts)
         names = {row["JOBID"]: row.get("JOB_NAME", "").partition("[")[0] for row in rows}
 
-        def earlier_jobs_than(child: str) -> Callable[[str], set[str]]:
-            def named(name: str) -> set[str]:
-                pattern = re.compile(".*".join(map(re.escape, name.split("*"))))
-                found = [
-                    id for id in names if int(id) < int(child) and pattern.fullmatch(names[id])
-                ]
-                newest = {names[id]: id for id in sorted(found, key=int)}.values()
-                return set(newest if len(newest) < len(found) and only_newest() else found)
-
-            return named
+        def earlier_jobs(child: str, name: str) -> set[str]:
+            pattern = re.compile(".*".join(map(re.escape, name.split("*"))))
+            found = [id for id in names if int(id) < int(child) and pattern.fullmatch(names[id])]
+            newest = {names[id]: id for id in sorted(found, key=int)}.values()
+            return set(newest if len(newest) < len(found) and only_newest() else found)
 
         conditions = {
             row["JOBID"]: row["DEPENDENCY"]
@@ -371,22 +334,9 @@ class Lsf(BatchSystem):
             if row["STAT"] in ("PEND", "PSUSP") and row.get("DEPENDENCY")
         }
         return [
-            Waiting(id, *parse_dependency(condition, earlier_jobs_than(id)))
+            Waiting(id, *parse_dependency(condition, partial(earlier_jobs, id)))
             for id, condition in conditions.items()
         ]
-
-    def launcher(self, job: Job, mpi: Mpi) -> Launcher:
-        hosts = list(dict.fromkeys(os.environ.get("LSB_MCPU_HOSTS", "").split()[::2]))
-        if 0 < len(hosts) < job.nodes:
-            raise ClusterError(
-                f"LSF granted {', '.join(hosts)}, not {count(job.nodes, 'node')}. Check the span "
-                "in lsf_extra, and the queue's own"
-            )
-        command = [own_mpiexec(mpi), "-n", str(job.nodes)]
-        if mpi.is_open_mpi:
-            return Launcher([*command, "--map-by", "node", "--bind-to", "none"])
-        command += ["-bootstrap" if mpi.vendor == "Intel MPI" else "-launcher", "lsf", "-ppn", "1"]
-        return Launcher([*command, "-hosts", ",".join(hosts[: job.nodes])] if hosts else command)
 
 
 SYSTEM = Lsf()

@@ -2,17 +2,18 @@
 
 import os
 import re
-import shlex
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...base.errors import InvalidRequest, SubmissionRefused, Unanswered, did_you_mean
+from ...base.errors import InvalidRequest, SubmissionRefused, Unanswered
 from ...base.states import Cause, JobState, JobStatus
-from ...base.units import MIB, clock_seconds, format_hms, format_memory, mebibytes
-from .. import runner
+from ...base.units import MIB, clock_seconds, format_hms, mebibytes
+from .. import directives, launchers, runner
 from ..dependents import Waiting
-from ..system import BatchSystem, Job, Launcher, Mpi, own_mpiexec
+from ..job import Job
+from ..limits import check_limits, check_name
+from ..system import BatchSystem
 
 _LIVE_STATES = {
     **dict.fromkeys(
@@ -36,10 +37,6 @@ _FINAL_STATES = {
 _HOPELESS = (
     r"DependencyNeverSatisfied|PartitionTimeLimit|MaxMemPerLimit|BadConstraints|Invalid(Account|QOS)"
     r"|(Account|QOS)NotAllowed|\w*PerJob\w*|QOSMin\w*|PartitionConfig|launch.failed.requeued.held"
-)
-_TRANSIENT = (
-    r"Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted"
-    r"|controller in standby mode"
 )
 _NEVER = r"can not be satisfied|node configuration is not available|Invalid|violates"
 _SAME_OPTION = {
@@ -91,26 +88,10 @@ def quote(value: str) -> str:
     return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
 
-def _settings(directive: str) -> Iterator[tuple[str, str]]:
-    """Each option by its usual name, with its value."""
-    try:
-        words = shlex.split(directive, comments=True)
-    except ValueError as error:
-        raise InvalidRequest(f"slurm_extra: {directive!r}: {error}") from None
-    if words and not words[0].startswith("-"):
-        words[0] = "--" + words[0]  # skip_directives=["mem"]
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        if match := re.fullmatch(r"--([\w-]+)=?(.*)|-(\w)(.*)", word):
-            name, value = match[1] or match[3], match[2] or match[4] or following
-            is_gpus = name == "gres" and "gpu" in value
-            yield "gpus-per-node" if is_gpus else _SAME_OPTION.get(name, name), value
-
-
 def _split_id(job_id: str) -> tuple[str, list[str]]:
     """The number, and the option that addresses its cluster."""
     number, _, cluster = job_id.partition(";")
-    if not re.fullmatch(r"[0-9]+(_[0-9]+)?", number):
-        raise InvalidRequest(f"{job_id!r} is not a Slurm job id")
+    directives.checked_id("a Slurm", r"[0-9]+(_[0-9]+)?", number)
     return number, [f"--clusters={cluster}"] if cluster else []
 
 
@@ -127,13 +108,20 @@ def _squeue(cluster: str, *fields: str) -> list[list[str]]:
     return [row for row in rows if len(row) == len(fields)]
 
 
-def _add_largest_nodes(partitions: dict[str, dict[str, str]]) -> None:
+def _partitions(with_nodes: bool = False) -> dict[str, dict[str, str]]:
+    """Empty if Slurm does not answer: then sbatch and the job's reason have the last word."""
+    partitions = {}
     with suppress(Unanswered):
-        out = _query("sinfo", "--all", "--exact", "--noheader", "--format=%R %c %m").checked()
+        out = _query("scontrol", "--all", "--oneliner", "show", "partition").checked()
+        rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in out.splitlines()]
+        partitions = {row["PartitionName"]: row for row in rows if "PartitionName" in row}
+        sinfo = "sinfo", "--all", "--exact", "--noheader", "--format=%R %c %m"
+        out = _query(*sinfo).checked() if with_nodes and partitions else ""
         for name, *sizes in re.findall(r"^(\S+) ([0-9]+) ([0-9]+)$", out, re.MULTILINE):
             row = partitions.get(name, {})
             for key, size in zip(("NodeCPUs", "NodeMemory"), sizes, strict=True):
                 row[key] = max(row.get(key, "0"), size, key=int)
+    return partitions
 
 
 def _clusters(ids: Collection[str]) -> set[str]:
@@ -179,7 +167,13 @@ def parse_waiting(rows: Sequence[Sequence[str]]) -> list[Waiting]:
 
 class Slurm(BatchSystem):
     name = "slurm"
+    title = "Slurm"
     prefix = "#SBATCH"
+    launcher = staticmethod(launchers.slurm)
+    lost_reply = (
+        r"Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted"
+        r"|controller in standby mode"
+    )
     log_signs = (
         (Cause.OUT_OF_MEMORY, r"slurmstepd.*(exceeded|Exceeded).* memory limit"),
         (Cause.OUT_OF_MEMORY, r"(slurmstepd|srun|error:).*(oom[-_]kill|Out Of Memory)"),
@@ -188,6 +182,10 @@ class Slurm(BatchSystem):
         (Cause.PREEMPTED, r"\*\*\* (JOB|STEP) .* DUE TO PREEMPTION"),
         (Cause.CANCELLED, r"\*\*\* JOB .* CANCELLED AT"),
     )
+
+    def settings(self, directive: str) -> Iterator[tuple[str, str]]:
+        for name, value in directives.long_settings("slurm_extra", directive, _SAME_OPTION):
+            yield "gpus-per-node" if name == "gres" and "gpu" in value else name, value
 
     def own_directives(self, job: Job) -> list[str]:
         if job.log and "\\" in str(job.log):
@@ -213,49 +211,24 @@ class Slurm(BatchSystem):
             "comment": job.token,
             "no-requeue": True,
         }
-        return [
-            f"--{option}" if value is True else f"--{option}={quote(str(value))}"
-            for option, value in values.items()
-            if value
-        ]
-
-    def options_in(self, directive: str) -> set[str]:
-        return {name for name, _ in _settings(directive)}
-
-    def _user_settings(self, job: Job) -> dict[str, str]:
-        return dict(pair for line in self.user_directives(job) for pair in _settings(line))
-
-    def _partitions(self) -> dict[str, dict[str, str]]:
-        """Empty if Slurm does not answer: then sbatch and the job's reason have the last word."""
-        try:
-            out = _query("scontrol", "--all", "--oneliner", "show", "partition").checked()
-        except Unanswered:
-            return {}
-        rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in out.splitlines()]
-        return {row["PartitionName"]: row for row in rows if "PartitionName" in row}
+        return directives.long_options(values.items(), quote)
 
     def _partition(self, job: Job, partitions: dict[str, dict[str, str]]) -> dict[str, str]:
-        settings = self._user_settings(job)
+        settings = self.given(job)
         queue = settings.get("partition") or job.queue or os.environ.get("SBATCH_PARTITION")
         if not partitions or "clusters" in settings or "SLURM_CLUSTERS" in os.environ:
             return {}
         if queue is None:
             return next((row for row in partitions.values() if row.get("Default") == "YES"), {})
         for name in queue.split(","):
-            if name not in partitions:
-                raise SubmissionRefused(
-                    f"There is no queue {name!r}{did_you_mean(name, partitions) or '.'} "
-                    f"Slurm has: {', '.join(partitions)}."
-                )
+            check_name(self.title, name, partitions)
         return partitions.get(queue, {})
 
     def max_walltime(self, job: Job) -> int | None:
-        return clock_seconds(self._partition(job, self._partitions()).get("MaxTime", ""))
+        return clock_seconds(self._partition(job, _partitions()).get("MaxTime", ""))
 
     def fit(self, jobs: Sequence[Job]) -> list[Job]:
-        partitions = self._partitions()
-        if partitions and any(job.cpus or job.memory for job in jobs):
-            _add_largest_nodes(partitions)
+        partitions = _partitions(with_nodes=any(job.cpus or job.memory for job in jobs))
         fitted = [self._fit(job, self._partition(job, partitions)) for job in jobs]
         if partitions:
             for job in fitted[1:]:  # the first is about to be submitted, which checks as much
@@ -263,38 +236,27 @@ class Slurm(BatchSystem):
         return fitted
 
     def _fit(self, job: Job, partition: dict[str, str]) -> Job:
-        settings = self._user_settings(job)
+        settings = self.given(job)
         if settings.get("nodes", str(job.nodes)) != str(job.nodes) or "array" in settings:
             raise InvalidRequest("slurm_extra: set the number of nodes with nworkers")
         job = job._replace(walltime=clock_seconds(settings.get("time", "")) or job.walltime)
 
-        def limit(*keys: str) -> int | None:
+        def limit(*keys: str, unit: int = 1) -> int | None:
             found = [int(partition[key]) for key in keys if partition.get(key, "").isdigit()]
-            return min(found, default=None)
+            return unit * min(found, default=0) or None
 
-        def refuse(asked: str, allowed: str) -> SubmissionRefused:
-            return SubmissionRefused(
-                f"{asked} is above the limit of queue {partition['PartitionName']}, {allowed}, so "
-                "the job would never start. Ask for less, or choose another queue."
-            )
-
-        most_memory = (limit("MaxMemPerNode") or 0) * MIB
-        if "mem" in settings or any("mem" in self.options_in(line) for line in job.skip):
+        name, most_memory = partition.get("PartitionName"), limit("MaxMemPerNode", unit=MIB)
+        if "mem" in settings or "mem" in self.options_in(*job.skip):
             job = job._replace(memory=None)  # the ranks ask Slurm what they were given
-        elif most_memory and job.memory is None and job.whole_nodes:
+        elif job.memory is None and job.whole_nodes:
             job = job._replace(memory=most_memory)  # --mem=0 would be held for ever
-        if (largest := limit("NodeMemory")) and job.memory and job.memory > largest * MIB:
-            raise refuse(f"memory={format_memory(job.memory)}", f"whose nodes have {largest}M")
-        if (most_cpus := limit("NodeCPUs")) and job.cpus and job.cpus > most_cpus:
-            raise refuse(f"cpus_per_task={job.cpus}", f"whose nodes have {most_cpus} CPUs")
-        if "qos" in settings or "SBATCH_QOS" in os.environ:
-            return job  # a QOS can lift a partition's limits
-        if most_memory and job.memory and job.memory > most_memory:
-            raise refuse(f"memory={format_memory(job.memory)}", f"{most_memory // MIB}M per node")
-        if (longest := clock_seconds(partition.get("MaxTime", ""))) and job.walltime > longest:
-            raise refuse(f"walltime={format_hms(job.walltime)}", partition["MaxTime"])
-        if (most_nodes := limit("MaxNodes", "TotalNodes")) and job.nodes > most_nodes:
-            raise refuse(f"nworkers={job.nodes}", f"{most_nodes} nodes")
+        check_limits(job, name, memory=limit("NodeMemory", unit=MIB), cpus=limit("NodeCPUs"))
+        if "qos" not in settings and "SBATCH_QOS" not in os.environ:  # which can lift these
+            time, nodes = (
+                clock_seconds(partition.get("MaxTime", "")),
+                limit("MaxNodes", "TotalNodes"),
+            )
+            check_limits(job, name, memory=most_memory, walltime=time, nodes=nodes)
         return job
 
     def _test_only(self, job: Job) -> None:
@@ -312,9 +274,8 @@ class Slurm(BatchSystem):
 
     def _submit_env(self, job: Job) -> dict[str, str]:
         dropped = ["SBATCH_WAIT", "SBATCH_ARRAY_INX"]
-        for line in self.directives(job):
-            for option in self.options_in(line.removeprefix(self.prefix)):
-                dropped += _VARIABLES_OF.get(option, ())
+        for option in self.options_in(*(x.removeprefix(self.prefix) for x in self.directives(job))):
+            dropped += _VARIABLES_OF.get(option, ())
         if "SLURM_JOB_ID" in os.environ:  # srun would read the outer job's as its options
             dropped += ["SLURM_", "SLURMD_", "SRUN_"]
         kept = {key: os.environ[key] for key in _SITE_VARIABLES if key in os.environ}
@@ -326,11 +287,7 @@ class Slurm(BatchSystem):
             env=self._submit_env(job),
             timeout=runner.SUBMIT_TIMEOUT,
         )
-        if reply.status == 0 and (job_id := parse_submission(reply.out)):
-            return job_id
-        if reply.status <= 0 or re.search(_TRANSIENT, reply.complaint):
-            raise Unanswered(reply.complaint)
-        raise SubmissionRefused(f"Slurm refused the job:\n{reply.complaint}")
+        return self.submitted(reply, parse_submission(reply.out))
 
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
         seen = {}
@@ -364,9 +321,9 @@ class Slurm(BatchSystem):
 
     def cancel(self, job_id: str) -> None:
         number, cluster = _split_id(job_id)
-        reply = _query("scancel", *cluster, number)
-        if not re.search("Invalid job id|already completing or completed", reply.err):
-            reply.checked()
+        _query("scancel", *cluster, number).checked(
+            "Invalid job id|already completing or completed"
+        )
 
     def waiting(self, ids: Collection[str]) -> list[Waiting]:
         def qualified(numbers: frozenset[str], cluster: str) -> frozenset[str]:
@@ -381,34 +338,14 @@ class Slurm(BatchSystem):
     def plain_id(self, job_id: str) -> str:
         return job_id.partition(";")[0]
 
-    def launcher(self, job: Job, mpi: Mpi) -> Launcher:
-        offered = runner.run(["srun", "--mpi=list"])
-        plugins = set(re.findall(r"\w+", offered.out + offered.err))
-        wanted = ["pmix"] if mpi.is_open_mpi else ["pmi2"]
-        if "CRAY_MPICH_DIR" in os.environ and not (mpi.bundled or mpi.is_open_mpi):
-            wanted.insert(0, "cray_shasta")
-        plugin = next((name for name in wanted if name in plugins), None)
-        if plugin is None or mpi.vendor == "Intel MPI":
-            per_node = (
-                ["--map-by", "node", "--bind-to", "none"] if mpi.is_open_mpi else ["-ppn", "1"]
-            )
-            command = [own_mpiexec(mpi), "-n", str(job.nodes), *per_node]
-            return Launcher(command, {"SLURM_MPI_TYPE": "none"})
-        command = ["srun", f"--mpi={plugin}", f"--ntasks={job.nodes}", "--ntasks-per-node=1"]
-        command += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--wait=0"]
-        if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # 22.05 and 23.02 do not inherit it
-            command.append(f"--cpus-per-task={cpus}")
-        return Launcher(command)
-
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
         def number(name: str) -> int:
             return int(os.environ.get(name) or 0)
 
         on_node = number("SLURM_CPUS_ON_NODE")
         given = number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * on_node
-        return number(
-            "SLURM_CPUS_PER_TASK"
-        ) or on_node or job.cpus, job.memory or given * MIB or None
+        cpus = number("SLURM_CPUS_PER_TASK") or on_node or job.cpus
+        return cpus, job.memory or given * MIB or None
 
 
 SYSTEM = Slurm()

@@ -171,7 +171,7 @@ def test_dependents_come_leaves_first_however_their_parents_were_spelt():
 
 def test_a_singleton_waits_for_the_earlier_jobs_of_its_name():
     listed = [{"name": "a"}, {"name": "b"}, {"name": "a", "dependencies": ["singleton"]}]
-    jobs = {flux.f58(number): job | {"id": number} for number, job in enumerate(listed)}
+    jobs = {flux.f58(number): flux.Listing(number, **job) for number, job in enumerate(listed)}
     assert [(job.id, job.all_of) for job in flux.parse_waiting(jobs, {})] == [("f3", {"f1"})]
 
 

@@ -11,9 +11,9 @@ from systems import output
 from mpicluster import InvalidRequest, MPICluster
 from mpicluster.base.errors import Unanswered
 from mpicluster.base.units import format_hms
-from mpicluster.batch import Job
-from mpicluster.batch.systems import gridengine
-from mpicluster.batch.systems.gridengine import SYSTEM, Host, Offer
+from mpicluster.batch import Job, directives, runner
+from mpicluster.batch.systems.gridengine import SYSTEM, replies, requests, resources
+from mpicluster.batch.systems.gridengine.resources import Host, Offer
 
 TEXT = st.text(st.characters(exclude_categories=["Cc", "Cs"]), min_size=1)
 RULES = ["$pe_slots", "$fill_up", "$round_robin", "1", "2", "4"]
@@ -21,11 +21,11 @@ RULES = ["$pe_slots", "$fill_up", "$round_robin", "1", "2", "4"]
 
 @given(TEXT | st.sampled_from(["none", "ALL", "Template"]))
 def test_every_name_is_made_legal_and_a_legal_one_is_kept(name):
-    legal = gridengine.legal_name(name)
+    legal = requests.legal_name(name)
     assert re.fullmatch(r"""[^\d\s/:'"\\[\]{}|()@%,*?#-][^\s/:'"\\[\]{}|()@%,*?#]*""", legal)
     assert legal.isascii()
     assert legal.upper() not in ("NONE", "ALL", "TEMPLATE")
-    assert gridengine.legal_name(legal)[:200] == legal[:200]
+    assert requests.legal_name(legal)[:200] == legal[:200]
 
 
 @given(TEXT)
@@ -35,13 +35,13 @@ def test_an_account_stays_one_word_or_is_refused(account):
     except InvalidRequest:
         assert re.search(r"""[\s#"'\\]|^-""", account)
     else:
-        assert dict(gridengine._settings(" ".join(lines)))["-A"] == account
+        assert dict(requests.settings(" ".join(lines)))["-A"] == account
 
 
 @given(st.integers(1, 10**7))
 def test_times_and_sizes_are_read_in_grid_engines_units(number):
-    assert gridengine.parse_time(format_hms(number)) == gridengine.parse_time(str(number)) == number
-    sizes = [gridengine.parse_size(f"{number}{unit}") for unit in ("", "k", "M", "g")]
+    assert directives.seconds(format_hms(number)) == directives.seconds(str(number)) == number
+    sizes = [resources.parse_size(f"{number}{unit}") for unit in ("", "k", "M", "g")]
     assert sizes == [number, number * 1000, number * 2**20, number * 10**9]
 
 
@@ -55,7 +55,7 @@ def test_times_and_sizes_are_read_in_grid_engines_units(number):
     ],
 )
 def test_each_state_has_its_meaning(letters, state):
-    seen = gridengine.parse_state(letters, {})
+    seen = replies.parse_state(letters, {})
     assert (seen.state, seen.hopeless) == (state, letters.startswith("E"))
 
 
@@ -66,7 +66,7 @@ def test_details_are_read_whatever_a_path_holds(rows):
         f"scheduling info:            one\n{' ' * 28}two\n"
         for id, path in rows
     )
-    assert gridengine.parse_records(out) == [
+    assert replies.parse_records(out) == [
         {"job_number": str(id), "cwd": f"/{path}", "scheduling info": "one\ntwo"}
         for id, path in rows
     ]
@@ -76,7 +76,7 @@ def test_details_are_read_whatever_a_path_holds(rows):
 @settings(max_examples=30)
 def test_a_variable_arrives_as_it_was_unless_it_describes_the_submitters_job(value):
     env = {"ODD": value, "JOB_ID": "7", "PE_HOSTFILE": "x", "BASH_FUNC_f%%": "() { :; }"}
-    script = gridengine.exports(env) + 'printf %s "[$ODD$JOB_ID$PE_HOSTFILE]"'
+    script = runner.exports(env, requests.OWN_VARIABLES) + 'printf %s "[$ODD$JOB_ID$PE_HOSTFILE]"'
     assert output("env", "-i", "bash", "-e", stdin=script) == f"[{value}]"
 
 
@@ -99,7 +99,7 @@ def allocate(rule, hosts, slots):
 )
 def test_a_layout_gives_exactly_the_nodes_with_enough_slots_on_each(rules, sizes, nodes, cpus):
     hosts = [Host(f"n{k}", size, size, None) for k, size in enumerate(sizes)]
-    layout = gridengine.choose_layout([Offer(rule, rule, hosts) for rule in rules], nodes, cpus)
+    layout = resources.choose_layout([Offer(rule, rule, hosts) for rule in rules], nodes, cpus)
     if layout is None:
         able = [size for size in sizes if cpus and size >= cpus]
         assert "$round_robin" not in rules or len(able) < nodes
@@ -112,8 +112,8 @@ def test_a_layout_gives_exactly_the_nodes_with_enough_slots_on_each(rules, sizes
 def test_hosts_are_named_only_as_a_last_resort_and_then_the_emptiest():
     hosts = [Host("busy", 8, 1, None), Host("down", 8, -1, None), Host("idle", 8, 8, None)]
     spread, fixed = Offer("mpi", "$round_robin", hosts), Offer("pairs", "2", hosts)
-    assert gridengine.choose_layout([spread, fixed], 2, 2) == (2, "pairs", ())
-    assert gridengine.choose_layout([spread], 2, 2) == (2, "mpi", ("idle", "busy"))
+    assert resources.choose_layout([spread, fixed], 2, 2) == (2, "pairs", ())
+    assert resources.choose_layout([spread], 2, 2) == (2, "mpi", ("idle", "busy"))
 
 
 def test_the_users_directives_replace_ours_but_holds_and_soft_requests_add_to_them():

@@ -142,8 +142,8 @@ def test_the_users_directives_replace_ours_or_add_to_them(lsf):
     ("keywords", "words"),
     [
         ({"queue": "nromal"}, "did you mean normal"),
-        ({"walltime": "13h"}, "above the queue's limit, 12:00:00"),
-        ({"queue": "short", "walltime": ["10m", "1h"]}, "above the queue's limit, 00:30:00"),
+        ({"walltime": "13h"}, "above the limit of its queue, 12:00:00"),
+        ({"queue": "short", "walltime": ["10m", "1h"]}, "above the limit of its queue, 00:30:00"),
         ({"queue": "shared", "cpus_per_task": None}, "(?s)exclusive jobs.*give cpus_per_task"),
         ({"after": "77"}, "No matching job found"),
         ({"after": "0"}, "not an LSF job id"),

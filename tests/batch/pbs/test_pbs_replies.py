@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -16,10 +17,9 @@ from support import fake_command
 from mpicluster import InvalidRequest, MPICluster, SubmissionRefused
 from mpicluster.base.errors import Unanswered
 from mpicluster.base.units import GIB, format_hms
-from mpicluster.batch import Job, Mpi
+from mpicluster.batch import Job, Mpi, directives, runner
 from mpicluster.batch.runner import Reply
-from mpicluster.batch.systems import pbs
-from mpicluster.batch.systems.pbs import SYSTEM
+from mpicluster.batch.systems.pbs import SYSTEM, replies, requests, resources
 
 REAL = Recording(Path(__file__).with_name("replies.json"))
 IDS = REAL.ids
@@ -37,7 +37,9 @@ def fit(**fields):
     """On the recorded site, whose queue express allows an hour and 8gb for a job."""
     calls = iter(REAL.scenes["fit"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pbs, "_describe", lambda *_: pbs.parse_records(next(calls)["stdout"]))
+        patch.setattr(
+            resources, "_describe", lambda *_: replies.parse_records(next(calls)["stdout"])
+        )
         return SYSTEM.fit([JOB, JOB._replace(**fields)])[1]
 
 
@@ -71,7 +73,10 @@ def test_the_user_s_select_and_walltime_are_what_the_workers_get():
     [
         ({"queue": "expres"}, "did you mean express"),
         ({"queue": "express", "walltime": 3601}, "walltime=01:00:01 is above the limit"),
-        ({"queue": "express", "nodes": 2, "memory": 5 * GIB}, "5G on each of 2 nodes.*mem=8gb"),
+        (
+            {"queue": "express", "nodes": 2, "memory": 5 * GIB},
+            "5G on each of 2 nodes.*express, 8192M",
+        ),
         ({"extra": ("-l select=1+2:ncpus=1",)}, "one chunk for each node"),
         ({"extra": ("-J 1-3",)}, "cannot be an array"),
         ({"extra": ("-W depend=afterany:1",), "after": ("2",)}, "would replace after="),
@@ -102,10 +107,10 @@ def test_a_whole_node_is_the_commonest_kind_that_serves_the_queue():
     nodes += [vnode("c", "8", "199gb", "cpu"), vnode("d", "64", "999gb", "gpu")]
     nodes += [vnode("e", "2", "1gb", "") | {"queue": "small"}, vnode("login", "0", "1gb", "")]
     vnodes = dict(enumerate(nodes))
-    assert pbs.usual_node(vnodes, "q", {"default_chunk.ncpus": "1"}) == (8, 199 * GIB)
-    assert pbs.usual_node(vnodes, "q", {"default_chunk.Qlist": "gpu"}) == (64, 999 * GIB)
-    assert pbs.usual_node(vnodes, "small", {}) == (2, GIB)
-    assert pbs.usual_node(vnodes, "q", {"default_chunk.Qlist": "none"}) == (0, 0)
+    assert resources.usual_node(vnodes, "q", {"default_chunk.ncpus": "1"}) == (8, 199 * GIB)
+    assert resources.usual_node(vnodes, "q", {"default_chunk.Qlist": "gpu"}) == (64, 999 * GIB)
+    assert resources.usual_node(vnodes, "small", {}) == (2, GIB)
+    assert resources.usual_node(vnodes, "q", {"default_chunk.Qlist": "none"}) == (0, 0)
 
 
 def test_a_submission_gives_the_id_or_the_refusal():
@@ -113,7 +118,9 @@ def test_a_submission_gives_the_id_or_the_refusal():
         assert SYSTEM.submit(JOB, SCRIPT) == IDS["running"]
     with REAL.playing("refused"), pytest.raises(SubmissionRefused, match="Unknown resource"):
         SYSTEM.submit(JOB, SCRIPT)
-    assert pbs.parse_submission("Welcome, 3.5 hours left\n0.pbs1.site.org\n") == "0.pbs1.site.org"
+    assert (
+        replies.parse_submission("Welcome, 3.5 hours left\n0.pbs1.site.org\n") == "0.pbs1.site.org"
+    )
 
 
 @pytest.mark.parametrize("case", [case for case in REAL.samples if "refused" in case])
@@ -177,12 +184,12 @@ def test_dependents_come_leaves_first():
     with REAL.playing("dependents"):
         assert SYSTEM.dependents([IDS["running"]]).doomed == [IDS["grandchild"], IDS["child"]]
     depend = "afterok:1.a.org\\:15001@a.org\\:15001:2.a@a,beforeany:3.a@a,on:1"
-    assert pbs.parents_of({"depend": depend}) == ["1.a.org", "2.a"]
+    assert replies.parents_of({"depend": depend}) == ["1.a.org", "2.a"]
 
 
 def test_wrapped_values_are_joined():
     (case,) = [case for case in REAL.samples if "wrapped" in case]
-    assert pbs.parse_jobs(REAL.sample(case))["14.login"]["depend"].endswith(
+    assert replies.parse_jobs(REAL.sample(case))["14.login"]["depend"].endswith(
         "beforeany:18.login@login,beforenotok:19.login@login"
     )
 
@@ -251,27 +258,27 @@ def test_the_script_is_valid_bash_and_keeps_what_pbs_said(monkeypatch):
 @given(st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"])))
 def test_the_submitter_s_variables_arrive_unchanged_but_not_the_outer_job_s(value):
     env = {"ODD": value, "PBS_JOBID": "1.x", "MINE": "no", "not a name": ""}
-    Path("environment").write_bytes(pbs.exports(env, ["MINE"]).encode())
+    Path("environment").write_bytes(runner.exports(env, requests.OWN_VARIABLES, ["MINE"]).encode())
     show = '. ./environment && printf %s "$ODD$PBS_JOBID$MINE"'
     assert subprocess.check_output(["bash", "-c", show], env={}) == value.encode()
 
 
 @given(TEXT)
 def test_a_value_stays_one_word(value):
-    assert list(pbs._settings(f"-A {pbs.quote(value)} -V")) == [("-A", value), ("-V", "")]
+    assert list(requests.settings(f"-A {shlex.quote(value)} -V")) == [("-A", value), ("-V", "")]
 
 
 @given(st.text())
 def test_every_name_is_made_legal_and_a_legal_one_is_kept(name):
-    legal = pbs.legal_name(name)
+    legal = requests.legal_name(name)
     assert re.fullmatch(r"\w[\w+.-]{0,229}", legal, re.ASCII)
-    assert pbs.legal_name(legal) == legal
+    assert requests.legal_name(legal) == legal
 
 
 @given(st.integers(0, sys.maxsize))
 def test_times_and_sizes_are_read_in_pbs_s_units(number):
-    assert pbs.parse_seconds(format_hms(number)) == pbs.parse_seconds(str(number)) == number
-    sizes = [pbs.parse_size(f"{number}{unit}") for unit in ("", "kb", "G", "mw")]
+    assert directives.seconds(format_hms(number)) == directives.seconds(str(number)) == number
+    sizes = [replies.parse_size(f"{number}{unit}") for unit in ("", "kb", "G", "mw")]
     assert sizes == [number, number * 2**10, number * 2**30, number * 2**23]
 
 
@@ -280,5 +287,5 @@ def test_a_reply_that_is_cut_or_garbled_gives_states_or_no_answer(data):
     out = REAL.scenes["poll"][0]["stdout"]
     cut = data.draw(st.integers(0, len(out)))
     with suppress(Unanswered):
-        for job in pbs.parse_jobs(Reply(0, out[:cut] + data.draw(st.text()), "")).values():
-            assert pbs.parse_state(job).state != "ended"
+        for job in replies.parse_jobs(Reply(0, out[:cut] + data.draw(st.text()), "")).values():
+            assert replies.parse_state(job).state != "ended"

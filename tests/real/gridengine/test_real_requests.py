@@ -98,7 +98,7 @@ def test_the_sites_own_environments_resources_and_projects_are_used(gridengine, 
     assert "-P ab1234" in asks(account="ab1234")
     assert "-A label" in asks(account="label")
     for keywords, words in [
-        ({"walltime": "2h"}, "above the queue's limit, 01:00:00"),
+        ({"walltime": "2h"}, "above the limit of its queue, 01:00:00"),
         ({"memory": ["1G", "9G"]}, "never start .* memory=9G"),
         ({"cpus_per_task": 2, "gpus": 1}, "gpu is counted per slot"),
         ({"nworkers": 2, "cpus_per_task": 3}, r"No parallel environment .* pairs \(2\)"),

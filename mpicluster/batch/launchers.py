@@ -1,0 +1,184 @@
+"""The command that starts one rank on each node of a job, for each batch system and MPI."""
+
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..base import files
+from ..base.errors import ClusterError, InvalidRequest
+from ..base.units import count
+from . import runner
+from .job import Job
+
+_OPEN_MPI_SPREAD = ["--map-by", "node", "--bind-to", "none"]
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+#: Stands in for ssh, which nodes often refuse. pbs_tmrsh alone runs no shell, as mpiexec expects.
+_PBS_AGENT = """#!/bin/sh
+host=$1; shift
+exec {tmrsh} "$host" /usr/bin/env "PATH=$PATH" ${{LD_LIBRARY_PATH:+"LD_LIBRARY_PATH=$LD_LIBRARY_PATH"}} /bin/sh -c "$*"
+"""  # noqa: E501
+
+
+class Mpi(NamedTuple):
+    """The library that mpi4py loads in the job."""
+
+    vendor: str
+    version: str
+    #: Its own mpiexec, if one was found.
+    mpiexec: str | None
+    #: Installed in the Python environment, so built with no knowledge of this site.
+    bundled: bool
+
+    @property
+    def is_open_mpi(self) -> bool:
+        return self.vendor == "Open MPI"
+
+
+class Launcher(NamedTuple):
+    """A command that starts one rank on each node, and ends them all if one fails."""
+
+    command: Sequence[str]
+    env: Mapping[str, str] = {}
+
+
+def _mpiexec(job: Job, mpi: Mpi) -> list[str]:
+    if mpi.mpiexec is None:
+        raise InvalidRequest(
+            f"mpi4py loads {mpi.vendor} {mpi.version}, but its mpiexec is not on the PATH. "
+            "Load its module in job_extra, or name it in launcher"
+        )
+    return [mpi.mpiexec, "-n", str(job.nodes)]
+
+
+def _hydra(mpi: Mpi, starter: str, hosts: Sequence[str]) -> list[str]:
+    option = "-bootstrap" if mpi.vendor == "Intel MPI" else "-launcher"
+    return [option, starter, "-ppn", "1", *(["-hosts", ",".join(hosts)] if hosts else [])]
+
+
+def slurm(job: Job, mpi: Mpi) -> Launcher:
+    offered = runner.run(["srun", "--mpi=list"])
+    plugins = set(re.findall(r"\w+", offered.out + offered.err))
+    wanted = ["pmix"] if mpi.is_open_mpi else ["pmi2"]
+    if "CRAY_MPICH_DIR" in os.environ and not (mpi.bundled or mpi.is_open_mpi):
+        wanted.insert(0, "cray_shasta")
+    plugin = next((name for name in wanted if name in plugins), None)
+    if plugin is None or mpi.vendor == "Intel MPI":
+        command = _mpiexec(job, mpi) + (_OPEN_MPI_SPREAD if mpi.is_open_mpi else ["-ppn", "1"])
+        return Launcher(command, {"SLURM_MPI_TYPE": "none"})
+    command = ["srun", f"--mpi={plugin}", f"--ntasks={job.nodes}", "--ntasks-per-node=1"]
+    command += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--wait=0"]
+    if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # 22.05 and 23.02 do not inherit it
+        command.append(f"--cpus-per-task={cpus}")
+    return Launcher(command)
+
+
+def flux(job: Job, mpi: Mpi) -> Launcher:
+    # "Exclusive" within the job's own instance: each rank gets all that its node was given.
+    command = ["flux", "run", f"--nodes={job.nodes}", f"--ntasks={job.nodes}", "--exclusive"]
+    command += ["--setopt=exit-timeout=none", "--setopt=exit-on-error"]
+    if job.gpus:
+        command.append(f"--gpus-per-task={job.gpus}")
+    if mpi.is_open_mpi and int(mpi.version.partition(".")[0]) >= 5:
+        command.append("--setopt=pmi=pmix")  # it no longer speaks Flux's own PMI
+    return Launcher(command)
+
+
+def local(job: Job, mpi: Mpi) -> Launcher:
+    command = _mpiexec(job, mpi)
+    if not mpi.is_open_mpi:
+        command += ["-launcher", "fork", "-rmk", "user", "-hosts", "127.0.0.1"]
+        return Launcher(command, {"FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"})
+    command += ["--host", f"localhost:{job.nodes}", "--oversubscribe", "--bind-to", "none"]
+    return Launcher(command, {"OMPI_MCA_btl": "^tcp,openib", "OMPI_MCA_ras": "^slurm"})
+
+
+def lsf(job: Job, mpi: Mpi) -> Launcher:
+    hosts = list(dict.fromkeys(os.environ.get("LSB_MCPU_HOSTS", "").split()[::2]))
+    if 0 < len(hosts) < job.nodes:
+        raise ClusterError(
+            f"LSF granted {', '.join(hosts)}, not {count(job.nodes, 'node')}. Check the span "
+            "in lsf_extra, and the queue's own"
+        )
+    spread = _OPEN_MPI_SPREAD if mpi.is_open_mpi else _hydra(mpi, "lsf", hosts[: job.nodes])
+    return Launcher(_mpiexec(job, mpi) + spread)
+
+
+def _gridengine_hosts(job: Job) -> list[str]:
+    path = os.environ.get("PE_HOSTFILE")
+    granted: Counter[str] = Counter()
+    text = path and files.read_text(Path(path))  # a line for each queue on each host
+    for host, slots in re.findall(r"^(\S+) +([0-9]+)", text or "", re.M):
+        granted[host] += int(slots)
+    granted = granted or Counter({os.uname().nodename: int(os.environ.get("NSLOTS", 1))})
+    able = [host for host, slots in granted.items() if slots >= (job.cpus or 1)]
+    if len(able) < job.nodes and (job.nodes > 1 or path):
+        shown = ", ".join(f"{slots} on {host}" for host, slots in granted.items())
+        raise ClusterError(
+            f"Grid Engine granted slots as {shown}, not {job.cpus or 1} on each of "
+            f"{count(job.nodes, 'node')}. Submit it again, or name a parallel environment with "
+            'a fixed allocation_rule in gridengine_extra="-pe NAME"'
+        )
+    return able[: job.nodes]
+
+
+def gridengine(job: Job, mpi: Mpi) -> Launcher:
+    hosts, command = _gridengine_hosts(job), _mpiexec(job, mpi)
+    command += _OPEN_MPI_SPREAD if mpi.is_open_mpi else []
+    if "PE_HOSTFILE" in os.environ:
+        command += ["--host", ",".join(hosts)] if mpi.is_open_mpi else _hydra(mpi, "sge", hosts)
+    # -notify announces a suspension with USR1, which mpiexec passes on.
+    return Launcher([*command, "/bin/sh", "-c", 'trap "" USR1; exec "$@"', "rank"])
+
+
+def _pbs_agent() -> str:
+    """In the job's TMPDIR, which PBS removes."""
+    beside_qsub = os.path.dirname(os.path.realpath(shutil.which("qsub") or "/opt/pbs/bin/qsub"))
+    tmrsh = shutil.which("pbs_tmrsh") or shutil.which("pbs_tmrsh", path=beside_qsub)
+    if tmrsh is None:
+        raise InvalidRequest(
+            "pbs_tmrsh, which starts the ranks on the other nodes, is not on the PATH. "
+            "Add it in job_extra, or set launcher"
+        )
+    with tempfile.NamedTemporaryFile("w", prefix="mpicluster-rsh-", delete=False) as file:
+        file.write(_PBS_AGENT.format(tmrsh=shlex.quote(tmrsh)))
+    os.chmod(file.name, 0o700)
+    return file.name
+
+
+def pbs(job: Job, mpi: Mpi) -> Launcher:
+    command = _mpiexec(job, mpi)
+    if "/pals/" in os.path.realpath(command[0]):  # HPE Cray's, which knows PBS
+        return Launcher([*command, "--ppn", "1", "--cpu-bind", "none"])
+    hosts = ",".join(dict.fromkeys(Path(os.environ["PBS_NODEFILE"]).read_text().split()))
+    # Each node has its own devices, and its own place in the job.
+    own = ("PBS_", "HOSTNAME", *_GPU_VARIABLES)
+    shared = [name for name in os.environ if name.isidentifier() and not name.startswith(own)]
+    if mpi.is_open_mpi:
+        command += ["--host", hosts, *_OPEN_MPI_SPREAD]
+        # It puts its own folder first on the PATH, and /usr/bin may hold another qsub.
+        command += ["/bin/bash", "-c", 'PATH=$MPICLUSTER_PATH; exec "$@"', "rank"]
+        path = {"MPICLUSTER_PATH": os.environ["PATH"]}
+        if job.nodes == 1:
+            return Launcher(command, path)
+        agent = _pbs_agent()  # a build with PBS support has no use for it
+        settings = {
+            "OMPI_MCA_mca_base_env_list": ";".join(dict.fromkeys([*shared, *path])),
+            "OMPI_MCA_plm_rsh_agent": agent,
+            "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
+            "OMPI_MCA_orte_leave_session_attached": "1",
+            "PRTE_MCA_plm_ssh_agent": agent,
+            "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
+        }
+        return Launcher(command, settings | path)
+    if job.nodes == 1:
+        return Launcher([*command, "-launcher", "fork"])
+    command += ["-hosts", hosts, "-ppn", "1", "-launcher", "rsh", "-launcher-exec", _pbs_agent()]
+    if any(name in os.environ for name in _GPU_VARIABLES):
+        command += ["-genvlist", ",".join(shared)]
+    return Launcher(command)

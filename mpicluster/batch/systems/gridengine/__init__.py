@@ -1,0 +1,162 @@
+"""Grid Engine. It counts slots, not nodes, and each site names its own parallel environments and
+memory resources, so `fit` reads the site's configuration to find directives that mean the same."""
+
+import re
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ....base.errors import InvalidRequest, SubmissionRefused, Unanswered
+from ....base.states import Cause, JobStatus
+from ....base.units import count, format_hms, format_memory
+from ... import directives, launchers, runner
+from ...dependents import Waiting
+from ...job import Job
+from ...system import BatchSystem
+from . import requests
+from .replies import job_details, mark, own_jobs, parse_ending, parse_records, parse_state
+from .requests import checked_id
+from .resources import Fitting, Site
+
+
+class GridEngine(BatchSystem):
+    name = "gridengine"
+    title = "Grid Engine"
+    prefix = "#$"
+    settings = staticmethod(requests.settings)
+    launcher = staticmethod(launchers.gridengine)
+    lost_reply = (
+        r"unable to (contact|send message to) qmaster|failed receiving gdi request|commlib error"
+    )
+    #: Accounting is written every 15 s by default.
+    settle_time = 20.0
+
+    def own_directives(self, job: Job) -> list[str]:
+        if found := re.search(r"\$(HOME|USER|HOSTNAME|JOB_ID|JOB_NAME|TASK_ID)", str(job.folder)):
+            raise InvalidRequest(f"workdir: Grid Engine would expand the {found[0]} in its path")
+        requests.one_word("account", job.account or "")
+        return directives.present(
+            f"-N {requests.legal_name(job.name)}",
+            job.queue and f"-q {requests.one_word('queue', job.queue)}",
+            *(requests.guesses(job, self.given(job)) if job.site is None else job.site),
+            f"-l h_rt={format_hms(job.walltime)}",
+            job.after and f"-hold_jid {','.join(map(checked_id, job.after))}",
+            "-S /bin/bash",
+            "-cwd",  # `submit` names the folder, since a directive cannot hold every path
+            job.folder and "-cwd" not in self.given(job) and "-o log",
+            "-j y",
+            "-r n",
+            "-notify",  # a signal before the SIGKILL, so that the job can write its record
+            job.token and f"-ac mpicluster={job.token}",
+        )
+
+    def user_directives(self, job: Job) -> list[str]:
+        """A lone `-pe NAME` only chooses the environment: the number of slots is ours."""
+        lines = super().user_directives(job)
+        return [line for line in lines if not re.fullmatch(r"-pe +\S+", line)]
+
+    def given(self, job: Job) -> dict[str, str]:
+        lines = [line.partition("#")[0] for line in super().user_directives(job)]
+        return dict(requests.settings(" ".join(lines)))
+
+    def _fitting(self, site: Site, job: Job) -> Fitting:
+        return Fitting(site, job, self.given(job), self.options_in(*job.skip))
+
+    def max_walltime(self, job: Job) -> int | None:
+        with suppress(Unanswered):
+            return self._fitting(Site(), job).max_walltime()
+        return None
+
+    def fit(self, jobs: Sequence[Job]) -> list[Job]:
+        jobs = [self._checked(job) for job in jobs]
+        site = Site()
+        try:
+            fitted = [self._fitting(site, job).job() for job in jobs]
+            for job in fitted:
+                self._verify(site, job)
+        except Unanswered as error:
+            print(
+                f"mpicluster: Grid Engine cannot be asked how the site names its parallel "
+                f"environments and resources, so the script only guesses: {error}",
+                file=sys.stderr,
+            )
+            return jobs
+        return fitted
+
+    def _checked(self, job: Job) -> Job:
+        self.own_directives(job)
+        given = self.given(job)
+        if "-t" in given:
+            raise InvalidRequest("gridengine_extra: set the number of nodes with nworkers, not -t")
+        if given.get("-sync", "n").lower().startswith("y"):
+            raise InvalidRequest("gridengine_extra: with -sync, qsub would not return in time")
+        return job._replace(walltime=directives.seconds(given.get("h_rt", "")) or job.walltime)
+
+    def _verify(self, site: Site, job: Job) -> None:
+        """Otherwise Grid Engine takes a job that can never run, and keeps it for ever."""
+        script = "\n".join([*self.directives(job._replace(folder=None, after=())), "true", ""])
+        if not site.consumables(["mem_free"]):  # then it is a load, which this check cannot see
+            script = re.sub(r"\b(mem_free|mf)=", "mem_total=", script)
+        reply = runner.run(["qsub", "-w", "v"], stdin=script)
+        if reply.status == 0 or "found suitable queue" in reply.out:
+            return
+        if re.search(self.lost_reply, reply.complaint):
+            raise Unanswered(reply.complaint)
+        for name in re.findall(r"requests unknown resource \((\w+)\)", reply.complaint):
+            if not site.consumables([name]):
+                return  # another load
+        lines = [line for line in reply.complaint.splitlines() if line != "Exiting."]
+        memory = f" and memory={format_memory(job.memory)}" if job.memory else ""
+        raise SubmissionRefused(
+            f"Grid Engine would never start a job of {count(job.nodes, 'node')} with "
+            f"{count(job.cpus or 1, 'CPU')}{memory}:\n" + "\n".join(lines[:6])
+        )
+
+    def submit(self, job: Job, script: Path) -> str:
+        if job.site is None:  # a guess must not run
+            Site().qconf("-sql")
+            raise Unanswered("Grid Engine did not answer when it was asked for its configuration")
+        assert job.folder
+        runner.save_environment(job.folder, requests.OWN_VARIABLES)
+        place = [] if "-cwd" in self.given(job) else ["-wd", str(job.folder)]
+        reply = runner.run(["qsub", "-terse", *place, str(script)], timeout=runner.SUBMIT_TIMEOUT)
+        ids: list[str] = re.findall(r"^(?:Your job )?([0-9]+)(?: \(.*submitted)?$", reply.out, re.M)
+        reply = reply._replace(err=reply.err.replace("\nExiting.", ""))
+        return self.submitted(reply, ids[-1] if ids else None)
+
+    def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        states = {id: row.findtext("state", "") for id, row in own_jobs()}
+        # Only this says that a job is gone: the user's sge_qstat file can filter the listing.
+        return {id: parse_state(states.get(id, ""), row) for id, row in job_details(ids).items()}
+
+    def find(self, token: str) -> str | None:
+        details = job_details({id for id, _ in own_jobs()})
+        return next((id for id, row in details.items() if token in mark(row)), None)
+
+    def history(self, job_id: str, token: str) -> JobStatus | None:
+        """Accounting does not keep the token, so this is the newest job with the id."""
+        owner = ["-o", runner.user()] if token else []
+        reply = runner.run(["qacct", "-m", *owner, "-j", checked_id(job_id)])
+        if "usage: qacct" in reply.out + reply.err:  # no -m, which leaves out the ranks' records
+            reply = runner.run(["qacct", *owner, "-j", job_id])
+        if not (records := parse_records(reply.out)):
+            return None
+        newest = [row for row in records if row.get("qsub_time") == records[-1].get("qsub_time")]
+        tasks = [parse_ending(row) for row in {row.get("taskid"): row for row in newest}.values()]
+        return next((seen for seen in tasks if seen.cause is not Cause.FINISHED), tasks[0])
+
+    def cancel(self, job_id: str) -> None:
+        runner.run(["qdel", checked_id(job_id)]).checked("does not exist|already in deletion")
+
+    def waiting(self, ids: Collection[str]) -> list[Waiting]:
+        """Grid Engine has turned names and patterns into ids. An array stands for its tasks."""
+        parents: dict[str, set[str]] = {}
+        for id, row in own_jobs("-r"):
+            if "q" in row.findtext("state", ""):
+                found = [*row.iter("predecessor_jobs"), *row.iter("ad_predecessor_jobs")]
+                parents.setdefault(id, set()).update(item.text or "" for item in found)
+        return [Waiting(id, frozenset(own)) for id, own in parents.items()]
+
+
+SYSTEM = GridEngine()

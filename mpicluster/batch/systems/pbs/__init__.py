@@ -1,0 +1,129 @@
+"""PBS Professional and OpenPBS. Torque is another dialect."""
+
+import os
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from ....base.errors import InvalidRequest
+from ....base.states import Cause, JobState, JobStatus
+from ....base.units import format_hms, mebibytes
+from ... import directives, launchers, runner
+from ...dependents import Waiting
+from ...job import Job
+from ...system import BatchSystem
+from . import replies, requests
+from .replies import GONE, TOKEN, checked_id, own_jobs, parse_state, short_id
+from .resources import Site
+
+
+class PBS(BatchSystem):
+    name = "pbs"
+    title = "PBS"
+    prefix = "#PBS"
+    settings = staticmethod(requests.settings)
+    launcher = staticmethod(launchers.pbs)
+    lost_reply = r"cannot connect to server|End of File|Premature end|Protocol failure|timed out"
+    log_signs = (
+        (Cause.OUT_OF_MEMORY, r"PBS: job killed: v?mem .* exceeded limit"),
+        (Cause.OUT_OF_MEMORY, r"Cgroup mem(sw|ory)? limit exceeded"),
+        (Cause.WALLTIME, r"PBS: job killed: walltime .* exceeded limit"),
+        (Cause.NODE_FAILURE, r"^PBS cannot reach all of the job's nodes"),  # from our template
+    )
+
+    def own_directives(self, job: Job) -> list[str]:
+        skipped = self.options_in(*job.skip)
+        chunk = {
+            "ncpus": job.cpus,
+            "mpiprocs": 1,
+            "mem": job.memory and f"{mebibytes(job.memory)}mb",
+            "ngpus": job.gpus,
+        }
+        resources = [f"{key}={n}" for key, n in chunk.items() if n and key not in skipped]
+        after = ":".join(map(checked_id, job.after))
+        return directives.present(
+            f"-N {requests.legal_name(job.name)}",
+            job.account and f"-A {shlex.quote(job.account)}",
+            job.queue and f"-q {shlex.quote(job.queue)}",
+            "-l select=" + ":".join([str(job.nodes), *resources]),
+            "-l place=scatter" + (":exclhost" if job.whole_nodes else ""),
+            f"-l walltime={format_hms(job.walltime)}",
+            after and f"-W depend=afterok:{after}",
+            "-j oe",
+            # The script writes the log. PBS would overwrite it with its own copy at the end.
+            job.folder and "-o /dev/null",
+            "-S /bin/bash",
+            "-r n",
+            # PBS shows these variables to every user, so `submit` uses a private file instead.
+            not job.folder and "-V",
+        )
+
+    def directives(self, job: Job) -> list[str]:
+        settings = self.given(job)
+        if job.after and "depend" in settings:
+            raise InvalidRequest(
+                "pbs_extra: PBS takes one list of dependencies, so this would replace after=. "
+                "Give them all in one place"
+            )
+        if "-v" in self.options_in(*job.skip):
+            raise InvalidRequest("-v cannot be skipped, as the job is recognised by a variable")
+        # Only the last -v counts, so ours repeats the user's.
+        variables = ",".join(filter(None, [f"{TOKEN}={job.token}", settings.get("-v")]))
+        return [*super().directives(job), f"{self.prefix} -v {shlex.quote(variables)}"]
+
+    def max_walltime(self, job: Job) -> int | None:
+        _, queue = Site().queue(job, self.given(job))
+        return directives.seconds(queue.get("resources_max.walltime", ""))
+
+    def fit(self, jobs: Sequence[Job]) -> list[Job]:
+        site = Site()
+        return [site.fit(job, self.given(job)) for job in jobs]
+
+    def submit(self, job: Job, script: Path) -> str:
+        env = runner.environment(("PBS_DPREFIX",))
+        if job.folder:
+            given = re.findall(r"(?:^|,) *(\w+)=", self.given(job).get("-v", ""))
+            runner.save_environment(job.folder, requests.OWN_VARIABLES, [*given, "PBS_DPREFIX"])
+        # Without -f, qsub leaves a process behind to speed up the next one.
+        reply = runner.run(["qsub", "-f", str(script)], env=env, timeout=runner.SUBMIT_TIMEOUT)
+        return self.submitted(reply, replies.parse_submission(reply.out))
+
+    def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        """Without -x, which shows nothing at all where history is off."""
+        listed = replies.listed_jobs(sorted(ids))
+        jobs = {id: listed[short_id(id)] for id in ids if short_id(id) in listed}
+        seen = {id: parse_state(job) for id, job in jobs.items()}
+        for id, parent in replies.stranded(jobs, listed).items():
+            reason = f"job {parent}, which it waits for, was deleted before it ran"
+            seen[id] = seen[id]._replace(reason=reason, hopeless=True)
+        return seen
+
+    def find(self, token: str) -> str | None:
+        return next((id for id, job in own_jobs().items() if parse_state(job).mark == token), None)
+
+    def history(self, job_id: str, token: str) -> JobStatus | None:
+        reply = runner.run(["qstat", "-x", "-f", "-w", checked_id(job_id)])
+        if "not configured to maintain job history" in reply.err:
+            return None
+        seen = parse_state(replies.parse_jobs(reply).get(short_id(job_id), {}))
+        return seen if seen.state is JobState.ENDED and token in ("", seen.mark) else None
+
+    def cancel(self, job_id: str) -> None:
+        runner.run(["qdel", checked_id(job_id)]).checked(f"{GONE}|invalid for state of job")
+
+    def waiting(self, ids: Collection[str]) -> list[Waiting]:
+        jobs = own_jobs("-s", "H")
+        full = {short_id(id): id for id in (*jobs, *ids)}
+        return [
+            Waiting(id, frozenset(full.get(short_id(parent), parent) for parent in parents))
+            for id, job in jobs.items()
+            if (parents := replies.parents_of(job))
+        ]
+
+    def allocation(self, job: Job) -> tuple[int | None, int | None]:
+        given = None if job.whole_nodes else directives.integer(os.environ.get("NCPUS"))
+        return job.cpus or given, job.memory
+
+
+SYSTEM = PBS()
