@@ -2,14 +2,14 @@
 
 import builtins
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import batch
-from .base import files
+from .base import files, records
 from .base.errors import ClusterError, ClusterNotFound, InvalidOption, InvalidRequest, did_you_mean
 from .base.units import parse_timeout
 from .driver import waiting, watcher
@@ -18,15 +18,18 @@ from .jobs import snapshot, tracker
 from .jobs.snapshot import Attempt, Info
 from .manage import selection, workflow
 from .manage.stopping import Stop, caller
-from .net import control, keys, openssl
+from .net import control, keys
+from .net.messages import AwaitFlush
 from .request import options, pool_resource
+from .request.values import whole
 from .show import display
-from .store import registry
+from .store.formats import ClusterFile, Order, SizeOrder
 from .store.record import SCHEDULER_FILE, SCRIPT, Record
 
 if TYPE_CHECKING:
     from distributed import Client
     from distributed.security import Security
+    from typing_extensions import Unpack
 
 
 class _Closed:
@@ -70,7 +73,7 @@ class MPICluster:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy in a task can scale or stop the cluster, but does not keep it alive."""
-        return _onlooker, (self._record.workdir, self._record.stored)
+        return _onlooker, (self._record.workdir, records.plain(self._record.stored))
 
     @classmethod
     def _create(cls, system: str, keywords: dict[str, Any], **how: Any) -> "MPICluster":
@@ -82,9 +85,65 @@ class MPICluster:
         return cls._on(created.record, is_driver=created.submitted)
 
     @classmethod
-    def local(cls, **keywords: Any) -> "MPICluster":
+    @options.spelled_out(options.SlurmKeywords)
+    def slurm(
+        cls,
+        account: str | None = None,
+        queue: options.Queue = None,
+        **keywords: "Unpack[options.SlurmKeywords]",
+    ) -> "MPICluster":
+        """Submit a cluster to Slurm, and return at once. None is the site's default."""
+        return cls._create("slurm", {"account": account, "queue": queue, **keywords})
+
+    @classmethod
+    @options.spelled_out(options.GridEngineKeywords)
+    def gridengine(
+        cls,
+        account: str | None = None,
+        queue: options.Queue = None,
+        **keywords: "Unpack[options.GridEngineKeywords]",
+    ) -> "MPICluster":
+        """Submit a cluster to Grid Engine, and return at once. None is the site's default."""
+        return cls._create("gridengine", {"account": account, "queue": queue, **keywords})
+
+    @classmethod
+    @options.spelled_out(options.PbsKeywords)
+    def pbs(
+        cls,
+        account: str | None = None,
+        queue: options.Queue = None,
+        **keywords: "Unpack[options.PbsKeywords]",
+    ) -> "MPICluster":
+        """Submit a cluster to PBS, and return at once. None is the site's default."""
+        return cls._create("pbs", {"account": account, "queue": queue, **keywords})
+
+    @classmethod
+    @options.spelled_out(options.LsfKeywords)
+    def lsf(
+        cls,
+        account: str | None = None,
+        queue: options.Queue = None,
+        **keywords: "Unpack[options.LsfKeywords]",
+    ) -> "MPICluster":
+        """Submit a cluster to LSF, and return at once. None is the site's default."""
+        return cls._create("lsf", {"account": account, "queue": queue, **keywords})
+
+    @classmethod
+    @options.spelled_out(options.FluxKeywords)
+    def flux(
+        cls,
+        account: str | None = None,
+        queue: options.Queue = None,
+        **keywords: "Unpack[options.FluxKeywords]",
+    ) -> "MPICluster":
+        """Submit a cluster to Flux, and return at once. None is the site's default."""
+        return cls._create("flux", {"account": account, "queue": queue, **keywords})
+
+    @classmethod
+    @options.spelled_out(options.Keywords)
+    def local(cls, **keywords: "Unpack[options.Keywords]") -> "MPICluster":
         """Run the same job under mpiexec on this machine."""
-        return cls._create(batch.LOCAL, keywords)
+        return cls._create(batch.LOCAL, {**keywords})
 
     @classmethod
     def from_spec(cls, path: str | os.PathLike[str], **overrides: Any) -> "MPICluster":
@@ -107,28 +166,18 @@ class MPICluster:
     def load(cls, target: str | os.PathLike[str] | None = None) -> "MPICluster":
         """Reconnect, by name or workdir. By default: the newest live cluster that was started
         from this folder, else the only live one."""
-        return cls._on(selection.find(target), is_driver=True)
+        return cls._on(selection.find(target, settle=True), is_driver=True)
 
     @classmethod
     def list(cls, all: bool = False) -> "builtins.list[MPICluster]":
         """This user's clusters that have a job; with `all`, the ended ones too."""
-        observations = tracker.survey(registry.records(ended_too=all))
-        records = [
-            observation.record for observation in observations if all or observation.has_jobs
-        ]
-        return _Clusters(cls._on(record, is_driver=False) for record in records)
+        listed = tracker.listed(ended_too=all)
+        return _Clusters(cls._on(seen.record, is_driver=False) for seen in listed)
 
     @classmethod
     def current(cls) -> "MPICluster":
         """The cluster that this task, or this script under `mpicluster run`, runs in."""
         return cls._on(workflow.current(), is_driver=False)
-
-    if TYPE_CHECKING:  # made below, like those of the other batch systems
-
-        @classmethod
-        def slurm(
-            cls, account: str | None = None, queue: Any = None, **keywords: Any
-        ) -> "MPICluster": ...
 
     # What it is
 
@@ -142,7 +191,7 @@ class MPICluster:
 
     @property
     def job_script(self) -> str:
-        return str(self._record.stored["job_script"])
+        return str(self._record.stored.job_script)
 
     @property
     def script_path(self) -> Path:
@@ -239,14 +288,15 @@ class MPICluster:
         except AttributeError as error:  # Client would take it for "this is no cluster"
             raise ClusterError(f"The scheduler's address cannot be found: {error}") from error
         watcher.report_end_at_exit()
-        clients.close_quietly_from_now()
         return self._address
 
     @property
     def security(self) -> "Security":
         from distributed.security import Security
 
-        openssl.guard_streams()
+        from .engine import setup
+
+        setup.in_driver()
         return Security(**keys.security_settings(self._record))
 
     @property
@@ -274,13 +324,12 @@ class MPICluster:
             )
         return [name] if name else [*pools]
 
-    def _order(self, name: str, **order: Any) -> None:
-        stamped = control.stamped(**order)
+    def _order(self, name: str, order: Order) -> None:
         try:
-            self._record.store_order(name, stamped)
+            self._record.store_order(name, order)
         except OSError as error:
             raise ClusterError(f"Cannot write to {self.workdir}: {error}") from error
-        control.deliver(self._record, name, stamped)
+        control.deliver(self._record, name, order)
 
     def _require_live(self) -> None:
         if self._record.is_legacy:
@@ -303,13 +352,13 @@ class MPICluster:
         if maximum is None:
             raise InvalidRequest("adapt needs a maximum, since nodes cost money.")
         try:
-            minimum, maximum = options.whole(0)(minimum), options.whole(0)(maximum)
+            minimum, maximum = whole(0)(minimum), whole(0)(maximum)
         except InvalidRequest as error:
             raise InvalidRequest(f"The number of nodes {error}") from None
         if minimum > maximum:
             raise InvalidRequest(f"The minimum, {minimum}, is above the maximum, {maximum}.")
         self._require_live()
-        self._order(f"size-{names[0]}", minimum=minimum, maximum=maximum)
+        self._order(f"size-{names[0]}", SizeOrder(minimum, maximum))
 
     @contextmanager
     def pool(self, name: str) -> Iterator[None]:
@@ -339,7 +388,7 @@ class MPICluster:
         if self._watcher:
             self._watcher.report_end()
             self._watcher.stop()
-        observation = self._tracker.look()
+        observation = self._tracker.look().settle()
         if not workflow.runs_in(self._record):
             clients.close(clients.of(self._record))
         act = Stop(caller(by))
@@ -353,8 +402,8 @@ class MPICluster:
         last of them. Their results are then discarded, so tasks must write their own output."""
         self._require_live()
         if marks := clients.hand_over_futures(clients.of(self._record)):
-            control.call(self._record, {"op": "flushed", "marks": marks}, timeout=660)
-        self._order("finish", inside=workflow.runs_in(self._record))
+            control.call(self._record, AwaitFlush(marks), timeout=660)
+        self._order("finish", Order(inside=workflow.runs_in(self._record)))
 
     def __enter__(self) -> "MPICluster":
         return self
@@ -379,16 +428,17 @@ class _Clusters(list[MPICluster]):
         return table(self._infos())
 
 
-def _onlooker(workdir: Path, stored: dict[str, Any]) -> MPICluster:
-    return MPICluster._on(Record(workdir, stored), is_driver=False)
+def _onlooker(workdir: Path, stored: records.Fields) -> MPICluster:
+    """Pickles hold this name."""
+    record = Record(workdir, records.check(stored, ClusterFile, "The pickled cluster"))
+    return MPICluster._on(record, is_driver=False)
 
 
 def _address_of(observation: tracker.Observation) -> str:
     record = observation.record
     if record.is_legacy:
-        return str((files.read_json(record.workdir / SCHEDULER_FILE) or {})["address"])
-    endpoints = observation.head["endpoints"]
-    return str(control.reachable(record, endpoints, timeout=30)["address"])
+        return str((records.read(record.workdir / SCHEDULER_FILE, records.Fields) or {})["address"])
+    return control.reachable(record, observation.head.endpoints, timeout=30).address
 
 
 def _job_ids(after: Any, system: str) -> list[Any]:
@@ -399,29 +449,12 @@ def _job_ids(after: Any, system: str) -> list[Any]:
             if head is None or head.system.name != system:
                 message = f"after: the head of {parent.name!r} is not a job of {system}"
                 raise InvalidOption(message, ("after",))
-            if verdict := head.verdict():  # the batch system may have forgotten it
+            if (
+                verdict := parent._tracker.look().jobs[0].verdict
+            ):  # the batch system may have forgotten it
                 if verdict.cause.is_failure:
                     raise InvalidOption(f"after: {head} {verdict.summary}", ("after",))
                 continue
             parent = head.job_id()
         ids.append(parent)
     return ids
-
-
-def _constructor(system: str) -> Callable[..., MPICluster]:
-    def submit(
-        cls: type[MPICluster], account: str | None = None, queue: Any = None, **keywords: Any
-    ) -> MPICluster:
-        return cls._create(system, {"account": account, "queue": queue, **keywords})
-
-    submit.__name__, submit.__qualname__ = system, f"MPICluster.{system}"
-    submit.__doc__ = (
-        f"Submit a cluster to {system}, and return at once. None is the site's default.\n\n"
-        f"Keywords: {', '.join(options.CLUSTER_OPTIONS).replace(' extra', f' {system}_extra')}."
-    )
-    return submit
-
-
-for _system in batch.names():
-    if not hasattr(MPICluster, _system):
-        setattr(MPICluster, _system, classmethod(_constructor(_system)))

@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -11,11 +12,13 @@ import dask.config
 import pytest
 import systems
 from hypothesis import HealthCheck, settings
+from memory_system import Clock, MemorySystem
+from support import BASE
 
 import mpicluster
-from mpicluster import MPICluster
+from mpicluster import MPICluster, batch
 from mpicluster.engine import clients
-from mpicluster.jobs import poller
+from mpicluster.jobs import looking, poller
 
 settings.register_profile(
     "seeded",
@@ -26,9 +29,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-#: Not under /tmp, which a site's nodes cannot see.
-BASE = Path(os.environ.get("MPICLUSTER_TEST_DIR") or Path.home() / ".cache/mpicluster-tests")
-#: What must not be skipped: batch systems, "site" for the test site, and "chromium".
+#: What must not be skipped: batch systems, "site" for the test site, "chromium" and git's
+#: "history".
 REQUIRED = os.environ.get("MPICLUSTER_TEST_REQUIRE", "").split(",")
 CHROMIUM_FLAGS = [
     "--headless",
@@ -183,3 +185,18 @@ def no_site(folder, monkeypatch):
     monkeypatch.setattr(dask.config, "paths", [str(folder / "dask")])
     with dask.config.set(mpicluster={}):
         yield
+
+
+@pytest.fixture
+def in_memory(folder, no_site, monkeypatch):
+    """Slurm's place is taken by a system in memory, and our modules' time by its clock."""
+    system, real = MemorySystem(Clock()), batch.get
+    monkeypatch.setattr(batch, "get", lambda name: system if name == "slurm" else real(name))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("mpicluster.") and getattr(module, "time", None) is time:
+            monkeypatch.setattr(module, "time", system.clock)
+    monkeypatch.setattr(looking, "_judged", {})
+    monkeypatch.setattr("mpicluster.driver.watcher.Watcher", lambda *_: None)  # it has threads
+    system.cluster = lambda **keywords: MPICluster.slurm(**SMALL | keywords)
+    yield system
+    shutil.rmtree(folder / "home", ignore_errors=True)

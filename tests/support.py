@@ -8,6 +8,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+#: Not under /tmp, which a site's nodes cannot see.
+BASE = Path(os.environ.get("MPICLUSTER_TEST_DIR") or Path.home() / ".cache/mpicluster-tests")
 ROOT = Path(__file__).parent.parent
 #: Generous, since a loaded machine must not fail a test. Nothing waits this long when all is well.
 PATIENCE = 150

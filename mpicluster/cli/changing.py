@@ -57,7 +57,7 @@ def stop_command(
             "Say what to stop: a spec, a name, a workdir, --tag, --here or --all."
         )
     own = [workflow.current().folder] if here else []
-    observations = selection.select([*targets, *own], tags, everything, pool)
+    observations = selection.select([*targets, *own], tags, everything, pool, dry_run)
     if not observations:
         click.echo("Nothing matched.")
         return
@@ -84,7 +84,8 @@ def stop_command(
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 def clean_command(dry_run: bool) -> None:
     """Forget the clusters that have ended, and delete the files that we made for them."""
-    ended = [s.record for s in tracker.survey(registry.records(ended_too=True)) if not s.has_jobs]
+    observations = tracker.survey(registry.records(ended_too=True), settle=not dry_run)
+    ended = [observation.record for observation in observations if not observation.has_jobs]
     for record in ended:
         if not dry_run:
             workdirs.remove(record)

@@ -8,7 +8,6 @@ import click
 from ..jobs import snapshot, tracker
 from ..manage import selection
 from ..show import display
-from ..store import registry
 from ..store.record import Launch
 
 _COLOURS = {"running": "green", "failed": "red", "closed": "bright_black"}
@@ -24,12 +23,7 @@ def _coloured(state: str) -> str:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_command(ended_too: bool, as_json: bool) -> None:
     """List your clusters."""
-    observations = tracker.survey(registry.records(ended_too=ended_too))
-    infos = [
-        snapshot.take(observation)
-        for observation in observations
-        if ended_too or observation.has_jobs
-    ]
+    infos = list(map(snapshot.take, tracker.listed(ended_too=ended_too)))
     if as_json:
         click.echo(json.dumps([snapshot.to_plain(info) for info in infos], indent=2))
     elif infos:

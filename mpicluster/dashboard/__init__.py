@@ -10,7 +10,9 @@ import warnings
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from ..base import files
+from msgspec import Struct
+
+from ..base import files, records
 from ..base.errors import ClusterError
 from ..base.processes import identity
 from ..store.record import Record
@@ -22,8 +24,14 @@ RELAYS, LOG = "dashboard.json", "dashboard.log"
 PLAIN_LINK = "{scheme}://{host}:{port}/status"
 
 
+class _Relay(Struct):
+    port: int = 0
+    pid: int = 0
+    identity: str | None = None
+
+
 def has_head(record: Record) -> bool:
-    if record.is_legacy or not record.head().get("endpoints"):
+    if record.is_legacy or not record.head().endpoints:
         return False
     return not any(job.outcome() or job.exit() or job.verdict() for job in record.launches()[:1])
 
@@ -56,17 +64,20 @@ def _start_relay(record: Record, listener: socket.socket) -> "subprocess.Popen[b
 def relay_port(record: Record) -> int:
     """Starts this host's relay if need be, but does not wait for it: the socket listens already.
     If two processes race there are two relays, which both work and both end."""
-    host, relays = os.uname().nodename, files.read_json(record.folder / RELAYS) or {}
-    known = relays.get(host, {})
-    if known.get("identity") and identity(known["pid"]) == known["identity"]:
-        return int(known["port"])
+    host, relays = (
+        os.uname().nodename,
+        records.read(record.folder / RELAYS, dict[str, _Relay]) or {},
+    )
+    known = relays.get(host, _Relay())
+    if known.identity and identity(known.pid) == known.identity:
+        return known.port
     relay = None
     try:
-        with _listen(known.get("port", 0)) as listener:
+        with _listen(known.port) as listener:
             port: int = listener.getsockname()[1]
             relay = _start_relay(record, listener)
-        relays[host] = {"port": port, "pid": relay.pid, "identity": identity(relay.pid)}
-        files.replace(record.folder / RELAYS, files.to_json(relays))
+        relays[host] = _Relay(port, relay.pid, identity(relay.pid))
+        files.replace(record.folder / RELAYS, records.to_json(relays))
     except OSError as error:
         if relay:  # or each repr would leave one more
             relay.kill()

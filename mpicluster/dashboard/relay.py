@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import sys
 import time
 from contextlib import closing, suppress
 from http import HTTPStatus
@@ -15,9 +14,11 @@ from tornado.httputil import (
 )
 
 from ..base.errors import ClusterError
+from ..base.notices import logger
 from ..base.states import JobState
 from ..jobs.tracker import HEARTBEAT, Tracker
 from ..net import control, keys
+from ..store.formats import Endpoint
 from ..store.record import Record
 from .access import REFUSAL, Access
 
@@ -54,7 +55,7 @@ class Relay:
     def __init__(self, record: Record) -> None:
         self._record, self._access = record, Access(record)
         self._context = keys.context(record, server=False)
-        self._endpoint: control.Endpoint | None = None
+        self._endpoint: Endpoint | None = None
         # The loop holds a task only weakly.
         self._visits: set[asyncio.Task[None]] = set()
 
@@ -81,14 +82,12 @@ class Relay:
             to_head.write(greeting)
             await asyncio.gather(_copy(reader, to_head), _copy(from_head, writer))
 
-    def _find_head(self) -> control.Endpoint:
-        return control.reachable(self._record, self._record.head().get("endpoints", ()), 30)
+    def _find_head(self) -> Endpoint:
+        return control.reachable(self._record, self._record.head().endpoints, 30)
 
     async def _connect(self) -> Streams:
         self._endpoint = endpoint = self._endpoint or await asyncio.to_thread(self._find_head)
-        opening = asyncio.open_connection(
-            endpoint["host"], endpoint["http_port"], ssl=self._context
-        )
+        opening = asyncio.open_connection(endpoint.host, endpoint.http_port, ssl=self._context)
         return await asyncio.wait_for(opening, 30)
 
 
@@ -98,10 +97,10 @@ def _outlast_head(record: Record) -> None:
     beat, heard_at, complaint = None, time.monotonic(), None
     while True:
         try:
-            if not (head := record.head()) or launch.exit() or launch.verdict():
+            if not (head := record.head()).beat or launch.exit() or launch.verdict():
                 return
-            if head["beat"] != beat:
-                beat, heard_at = head["beat"], time.monotonic()
+            if head.beat != beat:
+                beat, heard_at = head.beat, time.monotonic()
             is_silent = time.monotonic() - heard_at > 3 * HEARTBEAT
             if is_silent and all(view.state is JobState.ENDED for view in tracker.look().jobs[:1]):
                 return
@@ -109,7 +108,7 @@ def _outlast_head(record: Record) -> None:
             if time.monotonic() - heard_at > 600:
                 raise
             if str(error) != complaint:
-                print(complaint := str(error), file=sys.stderr, flush=True)
+                logger.warning(complaint := str(error))
         time.sleep(WATCH_PERIOD)
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ..base.errors import Unanswered
 from ..net import control, keys, network
+from ..store.formats import Endpoint
 from ..store.record import Launch, Record
 
 
@@ -15,7 +16,7 @@ class Listener:
     def __init__(self, launch: Launch) -> None:
         self._record = launch.record
         self._sockets: list[socket.socket] = []
-        self.endpoints: list[control.Endpoint] = []
+        self.endpoints: list[Endpoint] = []
         places = network.LOOPBACK
         if launch.system.remote:
             places = network.to_listen_on(network.interfaces(), launch.group.interface)
@@ -24,7 +25,7 @@ class Listener:
                 server = socket.create_server((host, 0))
                 self._sockets.append(server)
                 port = server.getsockname()[1]
-                self.endpoints.append({"interface": name, "host": host, "http_port": port})
+                self.endpoints.append(Endpoint(name, host, port))
                 threading.Thread(target=self._accept, args=(server,), daemon=True).start()
 
     def _accept(self, server: socket.socket) -> None:
@@ -44,10 +45,10 @@ class Listener:
             server.close()
 
 
-def try_each(record: Record, endpoints: Sequence[control.Endpoint]) -> dict[str, str | None]:
+def try_each(record: Record, endpoints: Sequence[Endpoint]) -> dict[str, str | None]:
     """Each interface, and why it cannot be reached from here; None if it can."""
 
-    def problem(endpoint: control.Endpoint) -> str | None:
+    def problem(endpoint: Endpoint) -> str | None:
         try:
             control.reachable(record, [endpoint])
         except Unanswered as error:
@@ -56,4 +57,4 @@ def try_each(record: Record, endpoints: Sequence[control.Endpoint]) -> dict[str,
 
     with ThreadPoolExecutor(8) as threads:
         problems = threads.map(problem, endpoints)
-        return dict(zip((endpoint["interface"] for endpoint in endpoints), problems, strict=True))
+        return dict(zip((endpoint.interface for endpoint in endpoints), problems, strict=True))

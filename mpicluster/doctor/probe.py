@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from .. import batch
-from ..base import files
+from ..base import files, records
 from ..base.errors import ClusterError, SubmissionRefused
 from ..base.processes import end_process
 from ..base.states import Cause, Verdict
@@ -54,7 +54,7 @@ class Probe:
 
     def _found(self, **findings: Any) -> None:
         self._findings |= findings
-        files.replace(self._launch.folder / ranks.FINDINGS, files.to_json(self._findings))
+        files.replace(self._launch.folder / ranks.FINDINGS, records.to_json(self._findings))
 
     def _step(self, name: str, step: Callable[[], None]) -> None:
         try:

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..base import files
+from ..base import files, records
 from ..base.errors import ClusterError
 from ..net import network
 from ..node import mpi_library
+from ..store.formats import Endpoint
 from ..store.record import Launch
 from .listener import try_each
 
@@ -71,14 +72,15 @@ def survey(folder: Path) -> None:
     except ClusterError:
         _answer(**facts, workdir="is not seen from")
         return
-    brief = launch.record.stored["doctor"]
-    endpoints = (files.read_json(folder / FINDINGS) or {}).get("endpoints", ())
+    brief = launch.record.stored.doctor
+    assert brief
+    endpoints = endpoints_in(files.read_json(folder / FINDINGS) or {})
     _answer(
         **facts,
-        workdir=_problem_with(brief["workdir"]),
-        sees_cwd=os.path.isdir(brief["cwd"]),
+        workdir=_problem_with(brief.workdir),
+        sees_cwd=os.path.isdir(brief.cwd),
         to_head=try_each(launch.record, endpoints),
-        to_login=try_each(launch.record, brief["endpoints"]),
+        to_login=try_each(launch.record, brief.endpoints),
     )
 
 
@@ -98,3 +100,7 @@ def world(folder: Path) -> None:
     library = mpi_library.start()
     _answer(met=library.COMM_WORLD.allgather(os.uname().nodename))
     library.Finalize()
+
+
+def endpoints_in(findings: dict[str, Any]) -> list[Endpoint]:
+    return records.check(findings.get("endpoints", []), list[Endpoint], FINDINGS)

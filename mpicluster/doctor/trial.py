@@ -15,11 +15,11 @@ from ..jobs import acting, causes, scripts, snapshot
 from ..jobs.tracker import Tracker
 from ..manage import creation, workdirs
 from ..manage.stopping import Stop, caller, stopped_by
-from ..net import control
 from ..request import Request
 from ..show import display
+from ..store.formats import DoctorBrief, Order
 from .listener import Listener, try_each
-from .ranks import FINDINGS, PROBE_LOG
+from .ranks import FINDINGS, PROBE_LOG, endpoints_in
 
 ACCOUNTING_PATIENCE = 10.0
 _CLUSTER_COMMAND = "-m mpicluster.node launch"
@@ -39,13 +39,10 @@ class Trial:
             raise InvalidOption(message, ("template",))
         self._new_parents = [parent for parent in folder.parents if not os.path.lexists(parent)]
         self._listener = Listener(self.launch)
-        brief = {"workdir": str(workdir or folder), "cwd": os.getcwd()}
-        record.stored = {
-            **record.stored,
-            "job_script": script.replace(_CLUSTER_COMMAND, _PROBE_COMMAND),
-            "cwd": str(folder),  # or load() would prefer it to the user's own cluster
-            "doctor": brief | {"endpoints": self._listener.endpoints},
-        }
+        stored, endpoints = record.stored, self._listener.endpoints
+        stored.job_script = script.replace(_CLUSTER_COMMAND, _PROBE_COMMAND)
+        stored.cwd = str(folder)  # or load() would prefer it to the user's own cluster
+        stored.doctor = DoctorBrief(str(workdir or folder), os.getcwd(), endpoints)
         #: None if the time ran out first.
         self.verdict: Verdict | None = None
         self.state = ""
@@ -57,7 +54,7 @@ class Trial:
         creation._submit(self.launch, {})
         tracker, began = Tracker(self._record), time.monotonic()
         while True:
-            observation = tracker.look_without_blocking()
+            observation = tracker.follow()
             self.verdict = observation.jobs[0].verdict
             if FINDINGS in files.names(self.launch.folder):
                 self.findings = files.read_json(self.launch.folder / FINDINGS) or self.findings
@@ -72,8 +69,8 @@ class Trial:
             if now > deadline or (now - began > queue_patience and not self.launch.started()):
                 return
             if self.findings and self.from_login is None and not self.launch.exit():
-                self.from_login = try_each(self._record, self.findings["endpoints"])
-                self._record.store_order("tried", control.stamped())
+                self.from_login = try_each(self._record, endpoints_in(self.findings))
+                self._record.store_order("tried", Order())
             time.sleep(min(1.0, 0.1 + (now - began) / 100))
 
     def script_lines(self) -> tuple[str, ...]:
@@ -93,7 +90,7 @@ class Trial:
 
     def end(self) -> None:
         """Raises StopFailed, and then the job stays on the list."""
-        observation = Tracker(self._record).look()
+        observation = Tracker(self._record).look().settle()
         if not observation.has_jobs:
             return
         act = Stop(caller("`mpicluster doctor`"))

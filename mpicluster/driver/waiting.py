@@ -26,9 +26,9 @@ def is_running(observation: Observation, info: Info) -> bool:
 
 def _is_up_to_date(observation: Observation) -> bool:
     """Whether the head's report already reflects the last `scale`."""
-    stamps = observation.head.get("stamps", {})
+    stamps = observation.head.stamps
     return all(
-        stamps.get(name) == order["stamp"] for name, order in observation.record.orders().items()
+        stamps.get(name) == order.stamp for name, order in observation.record.orders().items()
     )
 
 
@@ -44,9 +44,7 @@ def all_joined(observation: Observation, info: Info) -> bool:
     if is_running(observation, info):
         _raise_if_short(observation, info)
     return (
-        is_running(observation, info)
-        and observation.head["settled"]
-        and _is_up_to_date(observation)
+        is_running(observation, info) and observation.head.settled and _is_up_to_date(observation)
     )
 
 
@@ -76,7 +74,7 @@ def wait(
     with Progress() as progress:
         while True:
             stamp = tracker.record.head_stamp()
-            observation = tracker.look_without_blocking()
+            observation = tracker.follow()
             info = snapshot.take(observation)
             on_look(observation)
             if info.status == "F":

@@ -3,7 +3,6 @@ user, unasked, of retries and of the cluster's end."""
 
 import atexit
 import os
-import sys
 import threading
 import time
 import weakref
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from ..base.errors import ClusterError, ClusterFailed, Unanswered
+from ..base.notices import logger
 from ..engine import clients
 from ..jobs import snapshot
 from ..jobs.snapshot import Info
@@ -25,16 +25,12 @@ _watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_watchers.clear)
 
 
-def say(text: str) -> None:
-    print(f"mpicluster: {text}", file=sys.stderr, flush=True)
-
-
 class Watcher:
     def __init__(self, owner: object, tracker: Tracker) -> None:
         self._tracker, self._record = tracker, tracker.record
         self._done = threading.Event()
         self._lock = threading.Lock()
-        self._last_notice = max((n for n, _ in self._record.head().get("notices", ())), default=0)
+        self._last_notice = max((n for n, _ in self._record.head().notices), default=0)
         self._complaints: set[str] = set()
         self._waits = 0
         self._is_head_gone = False
@@ -78,33 +74,33 @@ class Watcher:
                 self.stop()
             elif type(error).__name__ not in self._complaints:
                 self._complaints.add(type(error).__name__)
-                say(f"cannot keep watch on {self._record.workdir}: {error}")
+                logger.warning(f"cannot keep watch on {self._record.workdir}: {error}")
 
     def _look(self) -> None:
         with self._lock:
             if self._waits or self._done.is_set():
                 return
             self._tracker.doubt = self._is_head_gone or _has_lost_scheduler(self._record)
-            observation = self._tracker.look()
+            observation = self._tracker.look().settle()
             self.relay(observation)
             self._tell_of_end(snapshot.take(observation))
 
     def relay(self, observation: Observation) -> None:
         """The head itself tells a connected client."""
-        notices = observation.head.get("notices", ())
+        notices = observation.head.notices
         fresh = [(number, text) for number, text in notices if number > self._last_notice]
         if fresh:
             self._last_notice = fresh[-1][0]
             if self.is_relaying and not clients.of(self._record):
                 for _, text in fresh:
-                    say(text)
+                    logger.warning(text)
 
     def _tell_of_end(self, info: Info) -> None:
         if info.status in ("Q", "R") or self._done.is_set() or self._waits:
             return
         orphans = clients.of(self._record)
         if info.error or self._is_head_gone or orphans:
-            say(info.error or info.reason)
+            logger.warning(info.error or info.reason)
         clients.close(orphans)
         self.stop()
 
@@ -113,7 +109,7 @@ class Watcher:
         if self._done.is_set() or not (is_suspicious or _has_lost_scheduler(self._record)):
             return
         with suppress(Unanswered):
-            control.reachable(self._record, self._record.head().get("endpoints", ()), timeout=2)
+            control.reachable(self._record, self._record.head().endpoints, timeout=2)
             return
         self._is_head_gone = True
         deadline = time.monotonic() + REPORT_END_SECONDS

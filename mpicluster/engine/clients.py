@@ -1,13 +1,13 @@
 """This process's Dask clients. Holds the driver's every use of a Client's private names."""
 
 import asyncio
-import logging
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from types import FrameType
 from typing import Any
 
+from ..base.notices import logger
 from ..store.record import Record
 
 _CLIENT_CONSTRUCTOR = ("distributed.client", "__init__")
@@ -24,7 +24,7 @@ def of(record: Record) -> list[Any]:
     open_clients = [c for c in _all() if c.scheduler and c.status in ("running", "connecting")]
     if not open_clients:
         return []
-    addresses = {endpoint["address"] for endpoint in record.head().get("endpoints", ())}
+    addresses = {endpoint.address for endpoint in record.head().endpoints}
     return [client for client in open_clients if client.scheduler.address in addresses]
 
 
@@ -86,15 +86,6 @@ def hand_over_futures(clients: Iterable[Any]) -> list[str]:
     return marks
 
 
-def _is_not_cut_short(entry: logging.LogRecord) -> bool:
-    return not (entry.exc_info and isinstance(entry.exc_info[1], asyncio.CancelledError))
-
-
-def close_quietly_from_now() -> None:
-    """Closing a client that tries to reconnect logs a long traceback, which buries the cause."""
-    logging.getLogger("distributed.client").addFilter(_is_not_cut_short)
-
-
 def close(clients: Iterable[Any]) -> None:
     """Or they would try to reconnect, and log that they cannot."""
     for client in clients:
@@ -107,4 +98,4 @@ def close(clients: Iterable[Any]) -> None:
                 continue  # its scheduler is past answering, and is about to be stopped
             except Exception as error:  # which must not keep the job from being stopped
                 if client.status != "closed":  # else its owner has closed it at the same moment
-                    print(f"mpicluster: a client did not close: {error!r}", file=sys.stderr)
+                    logger.warning(f"a client did not close: {error!r}")

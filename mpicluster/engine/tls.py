@@ -1,13 +1,15 @@
-"""Makes TLS cheaper inside a job. The protocol, the ciphers and the checks stay as they are."""
+"""Patches of Tornado that make TLS safe when a connection breaks, and cheaper inside a job. The
+protocol, the ciphers and the checks stay as they are."""
 
 import ssl
 from typing import Any, ClassVar
 
 from distributed.security import Security
 from tornado import tcpserver
-from tornado.iostream import SSLIOStream
+from tornado.iostream import IOStream, SSLIOStream, StreamClosedError
 
-from ..net import keys, openssl
+from ..net import keys
+from ..net.openssl import forget_errors
 from ..store.record import Record
 
 #: OpenSSL handles one record of 16 KiB per call, and Tornado goes round its whole loop for each.
@@ -71,7 +73,26 @@ def security(record: Record) -> Security:
 
 
 def tune() -> None:
-    openssl.guard_streams()
     replacements = [(SSLIOStream, "read_from_fd", _read), (SSLIOStream, "write_to_fd", _write)]
     for owner, name, replacement in [*replacements, (tcpserver, "SSLIOStream", _accepted)]:
         setattr(owner, name, replacement)
+
+
+def guard_streams() -> None:
+    forget_errors()  # which makes its context once, before the workers are forked
+    close, start = SSLIOStream.close_fd, IOStream.start_tls
+
+    def close_fd(self: SSLIOStream) -> None:
+        """Tornado closes a stream as soon as it fails, before it serves another."""
+        forget_errors()
+        close(self)
+
+    def start_tls(self: IOStream, *args: Any, **kwargs: Any) -> Any:
+        """If the peer has just gone, Tornado raises a ValueError, after which a Dask client can
+        neither reconnect nor be closed."""
+        if self.closed():
+            raise StreamClosedError(real_error=self.error)
+        return start(self, *args, **kwargs)
+
+    SSLIOStream.close_fd = close_fd  # type: ignore[method-assign, assignment]
+    IOStream.start_tls = start_tls  # type: ignore[method-assign]

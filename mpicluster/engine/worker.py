@@ -1,8 +1,8 @@
-"""Dask's worker, with no HTTP listener, and with answers for the supervisor."""
+"""Dask's worker and Nanny, with no HTTP listener, and with answers for the supervisor."""
 
-import logging
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -10,15 +10,16 @@ from typing import Any
 import dask
 from dask.sizeof import sizeof
 from dask.typing import Key
-from distributed import Worker
+from distributed import Nanny, Worker
 from distributed.core import Status
 from distributed.http.routing import RoutingApplication
 from distributed.versions import get_versions
 from tornado.httpserver import HTTPServer
 
-from ..net import openssl
+from ..net.messages import FromRank, WorkerDied, WorkerOutOfMemory
+from . import setup
+from .fork_server import CONFIG_PATHS
 from .imports import fast_imports
-from .internals import CONFIG_PATHS
 
 _LATE_IMPORTS = (
     *("dask.multiprocessing", "multiprocessing.popen_forkserver", "multiprocessing.synchronize"),
@@ -39,18 +40,12 @@ def warm_up() -> None:
 class QuietWorker(Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         dask.config.paths[:] = CONFIG_PATHS
-        openssl.guard_streams()  # the stock fork server has not
+        setup.in_job()  # the stock fork server has not
         super().__init__(*args, **kwargs)
         self._last_tasks: set[Key] = set()
         self.handlers["mpicluster_drain"] = self._drain
         self.handlers["mpicluster_stop_after"] = self._stop_after
         os.environ["MPICLUSTER_WORKER"] = f"{os.getpid()} {self.name}"
-        logging.getLogger("distributed.worker").addFilter(self._is_worth_logging)
-
-    def _is_worth_logging(self, entry: logging.LogRecord) -> bool:
-        """Closing cuts off a heartbeat, whose traceback would look like the cause of the end."""
-        is_closing = self.status in (Status.closing, Status.closed)
-        return not (is_closing and "scheduler during heartbeat" in str(entry.msg))
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         """Even with no routes, a listener would be open to every user of the machine."""
@@ -87,3 +82,23 @@ class QuietWorker(Worker):
         if key in self._last_tasks:
             self._drain()  # now, since the next task starts as soon as this returns
         return outcome
+
+
+class ReportingNanny(Nanny):
+    """Says at once why its worker died, which the scheduler cannot tell."""
+
+    report: Callable[[FromRank], None]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in ("monitor", "tick", "ticks"):  # of the rank, once for each of its Nannies
+            self.periodic_callbacks.pop(name, None)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic == "worker-restart-memory":
+            self.report(WorkerOutOfMemory(msg["worker"], msg["rss"]))
+        super().log_event(topic, msg)
+
+    async def _on_worker_exit(self, exitcode: int) -> None:
+        self.report(WorkerDied(self.worker_address, exitcode))
+        await super()._on_worker_exit(exitcode)

@@ -12,7 +12,7 @@ from distributed.scheduler import TaskState, heartbeat_interval
 from ..base.errors import ClusterError
 from ..base.states import Cause, Verdict
 from ..base.units import count
-from ..engine import internals
+from ..engine import scheduling
 from ..request import Request
 from ..store.record import lease_period
 from . import lifetime
@@ -65,7 +65,7 @@ class Ending:
         if (
             runnable
             or scheduler.n_tasks != self._tasks_done
-            or internals.is_receiving_graph(scheduler)
+            or scheduling.is_receiving_graph(scheduler)
         ):
             self._work_at = now
         self._tasks_done = scheduler.n_tasks
@@ -99,7 +99,7 @@ class Ending:
 
     async def hold(self, client: str, mark: str) -> None:
         """Comes on the client's own stream, so after all that it has submitted."""
-        while internals.is_receiving_graph(self._scheduler):
+        while scheduling.is_receiving_graph(self._scheduler):
             await asyncio.sleep(0.02)
         state = self._scheduler.clients.get(client)
         wanted = list(state.wants_what) if state else []

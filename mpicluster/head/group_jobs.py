@@ -1,7 +1,6 @@
 """The head's dealings with its groups' jobs. Commands and files are kept off the event loop."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +9,17 @@ from typing import Any, TypeVar
 from distributed.comm import Comm, CommClosedError
 from distributed.scheduler import WorkerState
 
-from ..base import files
+from ..base import files, records
 from ..base.errors import ClusterError, InvalidRequest, Unanswered
+from ..base.notices import logger
 from ..base.states import Cause, JobState, Verdict
 from ..jobs import acting, looking, scripts, submission
 from ..jobs.looking import JobView
+from ..net.messages import ExitRank, FromRank, Hello, NodeUsage
 from ..store.record import Launch
 from .groups import GroupState, Rank
 from .policy import Phase
 
-logger = logging.getLogger("mpicluster")
 T = TypeVar("T")
 #: A job that has not left this long after it was let go, or lost a rank, is cancelled.
 LEAVE_SECONDS = 30.0
@@ -102,7 +102,7 @@ class GroupJobs:
             finally:
                 submission.store(launch)
             files.replace(launch.script, scripts.render(launch))
-            if self.is_closed or group.released_at or self._record.order("stop"):
+            if self.is_closed or group.released_at or self._record.stop_order():
                 verdict = Verdict(Cause.STOPPED, "was no longer wanted")
             else:
                 submission.submit(launch)
@@ -116,27 +116,28 @@ class GroupJobs:
         launch.conclude(verdict)
         return verdict
 
-    async def serve_rank(self, comm: Comm, hello: dict[str, Any]) -> None:
+    async def serve_rank(self, comm: Comm, hello: Hello) -> None:
         """For as long as the rank lives."""
-        group = self.groups[hello["group"]]
-        rank = Rank(comm, hello["host"], hello["cpus"], hello["memory"], hello["workers"])
-        group.ranks[hello["rank"]] = rank
-        if hello["rank"] == 0:  # on the node whose clock stamped the job's start
-            group.deadline = time.monotonic() + hello["time_left"]
+        group = self.groups[hello.group]
+        rank = Rank(comm, hello.host, hello.cpus, hello.memory, hello.workers)
+        group.ranks[hello.rank] = rank
+        if hello.rank == 0:  # on the node whose clock stamped the job's start
+            group.deadline = time.monotonic() + hello.time_left
         try:
             if group.released_at or self.is_closed:
-                await comm.write({"op": "exit", "status": 0})
+                await comm.write(records.plain(ExitRank(0)))
+            self._wake()
             while True:
-                self._wake()
-                while (message := await comm.read())["op"] == "usage":
-                    group.receive(rank, message)
+                message: FromRank = records.check(await comm.read(), FromRank, "A rank's message")
                 group.receive(rank, message)
+                if not isinstance(message, NodeUsage):
+                    self._wake()
         except CommClosedError:
             comm.abort()
         if not (group.released_at or group.silent_since or self.is_closed):
-            logger.warning(f"{group.launch} has lost its rank on {rank.host}")
+            logger.error(f"{group.launch} has lost its rank on {rank.host}")
             group.silent_since = time.monotonic()
-            await group.tell(op="exit", status=1)  # not every launcher ends the others
+            await group.send(ExitRank(1))  # not every launcher ends the others
         self._wake()
 
     async def release(self, group: GroupState, outcome: Verdict) -> None:
@@ -144,19 +145,18 @@ class GroupJobs:
         if group.number in self.submitting:
             await asyncio.wait([self.submitting[group.number]])
         await self.in_thread(group.launch.declare, outcome)
-        await group.tell(op="exit", status=0)
+        await group.send(ExitRank(0))
 
     async def release_all(self) -> None:
         outcome = Verdict(Cause.STOPPED, "ended with its head")
         groups = [group for group in self.groups.values() if not group.has_ended]
         orders = [
-            g.tell(op="exit", status=0) if g.launch.holds_head else self.release(g, outcome)
-            for g in groups
+            g.send(ExitRank(0)) if g.launch.holds_head else self.release(g, outcome) for g in groups
         ]
         await asyncio.wait([asyncio.ensure_future(asyncio.gather(*orders))], timeout=LEAVE_SECONDS)
         deadline = time.monotonic() + WIND_UP_SECONDS
-        lines = [rank.line for group in groups for rank in group.ranks.values()]
-        while time.monotonic() < deadline and not all(line.closed() for line in lines):
+        comms = [rank.comm for group in groups for rank in group.ranks.values()]
+        while time.monotonic() < deadline and not all(comm.closed() for comm in comms):
             await asyncio.sleep(0.02)
 
     async def watch(self) -> None:
@@ -183,7 +183,7 @@ class GroupJobs:
         doubted = [(g.launch.token, "quiet") for g in groups if g.silent_since or g.released_at]
         trusted = {g.launch.token for g in groups if g.phase in (Phase.STARTING, Phase.RUNNING)}
         views = looking.observe(launches, trusted=trusted, doubted=doubted, longest=60)
-        views = [acting.cancel_if_pointless(view, head_has_ended=False) for view in views]
+        views = acting.settle(views)
         for group, view in zip(groups, views, strict=True):
             self._cancel_if_overdue(group, view)
         return views

@@ -5,14 +5,17 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dask.typing import Key
 from distributed.comm import Comm, CommClosedError
 from distributed.scheduler import WorkerState
 
+from ..base import records
 from ..base.states import Cause, JobState
 from ..jobs.looking import JobView
+from ..net.messages import FromRank, NodeUsage, ToRank, WorkerDied, WorkerOutOfMemory
+from ..store.formats import GroupReport
 from ..store.record import Launch
 from .policy import Phase
 
@@ -24,7 +27,7 @@ UNEXPLAINED = 60.0
 
 @dataclass
 class Rank:
-    line: Comm
+    comm: Comm
     host: str
     cpus: int
     memory: int
@@ -105,15 +108,15 @@ class GroupState:
     def is_complete(self) -> bool:
         return len(self.ranks) == self.launch.nodes and len(self.workers) >= self.workers_wanted
 
-    def receive(self, rank: Rank, message: dict[str, Any]) -> None:
-        if message["op"] == "usage":
-            rank.cpu_seconds = message["cpu"]
-            rank.peak_memory = max(rank.peak_memory, message["peak"])
-        elif message["op"] == "memory":
-            self.killed_for_memory.add(message["worker"])
-            rank.peak_memory = max(rank.peak_memory, message["used"])
-        elif message["op"] == "died":
-            self.exit_statuses[message["worker"]] = message["status"]
+    def receive(self, rank: Rank, message: FromRank) -> None:
+        match message:
+            case NodeUsage(cpu, peak):
+                rank.cpu_seconds, rank.peak_memory = cpu, max(rank.peak_memory, peak)
+            case WorkerOutOfMemory(str(worker), used):
+                self.killed_for_memory.add(worker)
+                rank.peak_memory = max(rank.peak_memory, used)
+            case WorkerDied(str(worker), int(status)):
+                self.exit_statuses[worker] = status
 
     def trouble(self, now: float) -> tuple[bool, Cause | None]:
         """Whether its losses, or its end, can be judged now, and their cause."""
@@ -132,24 +135,24 @@ class GroupState:
             return False, None
         return True, Cause.CRASH if any(loss.tasks for loss in self.losses) else None
 
-    async def tell(self, **order: Any) -> None:
-        async def write(line: Comm) -> None:
+    async def send(self, message: ToRank) -> None:
+        async def write(comm: Comm) -> None:
             with suppress(CommClosedError):
-                await line.write(order)
+                await comm.write(records.plain(message))
 
-        await asyncio.gather(*(write(rank.line) for rank in self.ranks.values()))
+        await asyncio.gather(*(write(rank.comm) for rank in self.ranks.values()))
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> GroupReport:
         ranks = self.ranks.values()
         fullest = max(ranks, key=lambda rank: rank.peak_memory, default=None)
         seen = self.view.seen if self.view and self.phase is Phase.QUEUED else None
-        return {
-            "reason": seen and seen.reason,
-            "expected_start": seen and seen.expected_start,
-            "cause": self.cause,
-            "ended_at": self.ended_at,
-            "cpus": sum(rank.cpus for rank in ranks),
-            "cpu_seconds": sum(rank.cpu_seconds for rank in ranks),
-            "peak_memory": fullest.peak_memory if fullest else 0,
-            "memory": fullest.memory if fullest else 0,
-        }
+        return GroupReport(
+            reason=seen.reason if seen else None,
+            expected_start=seen and seen.expected_start,
+            cause=self.cause,
+            ended_at=self.ended_at,
+            cpus=sum(rank.cpus for rank in ranks),
+            cpu_seconds=sum(rank.cpu_seconds for rank in ranks),
+            peak_memory=fullest.peak_memory if fullest else 0,
+            memory=fullest.memory if fullest else 0,
+        )

@@ -11,7 +11,7 @@ from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
-from ..engine import internals
+from ..engine import scheduling
 
 _STIMULUS = "mpicluster-handover"
 #: Results are moved in batches, so that neither a recipient nor the scheduler is swamped.
@@ -50,7 +50,7 @@ async def drain(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
     async def drain_one(worker: WorkerState) -> None:
         with suppress(OSError):  # it has died, which hands everything back
             for key in await scheduler.rpc(worker.address).mpicluster_drain():
-                internals.reschedule(scheduler, key, worker.address)
+                scheduling.reschedule(scheduler, key, worker.address)
 
     await asyncio.gather(*(drain_one(worker) for worker in workers if worker.processing))
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import urlencode
@@ -12,14 +11,16 @@ from distributed.http.routing import RoutingApplication
 from tornado import web
 from tornado.httputil import HTTPMessageDelegate, HTTPServerRequest
 
+from ..base import records
 from ..base.errors import ClusterError
+from ..base.notices import logger
 from ..dashboard.access import PARAMETER, REFUSAL, Access, is_same
 from ..net import control, keys
+from ..net.messages import FromDriver, Reply
 from ..store.record import Record
 from . import dashboard_pages
 
-logger = logging.getLogger("mpicluster")
-Answer = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
+Answer = Callable[[FromDriver], Awaitable[None]]
 
 
 class _Control(web.RequestHandler):
@@ -28,9 +29,11 @@ class _Control(web.RequestHandler):
 
     async def post(self) -> None:
         try:
-            self.write(await self._answer(json.loads(self.request.body)))
+            source = "The call is from a newer version than this head, or"
+            await self._answer(records.check(json.loads(self.request.body), FromDriver, source))
+            self.write(records.plain(Reply()))
         except ClusterError as error:
-            self.write({"error": str(error)})
+            self.write(records.plain(Reply(str(error))))
 
 
 class _Refuse(web.RequestHandler):

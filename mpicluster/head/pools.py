@@ -13,7 +13,9 @@ from distributed.scheduler import WorkerState
 
 from ..base.states import Cause, Verdict
 from ..jobs import causes
+from ..net.messages import KillWorker
 from ..request import GroupRequest
+from ..store.formats import PoolReport
 from . import announcements, handover, policy, retried_tasks
 from .announcements import FailedAttempt
 from .group_jobs import GroupJobs
@@ -158,7 +160,7 @@ class Pool:
                 self._paused_since[address] = float("inf")
                 if self.request.max_retries:
                     group.killed_for_memory.add(address)
-                    self._group_jobs.spawn(group.tell(op="kill", worker=address))
+                    self._group_jobs.spawn(group.send(KillWorker(address)))
                 else:
                     words = announcements.worker_out_of_memory(
                         group.launch, worker.memory_limit, []
@@ -309,14 +311,14 @@ class Pool:
             )
         await self._group_jobs.release(group, outcome)
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> PoolReport:
         running = [group for group in self.groups.values() if group.phase is Phase.RUNNING]
-        return {
-            "minimum": self.target.minimum,
-            "maximum": self.target.maximum,
-            "nodes": sum(group.launch.nodes for group in running),
-            "nodes_wanted": self.wanted,
-            "workers": sum(len(group.workers) for group in self.groups.values()),
-            "retries": self.history.rung,
-            "failure": self.failure_text,
-        }
+        return PoolReport(
+            minimum=self.target.minimum,
+            maximum=self.target.maximum,
+            nodes=sum(group.launch.nodes for group in running),
+            nodes_wanted=self.wanted,
+            workers=sum(len(group.workers) for group in self.groups.values()),
+            retries=self.history.rung,
+            failure=self.failure_text,
+        )

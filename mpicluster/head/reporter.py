@@ -1,20 +1,19 @@
 """Tells the world what the head is doing: head.json, the job's log, and connected clients."""
 
 import asyncio
-import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from distributed import Scheduler
 
-from ..base import files
+from ..base import files, records
+from ..base.notices import logger
 from ..jobs.tracker import HEARTBEAT
+from ..store.formats import HeadReport
 from ..store.record import Record
 from .group_jobs import GroupJobs
 
-logger = logging.getLogger("mpicluster")
 KEPT_NOTICES = 50
 #: The shortest time between two writes, and before one that only has a new number of workers.
 GAP, WORKERS_GAP = 0.05, 0.5
@@ -26,7 +25,7 @@ class Reporter:
         scheduler: Scheduler,
         record: Record,
         group_jobs: GroupJobs,
-        describe: Callable[[], dict[str, Any]],
+        describe: Callable[[], HeadReport],
     ) -> None:
         self._scheduler, self._record, self._group_jobs = scheduler, record, group_jobs
         self._describe = describe
@@ -39,9 +38,10 @@ class Reporter:
 
     def announce(self, text: str) -> None:
         self._notices.append((self._notices[-1][0] + 1 if self._notices else 1, text))
-        print(f"mpicluster: {text}", flush=True)
+        logger.warning(text)
         self._scheduler.log_event(
-            "print", {"args": (f"mpicluster: {text}",), "file": 2, "flush": True}
+            "print",
+            {"args": (f"mpicluster: {text}",), "file": 2, "flush": True, "mpicluster": text},
         )
         self._urgent.set()
 
@@ -57,9 +57,9 @@ class Reporter:
             self._urgent.clear()
             self._beat += 1
             self._workers, self._written_at = len(self._scheduler.workers), time.monotonic()
-            state = self._describe() | {"beat": self._beat, "time": time.time()}
-            state["notices"] = list(self._notices)
-            state["groups"] = {
+            state = self._describe()
+            state.beat, state.time, state.notices = self._beat, time.time(), list(self._notices)
+            state.groups = {
                 number: group.report() for number, group in self._group_jobs.groups.items()
             }
             try:
@@ -69,8 +69,8 @@ class Reporter:
                     raise
                 logger.warning(f"Cannot write head.json: {error}")  # the work can go on
 
-    def _store(self, state: dict[str, Any]) -> None:
-        files.replace(self._record.folder / "head.json", files.to_json(state))
+    def _store(self, state: HeadReport) -> None:
+        files.replace(self._record.folder / "head.json", records.to_json(state))
 
     async def keep_writing(self) -> None:
         while True:

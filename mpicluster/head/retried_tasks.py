@@ -9,7 +9,7 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
-from ..engine import internals
+from ..engine import scheduling
 
 _NOWHERE = frozenset(["mpicluster-held"])
 
@@ -26,7 +26,7 @@ def running_on(worker: WorkerState) -> list[TaskState]:
 
 
 def hold(task: TaskState) -> None:
-    internals.restrict(task, set(_NOWHERE))
+    scheduling.restrict(task, set(_NOWHERE))
 
 
 class RetriedTasks:
@@ -44,7 +44,7 @@ class RetriedTasks:
         return key in self._tasks
 
     def add(self, task: TaskState) -> None:
-        self._tasks.setdefault(task.key, internals.users_restriction(task))
+        self._tasks.setdefault(task.key, scheduling.users_restriction(task))
         self._former.add(task.key)
         hold(task)
         if task.priority:
@@ -62,7 +62,7 @@ class RetriedTasks:
         own = self._tasks.pop(key, None)
         self._doomed.pop(key, None)
         if task := self._scheduler.tasks.get(key):
-            internals.restrict(task, own)
+            scheduling.restrict(task, own)
 
     def are_waiting(self) -> bool:
         tasks = self._scheduler.tasks
@@ -94,7 +94,7 @@ class RetriedTasks:
             if task is None or task.state in ("memory", "erred", "released"):
                 self.discard(key)
             elif key in self._doomed and task.state == "no-worker":
-                internals.fail_task(scheduler, key, self._doomed[key])
+                scheduling.fail_task(scheduler, key, self._doomed[key])
         free = [key for key in self._tasks if key not in self._doomed]
         if one_at_a_time and self._alone not in free:
             # One whose inputs are missing may be waiting for another suspect.
@@ -111,6 +111,6 @@ class RetriedTasks:
             elif one_at_a_time and key != self._alone:
                 hold(task)
             else:
-                internals.restrict(task, allowed)
+                scheduling.restrict(task, allowed)
         runnable = [key for key in reversed(free) if scheduler.tasks[key].state == "no-worker"]
         scheduler.transitions(dict.fromkeys(runnable, "processing"), "mpicluster-place")

@@ -9,8 +9,9 @@ from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from .. import batch
-from ..engine import settings, tls
+from ..engine import setup, tls
 from ..net import keys, network
+from ..store.formats import Endpoint
 from ..store.record import Launch
 from .http_app import HttpApp
 from .shuffles import Shuffles
@@ -27,11 +28,11 @@ def _interfaces(launch: Launch) -> dict[str, str]:
 
 class Head(Scheduler):
     def __init__(self, launch: Launch) -> None:
-        settings.keep_freed_memory()
+        setup.keep_freed_memory()
         self._launch = launch
         self._interfaces = _interfaces(launch)
         self._http_ports: list[int] = []
-        self.endpoints: list[dict[str, Any]] = []
+        self.endpoints: list[Endpoint] = []
         self._shuffles = Shuffles(self)
         self.supervisor = Supervisor(self, launch)
         super().__init__(
@@ -60,10 +61,7 @@ class Head(Scheduler):
         for (name, host), listener, port in zip(
             self._interfaces.items(), self.listeners, self._http_ports, strict=False
         ):
-            address = listener.contact_address
-            self.endpoints.append(
-                {"interface": name, "host": host, "address": address, "http_port": port}
-            )
+            self.endpoints.append(Endpoint(name, host, port, listener.contact_address))
         await self.supervisor.start(self.endpoints)
         return self
 
@@ -103,7 +101,7 @@ class Head(Scheduler):
 
 def run(launch: Launch) -> int:
     """In a job of its own."""
-    settings.apply()
+    setup.in_job()
 
     async def serve() -> int:
         async with Head(launch) as head:

@@ -4,21 +4,23 @@ import asyncio
 import math
 import os
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.core import Status
 from distributed.scheduler import TaskState
 
-from ..base import files
+from ..base import files, records
 from ..base.errors import ClusterError, ClusterFailed
+from ..base.notices import logger
+from ..base.records import Fields
 from ..base.states import Cause, Verdict
 from ..base.units import format_clock
 from ..jobs.faults import declare_fault
 from ..net import network
+from ..net.messages import Delivery, FromDriver, Hello
+from ..store.formats import Endpoint, HeadReport, Order, SizeOrder, StopOrder, order_kind
 from ..store.record import SCHEDULER_FILE, Launch, lease_period
 from . import handover, lifetime, policy
 from .demand import nodes_for
@@ -51,7 +53,7 @@ class Supervisor:
             self.tasks.hooks.append(workers.count_assignment)
         #: The exit status of the head's process.
         self.status = 0
-        self._endpoints: list[dict[str, Any]] = []
+        self._endpoints: list[Endpoint] = []
         self._deadline = time.monotonic() + launch.time_left()
         self._is_ready = self._is_warned = False
         self._next_end: lifetime.End | None = None
@@ -59,15 +61,15 @@ class Supervisor:
         self._seen_stamps: set[str] = set()
         self._winding_up: asyncio.Future[None] | None = None
 
-    async def start(self, endpoints: list[dict[str, Any]]) -> None:
+    async def start(self, endpoints: list[Endpoint]) -> None:
         self._endpoints = endpoints
         self._scheduler.add_plugin(self.tasks)
         self._scheduler.handlers["mpicluster_rank"] = self._serve_rank
         self._scheduler.stream_handlers["mpicluster-hold"] = self.ending.hold
         # A login host is more likely to share the ordinary network than the fabric.
-        ordinary = min(endpoints, key=lambda endpoint: network.is_fabric(endpoint["interface"]))
-        identity = {"type": "Scheduler", "id": self._scheduler.id, "address": ordinary["address"]}
-        files.replace(self._record.workdir / SCHEDULER_FILE, files.to_json(identity))
+        ordinary = min(endpoints, key=lambda endpoint: network.is_fabric(endpoint.interface))
+        identity = {"type": "Scheduler", "id": self._scheduler.id, "address": ordinary.address}
+        files.replace(self._record.workdir / SCHEDULER_FILE, records.to_json(identity))
         await self._read_orders()
         if self._launch.pool is None:
             await self.reporter.write()  # before any group looks for the address
@@ -80,11 +82,11 @@ class Supervisor:
         ):
             self.group_jobs.spawn(routine())
 
-    async def _serve_rank(self, comm: Comm, hello: dict[str, Any]) -> Status:
-        await self.group_jobs.serve_rank(comm, hello)
+    async def _serve_rank(self, comm: Comm, hello: Fields) -> Status:
+        await self.group_jobs.serve_rank(comm, records.check(hello, Hello, "A rank's hello"))
         return Status.dont_reply
 
-    # Wishes, from files and from the gate
+    # Orders, from files and from calls
 
     async def _keep_reading(self) -> None:
         period = min(1.0, lease_period(self._request.grace or math.inf) / 2)
@@ -99,42 +101,38 @@ class Supervisor:
                 lambda: (record.orders(), record.lease())
             )
         except (ClusterError, OSError) as error:  # the file system may come back
-            print(f"mpicluster: {error}", flush=True)
+            logger.warning(error)
             self.ending.restart_grace()
             return
         self.ending.saw_lease(lease)
         for name, order in orders.items():
             await self._apply_order(name, order)
 
-    async def _apply_order(self, name: str, order: Mapping[str, Any]) -> None:
-        if order["stamp"] in self._seen_stamps:
+    async def _apply_order(self, name: str, order: Order) -> None:
+        if order.stamp in self._seen_stamps:
             return
-        self._seen_stamps.add(order["stamp"])
-        if name == "stop" and "worker" in order:
+        self._seen_stamps.add(order.stamp)
+        if isinstance(order, StopOrder) and order.worker:
             if self._after_caller not in self.tasks.hooks:
                 self.tasks.hooks.append(self._after_caller)
             self.workers.is_stopping = True
-            await self.ending.stop_after_task(order["by"], order["worker"], order["thread"])
-        elif name == "stop":
-            self._end(Verdict(Cause.STOPPED, f"was stopped by {order['by']}"))
+            await self.ending.stop_after_task(order.by, order.worker, order.thread)
+        elif isinstance(order, StopOrder):
+            self._end(Verdict(Cause.STOPPED, f"was stopped by {order.by}"))
         elif name == "finish":
             self.ending.close_when_done = True
-        else:
+        elif isinstance(order, SizeOrder):
             pool = self.pools[name.removeprefix("size-")]
-            pool.resize(order["minimum"], order["maximum"], order.get("stopped_by"))
-        self._stamps[name] = order["stamp"]
+            pool.resize(order.minimum, order.maximum, order.stopped_by)
+        self._stamps[name] = order.stamp
         self._woken.set()
 
-    async def answer(self, message: dict[str, Any]) -> dict[str, Any]:
-        if message["op"] == "wish":
-            await self._apply_order(message["name"], message["wish"])
-        elif message["op"] == "flushed":
-            await self.ending.flushed(message["marks"])
+    async def answer(self, message: FromDriver) -> None:
+        if isinstance(message, Delivery):
+            order: Order = records.check(message.wish, order_kind(message.name), "The order")
+            await self._apply_order(message.name, order)
         else:
-            raise ClusterError(
-                f"This head does not know {message['op']!r}; it is an older version."
-            )
-        return {}
+            await self.ending.flushed(message.marks)
 
     def _after_caller(self, task: TaskState, state: str) -> None:
         if self.ending.caller_has_left(task, state):
@@ -248,38 +246,36 @@ class Supervisor:
         group_jobs.is_closed = True
         self.status = int(outcome is None)
         if outcome:
-            print(f"mpicluster: {self._launch} {outcome.summary}", flush=True)
+            logger.info(f"{self._launch} {outcome.summary}")
             await group_jobs.in_thread(self._launch.declare, outcome)
         if self.ending.stopped_by:
             with suppress(OSError):
-                self._record.store_order(
-                    "stop", {"by": self.ending.stopped_by, "inside": True, "stamp": ""}
-                )
+                self._record.store_order("stop", StopOrder(self.ending.stopped_by, inside=True))
         await group_jobs.release_all()
         await self.reporter.write()
         with suppress(OSError):
             os.unlink(self._record.workdir / SCHEDULER_FILE)
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self) -> HeadReport:
         scheduler, pools = self._scheduler, self.pools.values()
         groups = [group for pool in pools for group in pool.groups.values() if group.ranks]
         per_node = max((rank.workers for g in groups for rank in g.ranks.values()), default=0)
         end = self._next_end
-        return {
-            "endpoints": self._endpoints,
-            "ready": self._is_ready,
-            "settled": self._is_ready and all(pool.is_settled for pool in pools),
-            "stamps": self._stamps.copy(),
-            "workers": len(scheduler.workers),
-            "workers_wanted": sum(
+        return HeadReport(
+            endpoints=self._endpoints,
+            ready=self._is_ready,
+            settled=self._is_ready and all(pool.is_settled for pool in pools),
+            stamps=self._stamps.copy(),
+            workers=len(scheduler.workers),
+            workers_wanted=sum(
                 pool.wanted
                 * (per_node if pool.request.processes == "auto" else int(pool.request.processes))
                 for pool in pools
             ),
-            "cores": scheduler.total_nthreads,
-            "memory": sum(worker.memory_limit for worker in scheduler.workers.values()),
-            "pools": {pool.name: pool.report() for pool in pools},
-            "ends": end
+            cores=scheduler.total_nthreads,
+            memory=sum(worker.memory_limit for worker in scheduler.workers.values()),
+            pools={pool.name: pool.report() for pool in pools},
+            ends=end
             and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
-            "failed_tasks": list(self.ending.failed),
-        }
+            failed_tasks=list(self.ending.failed),
+        )

@@ -9,7 +9,7 @@ from distributed import Scheduler
 from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.scheduler import TaskState
 
-from ..engine import internals
+from ..engine import scheduling
 from ..request import pool_resource
 from .retried_tasks import hold
 
@@ -80,10 +80,10 @@ class TaskWatch(SchedulerPlugin):
             task = self._scheduler.tasks.get(key)
             if task and task.state == "processing":
                 hold(task)
-                internals.reschedule(self._scheduler, key)
-                internals.restrict(task, None)
+                scheduling.reschedule(self._scheduler, key)
+                scheduling.restrict(task, None)
             if task and task.state in ("no-worker", "queued"):
-                internals.fail_task(self._scheduler, key, error_for(key))
+                scheduling.fail_task(self._scheduler, key, error_for(key))
 
     def cancel(self, pool: str | None, why: str) -> None:
         """The same, but cancels their futures, and those of all tasks that need them."""

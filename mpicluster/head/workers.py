@@ -7,7 +7,7 @@ from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
-from ..engine import internals
+from ..engine import scheduling
 from ..killed import KilledForMemory
 from . import announcements, handover, retried_tasks
 from .group_jobs import GroupJobs
@@ -97,4 +97,4 @@ class Workers:
         allowed = self._scheduler.allowed_failures
         for task in [task for task in worker.processing if task.suspicious >= allowed]:
             error = KilledForMemory(task.key, worker.clean(), allowed, cause)
-            internals.fail_task(self._scheduler, task.key, error)
+            scheduling.fail_task(self._scheduler, task.key, error)

@@ -1,9 +1,15 @@
-"""Acts on what was seen: cancels jobs."""
+"""Acts on what was seen. Only the head, a waiting driver, `load`, `stop` and `clean` do."""
 
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ..base import files
 from ..base.errors import Unanswered
-from ..base.states import Cause, JobState, JobStatus, Verdict
+from ..base.states import JobState, JobStatus, Verdict
+from ..store import registry
 from . import poller
-from .looking import JobView, is_ours
+from .looking import JobView, is_ours, lost_purpose
 
 
 def cancel(view: JobView, outcome: Verdict) -> None:
@@ -26,22 +32,32 @@ def cancel(view: JobView, outcome: Verdict) -> None:
     source.hurry((launch.token, "cancel"))
 
 
-def cancel_if_pointless(view: JobView, head_has_ended: bool) -> JobView:
-    """A job that can never start, or whose head is gone, would only wait, or burn its nodes."""
-    if view.state is JobState.ENDED or view.launch.exit():
-        return view
-    if view.seen and view.seen.hopeless:
-        evidence = (f"{view.launch.system.name}: {view.seen.reason}",)
-        summary = f"can never start ({view.seen.reason.splitlines()[0]}), so it was cancelled"
-        outcome = Verdict(Cause.REFUSED, summary, evidence, "Change the request.")
-        if view.launch.record.is_legacy:
-            return view
-    elif head_has_ended and view.state is JobState.QUEUED:
-        outcome = Verdict(Cause.HEAD_LOST, "was cancelled, as its head had ended")
-    else:
-        return view
-    try:
-        cancel(view, outcome)
-    except Unanswered as error:
-        return view._replace(seen=JobStatus(view.state, reason=f"cannot be cancelled yet: {error}"))
-    return view._replace(state=JobState.ENDING, verdict=outcome)
+def _settle_one(view: JobView, views: Sequence[JobView]) -> JobView:
+    launch = view.launch
+    if view.state is JobState.ENDED and view.verdict and not view.is_settled:
+        launch.conclude(view.verdict)  # should the job turn up after all, it sees this and exits
+        poller.of(launch.system).forget(launch.job_id() or "")
+        return view._replace(verdict=launch.verdict() or view.verdict, is_settled=True)
+    if view.is_missing:
+        with suppress(OSError):  # this process then keeps the time by itself
+            files.claim(launch.folder / "missed", str(time.time()))
+    if why := lost_purpose(view, views):
+        outcome = why._replace(summary=f"{why.summary}, so it was cancelled")
+        try:
+            cancel(view, outcome)
+        except Unanswered as error:
+            reason = f"cannot be cancelled yet: {error}"
+            return view._replace(seen=JobStatus(view.state, reason=reason))
+        return view._replace(state=JobState.ENDING, verdict=outcome)
+    return view
+
+
+def settle(views: Sequence[JobView]) -> list[JobView]:
+    """For some of one cluster's jobs, in their order: stores the verdicts on those that have ended,
+    cancels those that have lost their purpose, and takes an ended cluster off the live list."""
+    views = [_settle_one(view, views) for view in views]
+    if views and all(view.state is JobState.ENDED for view in views):
+        record = views[0].launch.record
+        if len(record.launches()) == len(views):
+            registry.mark_ended(record)
+    return list(views)

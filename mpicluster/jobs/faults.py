@@ -1,10 +1,10 @@
 """Keeps an exception in a job as the reason for its end."""
 
 import os
-import sys
 import traceback
 
 from ..base.errors import ClusterError
+from ..base.notices import logger
 from ..base.states import Cause, Verdict
 from ..store.record import Launch
 
@@ -19,9 +19,9 @@ def _origin(error: BaseException) -> BaseException:
 def declare_fault(launch: Launch, error: BaseException) -> None:
     if isinstance(error, ClusterError):
         problem, evidence = str(error).rstrip("."), []
-        print(f"mpicluster: {error}", file=sys.stderr)
+        logger.warning(error)
     else:
-        traceback.print_exception(error)
+        logger.error("The job failed", exc_info=error)
         error = _origin(error)
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
         problem += f" (on {os.uname().nodename})"

@@ -16,8 +16,6 @@ GROWTH = 1.7
 WAITING_INTERVAL = 40.0
 HEALTHY_INTERVAL = 75.0
 
-clock = time.monotonic
-
 
 class Poller:
     def __init__(self, system: batch.BatchSystem) -> None:
@@ -26,14 +24,14 @@ class Poller:
         self._watched: set[str] = set()
         #: None for a job that is gone. Replaced whole, so that it can be read without the lock.
         self._answers: Mapping[str, JobStatus | None] = {}
-        self._asked_at = clock()
+        self._asked_at = time.monotonic()
         self._interval = FIRST_INTERVAL
         self._events: dict[Hashable, float] = {}
 
     def submitted(self, job_id: str) -> None:
         with self._lock:
             if not self._watched:
-                self._asked_at = clock()
+                self._asked_at = time.monotonic()
             self._watched.add(job_id)
             self._answers = {**self._answers, job_id: JobStatus(JobState.QUEUED)}
             self._interval = min(self._interval, FIRST_INTERVAL)
@@ -45,9 +43,9 @@ class Poller:
         """Something hints at a change: start the back-off afresh, once for each event.
         Returns how long ago this event was first noticed."""
         if event not in self._events:
-            self._events[event] = clock()
+            self._events[event] = time.monotonic()
             self._interval = HURRIED_INTERVAL
-        return clock() - self._events[event]
+        return time.monotonic() - self._events[event]
 
     def refresh(
         self, ids: Collection[str], *, healthy: bool = False, longest: float = WAITING_INTERVAL
@@ -57,7 +55,7 @@ class Poller:
             is_new = not self._watched.issuperset(ids)
             self._watched.update(ids)
             interval = HEALTHY_INTERVAL if healthy else min(self._interval, longest)
-            if is_new or not self._system.remote or clock() - self._asked_at >= interval:
+            if is_new or not self._system.remote or time.monotonic() - self._asked_at >= interval:
                 self._query(self._watched.copy())
 
     def _query(self, ids: set[str]) -> None:
@@ -69,7 +67,7 @@ class Poller:
                 JobState.UNKNOWN, reason=f"{self._system.name} did not answer: {error}"
             )
             answers = dict.fromkeys(ids, unknown)
-        self._answers, self._asked_at = answers, clock()
+        self._answers, self._asked_at = answers, time.monotonic()
         self._interval = min(self._interval * GROWTH, HEALTHY_INTERVAL)
 
     def answer(self, job_id: str) -> JobStatus | None:

@@ -72,7 +72,7 @@ def render(launch: Launch, description: str | None = None) -> str:
         "directives": system.directives(job),
         "folder": launch.folder,
         "home": files.home(),
-        "cwd": launch.record.stored["cwd"],
+        "cwd": launch.record.stored.cwd,
         "python": os.path.expanduser(group.python),
         "env": group.env,
         "job_extra": group.job_extra,

@@ -1,20 +1,24 @@
 """One frozen picture of a cluster. Every display is made from it."""
 
+import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
+
 from ..base import files
-from ..base.states import Cause, JobState, StrEnum
+from ..base.states import Cause, JobState, StrEnum, Verdict
 from ..base.units import count
 from ..request import Resources
+from ..store.formats import GroupReport, HeadReport, PoolReport
 from ..store.record import SCHEDULER_FILE, Record
 from . import causes
-from .looking import JobView
+from .looking import JobView, lost_purpose
 from .tracker import Observation
 
 
@@ -107,7 +111,7 @@ class Info:
     #: The head's latest announcements, such as retries.
     notices: tuple[str, ...] = ()
     failed_tasks: tuple[str, ...] = ()
-    usage: Usage | None = field(default=None)
+    usage: Usage | None = None
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
@@ -128,20 +132,24 @@ def to_plain(value: Any) -> Any:
 
 
 def submit_time(record: Record) -> datetime | None:
-    if "submitted" in record.stored:
-        return datetime.fromtimestamp(record.stored["submitted"])
+    if record.stored.submitted:
+        return datetime.fromtimestamp(record.stored.submitted)
     with suppress(ValueError):
-        return datetime.fromisoformat(str(record.stored["datetime"]))
+        return datetime.fromisoformat(record.stored.datetime)
     return None
 
 
-def _attempt(view: JobView, reported: Mapping[str, Any]) -> Attempt:
-    launch, verdict = view.launch, view.verdict
+def _reported(view: JobView, head: HeadReport) -> GroupReport:
+    return head.groups.get(view.launch.number) or GroupReport()
+
+
+def _attempt(view: JobView, head: HeadReport) -> Attempt:
+    launch, verdict, reported = view.launch, view.verdict, _reported(view, head)
     waits = view.state in (JobState.QUEUED, JobState.UNKNOWN)
-    reason = (waits and reported.get("reason")) or (view.seen.reason if view.seen else "")
+    reason = (waits and reported.reason) or (view.seen.reason if view.seen else "")
     cause = verdict.cause if verdict else None
-    if reported.get("cause") and not (cause and cause.is_failure):
-        cause = Cause(reported["cause"])  # replaced for a fault that the batch system never saw
+    if reported.cause and not (cause and cause.is_failure):
+        cause = reported.cause  # replaced for a fault that the batch system never saw
     return Attempt(
         launch.plain_id(),
         launch.pool,
@@ -154,30 +162,26 @@ def _attempt(view: JobView, reported: Mapping[str, Any]) -> Attempt:
     )
 
 
-def _pools(record: Record, head: Mapping[str, Any], is_over: bool) -> tuple[PoolInfo, ...]:
-    pools = []
+def _pools(record: Record, head: HeadReport, is_over: bool) -> Iterator[PoolInfo]:
     for name, group in record.request.pools.items():
-        order = (None if head else record.order(f"size-{name}")) or {}
-        values: dict[str, Any] = {
-            key: order.get(key, group.nworkers) for key in ("minimum", "maximum")
-        }
-        values |= {"nodes": 0, "nodes_wanted": values["minimum"], "workers": 0, "retries": 0}
-        values |= {"failure": None, **head.get("pools", {}).get(name, {})}
+        if (report := head.pools.get(name)) is None:
+            size = record.size_order(name)
+            least, most = (size.minimum, size.maximum) if size else (group.nworkers,) * 2
+            report = PoolReport(least, most, nodes_wanted=least)
+        pool = PoolInfo(name=name, max_retries=group.max_retries, **asdict(report))
         if is_over:
-            values |= {"nodes": 0, "nodes_wanted": 0, "workers": 0}
+            pool = replace(pool, nodes=0, nodes_wanted=0, workers=0)
         elif record.request.head == "shared":  # that group always stays
-            values["nodes_wanted"] = max(values["nodes_wanted"], group.nworkers)
-        pools.append(PoolInfo(name=name, max_retries=group.max_retries, **values))
-    return tuple(pools)
+            pool = replace(pool, nodes_wanted=max(pool.nodes_wanted, group.nworkers))
+        yield pool
 
 
-def _seconds_run(view: JobView, head: Mapping[str, Any]) -> float | None:
+def _seconds_run(view: JobView, head: HeadReport) -> float | None:
     if exit := view.launch.exit():
         return exit.seconds
     if started := view.launch.started():
-        until = head.get("time", started.time) if view.state is JobState.ENDED else time.time()
-        until = head.get("groups", {}).get(str(view.launch.number), {}).get("ended_at") or until
-        return max(0.0, float(until) - started.time)
+        until = head.time if view.state is JobState.ENDED else time.time()
+        return max(0.0, (_reported(view, head).ended_at or until) - started.time)
     return None
 
 
@@ -186,44 +190,43 @@ def _usage(observation: Observation) -> Usage | None:
     fullest = (0, 0)
     for view in observation.jobs:
         seconds = _seconds_run(view, observation.head) or 0
-        if view.launch.plan["system"] == observation.record.request.system:
+        if view.launch.plan.system == observation.record.request.system:
             node_seconds += seconds * view.launch.nodes
-        used = observation.head.get("groups", {}).get(str(view.launch.number), {})
-        cpu_seconds += used.get("cpu_seconds", 0)
-        offered += used.get("cpus", 0) * seconds
-        fullest = max(fullest, (used.get("peak_memory", 0), used.get("memory", 0)))
+        used = _reported(view, observation.head)
+        cpu_seconds += used.cpu_seconds
+        offered += used.cpus * seconds
+        fullest = max(fullest, (used.peak_memory, used.memory))
     if not node_seconds and not cpu_seconds:
         return None
     share = min(1.0, cpu_seconds / offered) if offered else None
     return Usage(node_seconds / 3600, cpu_seconds, share, fullest[0] or None, fullest[1] or None)
 
 
-def _ended(observation: Observation) -> dict[str, Any] | None:
+def _ended(info: Info, observation: Observation, verdict: Verdict) -> Info:
     """A cluster that failed and was then closed is closed, but keeps its cause."""
-    if not observation.jobs:
-        return {"state": State.CLOSED}
-    view = observation.jobs[0]
-    if view.verdict is None:
-        return None
-    verdict, failed = view.verdict, view.verdict.cause.is_failure
-    told = {"cause": verdict.cause, "reason": f"{view.launch} {verdict.summary}"}
-    if failed:
-        told |= {"error": causes.explain(view.launch, verdict)}
-    is_failed = failed and not observation.record.order("stop")
-    state = State.FAILED if is_failed else State.CLOSED
-    return {**told, "state": state, "log_lines": verdict.evidence}
+    launch, failed = observation.jobs[0].launch, verdict.cause.is_failure
+    if failed and not observation.record.stop_order():
+        info = replace(info, state=State.FAILED, status="F", job_id=info.jobs[0].job)
+    error = causes.explain(launch, verdict) if failed else None
+    reason = f"{launch} {verdict.summary}"
+    return replace(
+        info, cause=verdict.cause, reason=reason, error=error, log_lines=verdict.evidence
+    )
 
 
-def _live(observation: Observation, attempts: tuple[Attempt, ...]) -> dict[str, Any]:
+def _progress(
+    observation: Observation, attempts: tuple[Attempt, ...]
+) -> tuple[State, str, str | None]:
+    """A live cluster's state, the reason for it, and when the job that it waits for may start."""
     view, head = observation.jobs[0], observation.head
     if view.state is JobState.ENDING or not observation.is_live:
         outcome = view.launch.outcome()
-        return {"state": State.ENDING, "reason": outcome.summary if outcome else attempts[0].reason}
+        return State.ENDING, outcome.summary if outcome else attempts[0].reason, None
     if view.state is not JobState.RUNNING:
         start = view.seen.expected_start if view.seen else None
-        return {"state": State(view.state), "reason": attempts[0].reason, "expected_start": start}
+        return State(view.state), attempts[0].reason, start
 
-    is_ready = head.get("ready") or (
+    is_ready = head.ready or (
         observation.record.is_legacy and SCHEDULER_FILE in files.names(observation.record.workdir)
     )
     state, reason, start = State.RUNNING if is_ready else State.STARTING, attempts[0].reason, None
@@ -232,57 +235,55 @@ def _live(observation: Observation, attempts: tuple[Attempt, ...]) -> dict[str, 
             state = State.RUNNING if is_ready else State.QUEUED
             reason = f"{other.launch} for {count(attempt.nodes, 'node')} is queued"
             reason += f": {attempt.reason}" if attempt.reason else ""
-            start = head.get("groups", {}).get(str(other.launch.number), {}).get("expected_start")
-    failures = [pool["failure"] for pool in head.get("pools", {}).values() if pool["failure"]]
+            start = _reported(other, head).expected_start
+    failures = [pool.failure for pool in head.pools.values() if pool.failure]
     reason = reason or (failures[0].splitlines()[0] if failures else "")
-    return {"state": state, "reason": reason, "expected_start": start}
+    return state, reason, start
 
 
-def _clocks(observation: Observation, is_over: bool) -> dict[str, Any]:
-    used = _seconds_run(observation.jobs[0], observation.head) if observation.jobs else None
-    if used is None or is_over:
-        return {"time_used": used}
-    left = max(0.0, observation.jobs[0].launch.job.walltime - used)
-    at, because = observation.head.get("ends") or (None, None)
-    ends = (max(0.0, at - time.time()), because) if at else (left, "walltime")
-    ends_in, because = min(ends, (left, "walltime"))
-    return {"time_used": used, "time_left": left, "ends_in": ends_in, "ends_because": because}
+def _live(info: Info, observation: Observation) -> Info:
+    head = observation.head
+    state, reason, start = _progress(observation, info.jobs)
+    is_up = state is State.RUNNING or (state in (State.ENDING, State.UNKNOWN) and head.ready)
+    info = replace(info, state=state, reason=reason, expected_start=start, job_id=info.jobs[0].job)
+    info = replace(info, workers=head.workers, cores=head.cores, memory=head.memory)
+    if info.time_used is not None:
+        left = max(0.0, observation.jobs[0].launch.job.walltime - info.time_used)
+        at, why = head.ends or (None, "")
+        ends = [(left, "walltime"), *([(max(0.0, at - time.time()), why)] if at else [])]
+        info = replace(info, time_left=left, ends_in=min(ends)[0], ends_because=min(ends)[1])
+    wanted = head.workers_wanted or _workers_wanted(observation.record, info.pools)
+    return replace(info, status="R" if is_up else "Q", workers_wanted=wanted)
 
 
 def take(observation: Observation) -> Info:
-    record, head = observation.record, observation.head
-    request = record.request
-    reported = head.get("groups", {})
-    attempts = tuple(_attempt(v, reported.get(str(v.launch.number), {})) for v in observation.jobs)
-    ended = _ended(observation)
-    values = ended or _live(observation, attempts)
-    state, pools = values["state"], _pools(record, head, bool(ended))
-
-    status = {State.FAILED: "F", State.CLOSED: None, State.RUNNING: "R"}.get(state, "Q")
-    if state in (State.ENDING, State.UNKNOWN) and head.get("ready"):
-        status = "R"
-    if not ended:
-        values |= {key: head.get(key, 0) for key in ("workers", "cores", "memory")}
-        values["workers_wanted"] = head.get("workers_wanted") or _workers_wanted(record, pools)
-    return Info(
-        name=request.name,
-        system=request.system,
+    record, views, head = observation
+    verdict = views[0].verdict if views else None
+    pools = tuple(_pools(record, head, is_over=bool(verdict or not views)))
+    info = Info(
+        name=record.request.name,
+        system=record.request.system,
         workdir=record.workdir,
+        state=State.CLOSED,
         id=record.id,
-        tags=request.tags,
-        status=status,
-        job_id=attempts[0].job if attempts and state is not State.CLOSED else None,
-        jobs=attempts,
+        tags=record.request.tags,
+        jobs=tuple(_attempt(view, head) for view in views),
         pools=pools,
         nodes=sum(pool.nodes for pool in pools),
         nodes_wanted=sum(pool.nodes_wanted for pool in pools),
         submit_time=submit_time(record),
-        notices=tuple(text for _, text in head.get("notices", ())),
-        failed_tasks=tuple(head.get("failed_tasks", ())),
+        time_used=_seconds_run(views[0], head) if views else None,
+        notices=tuple(text for _, text in head.notices),
+        failed_tasks=tuple(head.failed_tasks),
         usage=_usage(observation),
-        **_clocks(observation, bool(ended)),
-        **values,
     )
+    if views:
+        info = _ended(info, observation, verdict) if verdict else _live(info, observation)
+    for view in views:
+        if why := lost_purpose(view, views):
+            command = shlex.join(["mpicluster", "stop", str(record.workdir)])
+            return replace(info, reason=f"{view.launch} {why.summary}; end it with `{command}`")
+    return info
 
 
 def _workers_wanted(record: Record, pools: tuple[PoolInfo, ...]) -> int | None:

@@ -4,10 +4,11 @@ import time
 from contextlib import suppress
 
 from .. import batch
-from ..base import files
+from ..base import files, records
 from ..base.errors import SubmissionRefused, Unanswered
 from ..base.states import Cause, Verdict
 from ..batch.runner import CommandMissing
+from ..store.formats import Plan
 from ..store.record import Launch, Record
 from . import poller
 
@@ -21,15 +22,16 @@ NOT_ACCEPTED = Verdict(Cause.NOT_ACCEPTED, "was not accepted", remedy="Submit it
 def plan(
     record: Record, number: int, pool: str | None, rung: int, job: batch.Job, system: str
 ) -> Launch:
-    fields = {key: value for key, value in job._asdict().items() if key not in ("token", "folder")}
-    stored = {"number": number, "pool": pool, "rung": rung, "system": system, "job": fields}
-    return Launch(record, record.launch_folder(number), stored | {"created": time.time()})
+    fields = records.as_fields(job, "site")
+    del fields["token"], fields["folder"]
+    planned = Plan(number, pool, rung, system, fields, time.time())
+    return Launch(record, record.launch_folder(number), planned)
 
 
 def store(launch: Launch) -> None:
     """Before the submission, so that a crash leaves no job that we do not know of."""
     launch.folder.mkdir(mode=0o700)
-    files.replace(launch.folder / "plan.json", files.to_json(launch.plan))
+    files.replace(launch.folder / "plan.json", records.to_json(launch.plan))
 
 
 def submit(launch: Launch) -> str:
@@ -40,15 +42,11 @@ def submit(launch: Launch) -> str:
         raise SubmissionRefused(str(error)) from None
     except Unanswered as error:
         job_id = _adopt(launch, error)
-    _remember(launch, job_id)
-    poller.of(launch.system).submitted(job_id)
-    return job_id
-
-
-def _remember(launch: Launch, job_id: str) -> None:
-    launch.plan = {**launch.plan, "job_id": job_id}
+    launch.plan.job_id = job_id
     with suppress(OSError):  # on a full disk, others find the job by its token
         files.replace(launch.folder / "id", job_id)
+    poller.of(launch.system).submitted(job_id)
+    return job_id
 
 
 def _adopt(launch: Launch, error: Unanswered) -> str:

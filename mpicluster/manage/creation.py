@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,20 +10,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import batch, request
-from ..base import files
+from ..base import files, records
 from ..base.errors import ClusterError, InvalidOption, SubmissionRefused
+from ..base.notices import logger
 from ..base.units import format_hms
 from ..jobs import scripts, submission, tracker
 from ..request import Request, defaults, options
 from ..request.spec import Spec
 from ..store import registry
-from ..store.record import FORMAT, RECORD, Launch, Record
+from ..store.formats import FORMAT, ClusterFile, Plan, SpecSource
+from ..store.record import RECORD, Launch, Record
 from . import workdirs
 
 
 class Created(NamedTuple):
     record: Record
     submitted: bool
+
+
+class _Description(NamedTuple):
+    """What a script carries that is only rendered, so that it can make its own folder."""
+
+    record: ClusterFile
+    plan: Plan
 
 
 def _reusable(wanted: Request, workdir: Path | None) -> Record | None:
@@ -49,11 +57,10 @@ def _capped(wanted: Request, job: batch.Job) -> batch.Job:
     longest = batch.get(wanted.system).max_walltime(job)
     if longest is None or job.walltime <= longest:
         return job
-    print(
-        f"mpicluster: the head's queue allows {format_hms(longest)}, less than the "
+    logger.warning(
+        f"the head's queue allows {format_hms(longest)}, less than the "
         f"{format_hms(job.walltime)} that every attempt could take; the cluster ends then. "
-        'To change that, use head_options or head="here".',
-        file=sys.stderr,
+        'To change that, use head_options or head="here".'
     )
     return job._replace(walltime=longest)
 
@@ -87,21 +94,21 @@ def _plan(
     system, job = _head_job(wanted)
     cluster_id = os.urandom(6).hex()
     workdir = workdir or workdirs.default(wanted.name, cluster_id)
-    stored = {
-        "format": FORMAT,
-        "id": cluster_id,
-        "job_id": None,
-        "workdir": str(workdir),
-        "job_script": "",
-        "batch_system": wanted.system,
-        "datetime": datetime.now().isoformat(timespec="seconds"),
-        "submitted": time.time(),
-        "cwd": os.getcwd(),
-        "made_workdir": not workdir.exists(),
-        "spec": spec and {"path": str(spec.path), "real_path": os.path.realpath(spec.path)},
-        "script": list(script),
-        "request": wanted.to_json(),
-    }
+    stored = ClusterFile(
+        job_id=None,
+        workdir=str(workdir),
+        job_script="",
+        batch_system=wanted.system,
+        datetime=datetime.now().isoformat(timespec="seconds"),
+        format=FORMAT,
+        id=cluster_id,
+        submitted=time.time(),
+        cwd=os.getcwd(),
+        made_workdir=not workdir.exists(),
+        spec=spec and SpecSource(str(spec.path), os.path.realpath(spec.path)),
+        script=list(script),
+        request=wanted.to_fields(),
+    )
     pool = None if wanted.head_job else next(iter(wanted.pools))
     return submission.plan(Record(workdir, stored), 0, pool, 0, job, system)
 
@@ -132,11 +139,11 @@ def _submit(launch: Launch, documents: dict[str, str | bytes]) -> None:
 
 
 def _store_job_id(record: Record, job_id: str) -> None:
-    record.stored = {**record.stored, "job_id": job_id}
+    record.stored.job_id = job_id
     try:
-        files.replace(record.workdir / RECORD, files.to_json(record.stored))
+        files.replace(record.workdir / RECORD, records.to_json(record.stored))
     except OSError as error:  # the job is there, and can be found by its token
-        print(f"mpicluster: job {job_id} is not noted in {RECORD}: {error}", file=sys.stderr)
+        logger.warning(f"job {job_id} is not noted in {RECORD}: {error}")
 
 
 def create(
@@ -169,8 +176,8 @@ def create(
     _check_templates(launch)
     description = None
     if not is_real:
-        description = json.dumps({"record": record.stored, "plan": launch.plan})
-    record.stored = {**record.stored, "job_script": scripts.render(launch, description)}
+        description = records.to_json(_Description(record.stored, launch.plan)._asdict()).strip()
+    record.stored.job_script = scripts.render(launch, description)
     if is_real:
         _submit(launch, spec.documents(keywords, system) if spec else {})
     return Created(record, is_real)
@@ -178,13 +185,14 @@ def create(
 
 def prepare_by_hand(description: str, script: Path, job_id: str) -> None:
     """In a job whose script was only rendered, and then submitted by the user."""
-    described = json.loads(description)
-    stored = described["record"] | {"submitted": time.time()}
+    described: _Description = records.check(json.loads(description), _Description, script)
+    stored, plan = described
+    stored.submitted, plan.job_id = time.time(), job_id
     with suppress(OSError):  # some batch systems pipe the script into the shell
-        stored["job_script"] = script.read_text(errors="replace")
-    record = Record(Path(stored["workdir"]), stored)
+        stored.job_script = script.read_text(errors="replace")
+    record = Record(Path(stored.workdir), stored)
     if record.folder.exists():
         raise ClusterError(f"This script has already run, in {record.workdir}; render a new one.")
-    launch = Launch(record, record.launch_folder(0), described["plan"] | {"job_id": job_id})
+    launch = Launch(record, record.launch_folder(0), plan)
     workdirs.occupy(launch, {})
     _store_job_id(record, job_id)

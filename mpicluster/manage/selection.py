@@ -34,15 +34,13 @@ def _at_path(target: Target, candidates: Callable[[], Sequence[Record]]) -> list
     if real.is_dir() or real.name == RECORD:
         record = Record.in_workdir(real if real.is_dir() else real.parent)
         return [record] if record else []
-    from_spec = [(record.stored.get("spec") or {}, record) for record in candidates()]
+    specs = [(record.stored.spec, record) for record in candidates() if record.stored.spec]
     # Folders that link to one common spec are siblings too, so the link itself is tried first.
     typed = os.path.join(os.path.realpath(path.parent), path.name)
-    if exact := [record for spec, record in from_spec if spec.get("path") == typed]:
-        if typed != str(real):
-            return exact
-        return [r for spec, r in from_spec if typed in (spec.get("path"), spec.get("real_path"))]
-    through = ("path",) if typed != str(real) else ("real_path",)
-    return [r for spec, r in from_spec if any(spec.get(key) == str(real) for key in through)]
+    if typed == str(real):
+        return [record for spec, record in specs if typed in (spec.path, spec.real_path)]
+    linked = [record for spec, record in specs if spec.path == typed]
+    return linked or [record for spec, record in specs if spec.path == str(real)]
 
 
 def _named(name: str, records: Sequence[Record]) -> list[Record]:
@@ -63,11 +61,11 @@ def _choose(live: Sequence[Observation]) -> Record:
 
 
 def _started_here(record: Record) -> bool:
-    places = (record.stored.get("cwd"), str(record.workdir))
+    places = (record.stored.cwd, str(record.workdir))
     return os.getcwd() in places
 
 
-def find(target: Target | None = None, *, closed_too: bool = False) -> Record:
+def find(target: Target | None = None, *, closed_too: bool = False, settle: bool = False) -> Record:
     """The live cluster that is meant, or else the newest that ended."""
 
     def candidates(ended_too: bool) -> list[Record]:
@@ -81,7 +79,9 @@ def find(target: Target | None = None, *, closed_too: bool = False) -> Record:
         return records
 
     if live := [
-        observation for observation in tracker.survey(candidates(False)) if observation.is_live
+        observation
+        for observation in tracker.survey(candidates(False), settle=settle)
+        if observation.is_live
     ]:
         return _choose(live)
     ended = candidates(True)
@@ -90,7 +90,7 @@ def find(target: Target | None = None, *, closed_too: bool = False) -> Record:
     if not ended:
         raise ClusterNotFound(f"{NOT_CREATED} {_nothing_found(target)}")
     info = snapshot.take(tracker.Tracker(ended[-1]).look())
-    is_closed = info.state is State.CLOSED or (info.status != "F" and ended[-1].order("stop"))
+    is_closed = info.state is State.CLOSED or (info.status != "F" and ended[-1].stop_order())
     if is_closed and not closed_too:
         raise ClusterNotFound(f"{CLOSED} ({info.reason or ended[-1].workdir})")
     return ended[-1]
@@ -119,7 +119,11 @@ class Stopped(NamedTuple):
 
 
 def select(
-    targets: Iterable[Target], tags: Iterable[str], everything: bool, pool: str | None
+    targets: Iterable[Target],
+    tags: Iterable[str],
+    everything: bool,
+    pool: str | None,
+    dry_run: bool,
 ) -> list[Observation]:
     """The clusters that match any selector, and still have a job."""
     targets, tags = list(targets), set(tags)
@@ -132,7 +136,11 @@ def select(
             raise InvalidRequest("An empty name selects nothing.")
         chosen += _at_path(target, lambda: live) if is_path(target) else _named(str(target), live)
     distinct = list({record.id: record for record in chosen}.values())
-    observations = [observation for observation in tracker.survey(distinct) if observation.has_jobs]
+    observations = [
+        observation
+        for observation in tracker.survey(distinct, settle=not dry_run)
+        if observation.has_jobs
+    ]
     return observations if pool is None else _with_pool(observations, pool)
 
 
@@ -181,7 +189,7 @@ def stop(
     tags = list(map(str, _several(tag)))
     if name and not (targets or paths or tags or all):
         return Stopped(())
-    observations = select([*targets, *paths], tags, all, pool)
+    observations = select([*targets, *paths], tags, all, pool, dry_run)
     before = tuple(map(snapshot.take, observations))
     act = stopping.Stop(stopping.caller("mpicluster.stop()"), pool=pool, dry_run=dry_run)
     workflow.run_stop(act, observations, dependents)

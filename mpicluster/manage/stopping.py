@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from .. import batch
 from ..base.errors import ClusterError, StopFailed, Unanswered
@@ -13,6 +12,7 @@ from ..jobs import acting, looking, tracker
 from ..jobs.looking import JobView
 from ..net import control
 from ..store import registry
+from ..store.formats import Order, SizeOrder, StopOrder
 from ..store.record import Launch, Record
 
 #: How long a running job gets to end by itself, and how long any job gets to leave the queue.
@@ -89,19 +89,23 @@ class Stop:
             self._store(observation, name, order)
         with ThreadPoolExecutor(8) as threads:
             heads = [
-                s.record for s in observations if s.head and s.jobs[0].state is not JobState.ENDED
+                s.record
+                for s in observations
+                if s.head.beat and s.jobs[0].state is not JobState.ENDED
             ]
             list(threads.map(lambda record: control.deliver(record, name, order, 2), heads))
         self._confirm(records)
         for record in records:
-            tracker.Tracker(record).look(ask=False)  # takes it off the list of live clusters
+            tracker.Tracker(record).look(
+                ask=False
+            ).settle()  # takes it off the list of live clusters
 
-    def _order(self) -> tuple[str, dict[str, Any]]:
+    def _order(self) -> tuple[str, Order]:
         if self.pool is None:
-            return "stop", control.stamped(by=self.by)
-        return f"size-{self.pool}", control.stamped(minimum=0, maximum=0, stopped_by=self.by)
+            return "stop", StopOrder(self.by)
+        return f"size-{self.pool}", SizeOrder(0, 0, self.by)
 
-    def _store(self, observation: tracker.Observation, name: str, order: dict[str, Any]) -> None:
+    def _store(self, observation: tracker.Observation, name: str, order: Order) -> None:
         try:
             observation.record.store_order(name, order)
         except OSError:
@@ -152,7 +156,7 @@ class Stop:
 
 
 def _is_gone(view: JobView) -> bool:
-    return view.state is JobState.ENDED or (view.state is JobState.ENDING and view.seen is None)
+    return view.state is JobState.ENDED or view.is_missing
 
 
 def _patience(view: JobView) -> float:

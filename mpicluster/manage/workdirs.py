@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ..base import files
+from ..base import files, records
 from ..base.errors import ClusterError, InvalidOption
 from ..jobs import submission
 from ..jobs.tracker import Tracker
@@ -50,7 +50,7 @@ def _move_ended_aside(workdir: Path) -> None:
             else:
                 raise _refuse(f"{workdir / name} is not ours, and would be lost; choose another")
         return
-    observation = Tracker(earlier).look()
+    observation = Tracker(earlier).look().settle()
     if observation.has_jobs:
         raise _refuse(
             f"{workdir} holds the live cluster {earlier.request.name!r} "
@@ -78,9 +78,9 @@ def occupy(launch: Launch, documents: dict[str, str | bytes]) -> None:
         for name, content in documents.items():
             files.replace(record.folder / name, content)
         submission.store(launch)
-        if not files.claim(record.workdir / RECORD, files.to_json(record.stored)):
+        if not files.claim(record.workdir / RECORD, records.to_json(record.stored)):
             raise _refuse(f"another cluster is being started in {record.workdir}")
-        files.replace(record.workdir / SCRIPT, record.stored["job_script"])
+        files.replace(record.workdir / SCRIPT, record.stored.job_script or "")
         registry.add(record)
     except BaseException:
         with suppress(OSError, ClusterError):  # the first error is the one to tell
@@ -109,7 +109,7 @@ def remove(record: Record) -> None:
         if name.endswith(record.id):
             _remove_own(record.folder / name, _JOB_FILES)
     _remove_own(record.folder, _CLUSTER_FILES)
-    if record.stored.get("made_workdir"):
+    if record.stored.made_workdir:
         with suppress(OSError):  # it holds the user's files
             record.workdir.rmdir()
     registry.forget(record.id)

@@ -1,16 +1,17 @@
 """Stopping a cluster from inside it, where we cannot wait for our own job to be gone."""
 
 import os
-import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..base import files
 from ..base.errors import ClusterNotFound
+from ..base.notices import logger
 from ..jobs import tracker
 from ..jobs.tracker import Observation
 from ..net import control
+from ..store.formats import StopOrder
 from ..store.record import Record
 from .stopping import Stop, caller
 
@@ -47,10 +48,10 @@ def _calling_thread(worker: int) -> int | None:
 def _stop_from_inside(act: Stop, observation: Observation, dependents: bool) -> None:
     if dependents:
         act.cancel_dependents(observation.jobs)
-    order = control.stamped(by=act.by, inside=True)
+    order = StopOrder(act.by, inside=True)
     if worker := os.environ.get("MPICLUSTER_WORKER"):
         pid, _, name = worker.partition(" ")
-        order |= {"worker": name, "thread": _calling_thread(int(pid))}
+        order.worker, order.thread = name, _calling_thread(int(pid))
         # Stored only if the head cannot be told: from the file it would not wait for this task.
         if control.deliver(observation.record, "stop", order, timeout=60):
             return
@@ -78,6 +79,9 @@ def stop_workflow(dependents: bool = False) -> None:
     act.raise_problems()
 
 
+stop_workflow.__module__ = "mpicluster"  # a worker of any release can then unpickle it
+
+
 def report_left(act: Stop) -> None:
     for job_id in act.dependents_left:
-        print(f"mpicluster: job {job_id} is left, as it can run by another branch", file=sys.stderr)
+        logger.warning(f"job {job_id} is left, as it can run by another branch")

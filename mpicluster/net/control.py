@@ -1,28 +1,29 @@
-"""Speaks to a running head. A wish is stored first, so this only spares the wait for a file to
+"""Speaks to a running head. An order is stored first, so this only spares the wait for a file to
 show on another host, and gives an answer."""
 
 import json
 import os
 import queue
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from http.client import HTTPException, HTTPSConnection
-from typing import Any
 
+from ..base import records
 from ..base.errors import ClusterError, Unanswered
+from ..store.formats import Endpoint, Order
 from ..store.record import Record
 from . import keys, openssl
+from .messages import Delivery, FromDriver, Reply
 
 ROUTE = "/mpicluster"
 CONNECT_TIMEOUT = 5.0
-Endpoint = Mapping[str, Any]
 
 
 def _connect(record: Record, endpoint: Endpoint, timeout: float) -> HTTPSConnection:
     context = keys.context(record, server=False)
     connection = HTTPSConnection(
-        endpoint["host"], endpoint["http_port"], timeout=timeout, context=context
+        endpoint.host, endpoint.http_port, timeout=timeout, context=context
     )
     connection.connect()
     return connection
@@ -40,7 +41,7 @@ def reachable(
             _connect(record, endpoint, timeout).close()
             results.put(endpoint)
         except OSError as error:
-            results.put(f"{endpoint['host']} ({endpoint['interface']}): {error}")
+            results.put(f"{endpoint.host} ({endpoint.interface}): {error}")
 
     for endpoint in endpoints:
         threading.Thread(target=attempt, args=(endpoint,), daemon=True).start()
@@ -53,31 +54,25 @@ def reachable(
     raise Unanswered(f"The head cannot be reached from {os.uname().nodename}: {tried}")
 
 
-def call(record: Record, message: Mapping[str, Any], timeout: float = 10) -> dict[str, Any]:
-    endpoints = record.head().get("endpoints", [])
+def call(record: Record, message: FromDriver, timeout: float = 10) -> None:
+    endpoints = record.head().endpoints
     if len(endpoints) != 1:
         endpoints = [reachable(record, endpoints, min(timeout, CONNECT_TIMEOUT))]
     headers = {"Authorization": f"token {keys.token(record)}"}
     try:
         with closing(_connect(record, endpoints[0], timeout)) as connection:
-            connection.request("POST", ROUTE, json.dumps(message).encode(), headers)
-            reply: dict[str, Any] = json.load(connection.getresponse())
+            connection.request("POST", ROUTE, records.to_json(message).encode(), headers)
+            reply: Reply = records.check(json.load(connection.getresponse()), Reply, "Its reply")
     except (OSError, HTTPException, ValueError) as error:
         openssl.forget_errors()
         raise Unanswered(f"The head did not answer: {error}") from None
-    if "error" in reply:
-        raise ClusterError(reply["error"])
-    return reply
+    if reply.error:
+        raise ClusterError(reply.error)
 
 
-def stamped(**order: Any) -> dict[str, Any]:
-    """The stamp lets the head act once on a wish that reaches it by both ways."""
-    return {**order, "stamp": os.urandom(8).hex()}
-
-
-def deliver(record: Record, name: str, order: Mapping[str, Any], timeout: float = 10) -> bool:
-    """Whether the head has it now. Otherwise it reads the stored wish when it can."""
+def deliver(record: Record, name: str, order: Order, timeout: float = 10) -> bool:
+    """Whether the head has it now. Otherwise it reads the stored order when it can."""
     with suppress(Unanswered):
-        call(record, {"op": "wish", "name": name, "wish": order}, timeout)
+        call(record, Delivery(name, records.plain(order)), timeout)
         return True
     return False

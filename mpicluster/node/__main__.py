@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ..base.errors import ClusterError
+from ..base.notices import logger
 from ..jobs.faults import declare_fault
 from ..store.record import Launch
 
@@ -31,7 +32,7 @@ def main(role: str, *arguments: str) -> int:
             return 0
         launch = Launch.open(Path(arguments[0]))
     except ClusterError as error:
-        print(f"error: {error}", file=sys.stderr)
+        logger.error(error)
         return 1
     try:
         return _run(role, launch)

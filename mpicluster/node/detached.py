@@ -12,6 +12,7 @@ from ..base.processes import end_process
 from ..base.states import Cause, Verdict
 from ..jobs import causes
 from ..net import control, keys
+from ..store.formats import StopOrder
 from ..store.record import Launch, Record, lease_period
 
 #: For a script that has stopped its own cluster to finish what it was doing.
@@ -31,20 +32,18 @@ def _hold_lease(record: Record, renewed_at: float) -> float:
 def run_script(launch: Launch, head_has_ended: Callable[[float], bool]) -> int | None:
     """The job's exit status, or None if that is for the head to say."""
     record, renewed_at = launch.record, 0.0
-    while not (head := record.head()).get("ready"):
+    while not (head := record.head()).ready:
         renewed_at = _hold_lease(record, renewed_at)
         if head_has_ended(0.2):
             return None
     script = subprocess.Popen(
-        [sys.executable, *record.stored["script"]],
-        env=os.environ | keys.client_environment(record, head["endpoints"][0]["address"]),
+        [sys.executable, *record.stored.script],
+        env=os.environ | keys.client_environment(record, head.endpoints[0].address),
     )
     while script.poll() is None:
         renewed_at = _hold_lease(record, renewed_at)
         if head_has_ended(0.2):
-            is_own_doing = any(
-                (record.order(name) or {}).get("inside") for name in ("stop", "finish")
-            )
+            is_own_doing = any(order.inside for order in record.orders().values())
             end_process(script, patience=SCRIPT_EXIT_TIMEOUT if is_own_doing else 0)
             return script.returncode if is_own_doing and script.returncode > 0 else None
 
@@ -53,12 +52,12 @@ def run_script(launch: Launch, head_has_ended: Callable[[float], bool]) -> int |
         return None
     if status and head_has_ended(1) and not launch.outcome():
         return None  # the script failed because its cluster did
-    name = os.path.basename(record.stored["script"][0])
+    name = os.path.basename(record.stored.script[0])
     if status:
         evidence = causes.evidence_lines(files.tail(launch.log))
         outcome = Verdict(Cause.SCRIPT_FAILED, f"ran {name}, which exited with {status}", evidence)
     else:
         outcome = Verdict(Cause.FINISHED, f"ran {name} to its end")
     launch.declare(outcome)
-    control.deliver(record, "stop", control.stamped(by=f"the end of {name}"))
+    control.deliver(record, "stop", StopOrder(f"the end of {name}"))
     return status

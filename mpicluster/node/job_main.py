@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 
 from ..base.errors import ClusterError
+from ..base.notices import logger
 from ..base.processes import end_process
 from ..base.states import Cause, JobState, Verdict
 from ..base.units import format_clock, parse_timeout
@@ -31,7 +32,7 @@ class JobMain:
         if self._is_unwanted():
             return self._status(0)
         command, env = self._command()
-        print(f"mpicluster: {shlex.join(command)}", flush=True)
+        logger.info(shlex.join(command))
         try:
             self._child = subprocess.Popen(command, env=env)
         except OSError as error:
@@ -39,7 +40,7 @@ class JobMain:
         signal.signal(signal.SIGTERM, lambda *_: self._child.terminate())
         try:
             self._await_start_up()
-            if self._launch.holds_head and self._launch.record.stored["script"]:
+            if self._launch.holds_head and self._launch.record.stored.script:
                 from .detached import run_script
 
                 if (status := run_script(self._launch, self._has_ended)) is not None:
@@ -54,12 +55,12 @@ class JobMain:
     def _is_unwanted(self) -> bool:
         launch, record = self._launch, self._launch.record
         head = record.launches()[0]
-        if order := record.order("stop"):
-            launch.declare(Verdict(Cause.STOPPED, f"was stopped by {order['by']}"))
+        if order := record.stop_order():
+            launch.declare(Verdict(Cause.STOPPED, f"was stopped by {order.by}"))
         elif not launch.holds_head and (head.exit() or head.verdict() or head.outcome()):
             launch.declare(Verdict(Cause.HEAD_LOST, "exited at once, as its head had ended"))
         if outcome := launch.outcome() or launch.verdict():
-            print(f"mpicluster: there is nothing to do: this job {outcome.summary}")
+            logger.warning(f"there is nothing to do: this job {outcome.summary}")
         return bool(outcome or order)
 
     def _command(self) -> tuple[list[str], dict[str, str]]:
@@ -119,4 +120,4 @@ class JobMain:
                 try:
                     acting.cancel(view, outcome)
                 except ClusterError as error:
-                    print(f"mpicluster: {view.launch} could not be cancelled: {error}")
+                    logger.warning(f"{view.launch} could not be cancelled: {error}")

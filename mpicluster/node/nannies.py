@@ -1,4 +1,4 @@
-"""One node's workers, which dask-mpi runs as its worker class, and their line to the head."""
+"""One node's workers, which dask-mpi runs as its worker class, and their connection to the head."""
 
 import asyncio
 import os
@@ -13,10 +13,11 @@ import psutil
 from distributed.comm import Comm, CommClosedError, connect
 from distributed.security import Security
 
+from ..base import records
 from ..base.states import Cause, Verdict
-from ..engine.internals import ReportingNanny
-from ..engine.worker import QuietWorker
+from ..engine.worker import QuietWorker, ReportingNanny
 from ..jobs.faults import declare_fault
+from ..net.messages import ExitRank, FromRank, Hello, NodeUsage, ToRank
 from ..request import pool_resource
 from ..store.record import Launch
 from .meter import Meter
@@ -52,8 +53,8 @@ class Nannies:
     def __init__(self, **_: Any) -> None:
         self._nannies: list[ReportingNanny] = []
         self._meter = Meter()
-        self._outbox: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
-        self._line: Comm
+        self._outbox: asyncio.Queue[FromRank] = asyncio.Queue()
+        self._comm: Comm
 
     async def __aenter__(self) -> "Nannies":
         return self
@@ -80,11 +81,10 @@ class Nannies:
         node = self.node
         address, host = node.meet()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave, 143)
-        self._line = await connect(address, **node.security.get_connection_args("worker"))
-        hello = {"group": node.launch.number, "rank": node.rank, "host": os.uname().nodename}
-        hello |= {"cpus": node.cpus, "memory": node.memory, "workers": len(node.shares)}
-        hello["time_left"] = node.launch.time_left()
-        await self._line.write({"op": "mpicluster_rank", "reply": False, "hello": hello})
+        self._comm = await connect(address, **node.security.get_connection_args("worker"))
+        size = node.cpus, node.memory, len(node.shares), node.launch.time_left()
+        hello = records.plain(Hello(node.launch.number, node.rank, os.uname().nodename, *size))
+        await self._comm.write({"op": "mpicluster_rank", "reply": False, "hello": hello})
 
         self._nannies = [self._nanny(index, address, host) for index in range(len(node.shares))]
         orders = asyncio.ensure_future(self._obey())
@@ -118,29 +118,31 @@ class Nannies:
             dashboard=False,
             resources={**resources, pool_resource(str(self.node.launch.pool)): UNLIMITED},
         )
-        nanny.report = lambda **message: self._outbox.put_nowait(message)
+        nanny.report = self._outbox.put_nowait
         return nanny
 
     async def _obey(self) -> int:
         """Until told to exit. A head on a lost node is noticed by TCP's keep-alive."""
         try:
-            while (order := await self._line.read())["op"] == "kill":
+            while True:
+                order: ToRank = records.check(await self._comm.read(), ToRank, "The head's order")
+                if isinstance(order, ExitRank):
+                    return order.status
                 for nanny in self._nannies:
-                    if nanny.worker_address == order["worker"] and nanny.pid:
+                    if nanny.worker_address == order.worker and nanny.pid:
                         os.kill(nanny.pid, signal.SIGKILL)
         except CommClosedError:
             if not self.node.launch.holds_head:
                 self.node.launch.declare(Verdict(Cause.HEAD_LOST, "exited, as its head was gone"))
             return 1
-        return int(order["status"])
 
     async def _send(self) -> None:
         while True:
-            await self._line.write(await self._outbox.get())
+            await self._comm.write(records.plain(await self._outbox.get()))
 
-    def _usage(self) -> dict[str, Any]:
+    def _usage(self) -> NodeUsage:
         self._meter.sample()
-        return {"op": "usage", "cpu": self._meter.cpu_seconds, "peak": self._meter.peak_memory}
+        return NodeUsage(self._meter.cpu_seconds, self._meter.peak_memory)
 
     async def _measure(self) -> None:
         while True:
@@ -152,11 +154,11 @@ class Nannies:
 
     async def _close(self) -> None:
         with suppress(CommClosedError):
-            await self._line.write(self._usage())
+            await self._comm.write(records.plain(self._usage()))
         closing = [asyncio.ensure_future(nanny.close(reason="job-ends")) for nanny in self._nannies]
         await asyncio.wait(closing, timeout=CLOSE_SECONDS)
         self._kill_workers()
-        self._line.abort()
+        self._comm.abort()
 
     def _kill_workers(self) -> None:
         for pid in self._pids():

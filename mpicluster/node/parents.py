@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..base import files
 from ..base.errors import Unanswered
+from ..base.notices import logger
 from ..base.states import Cause, Verdict
 from ..store import registry
 from ..store.record import Launch
@@ -19,7 +20,7 @@ _ENDED_WELL = "ended well"
 def _own_launch(child: Launch, job_id: str) -> Launch | None:
     for record in reversed(registry.records(ended_too=True)):
         for launch in record.launches():
-            if launch.plan["system"] == child.system.name and launch.job_id() == job_id:
+            if launch.plan.system == child.system.name and launch.job_id() == job_id:
                 return launch
     return None
 
@@ -60,7 +61,7 @@ def main(folder: str) -> int:
         if (failure := _ending(launch, job_id)) != _ENDED_WELL:
             summary = f"did not run after {job_id}: a dependency did not end well"
             launch.declare(Verdict(Cause.CANCELLED, summary, (f"job {job_id} {failure}",)))
-            print(f"mpicluster: this job {summary}: it {failure}")
+            logger.warning(f"this job {summary}: it {failure}")
             return 1
     return 0
 

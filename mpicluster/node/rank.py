@@ -8,15 +8,16 @@ from functools import partial
 from typing import Any
 
 import dask
-import dask_mpi.cli
 from dask.system import CPU_COUNT
+from distributed import Scheduler
 from distributed.system import MEMORY_LIMIT
 
 from ..base.errors import ClusterError, Unanswered
 from ..base.states import Cause, Verdict
 from ..batch.runner import RANK_VARIABLES
-from ..engine import internals, settings, tls, worker
+from ..engine import dask_mpi, fork_server, setup, tls, worker
 from ..net import control, network
+from ..store.formats import Endpoint
 from ..store.record import Launch
 from . import mpi_library, shares
 from .job_main import KEPT_VARIABLES
@@ -46,19 +47,19 @@ def _join_world(launch: Launch) -> Any:
     return library
 
 
-def _preferred_endpoint(launch: Launch, endpoints: list[Any], nodes: Nodes) -> Any:
+def _preferred_endpoint(launch: Launch, endpoints: list[Endpoint], nodes: Nodes) -> Endpoint:
     """The head's best address that all our nodes can use."""
     wanted = launch.group.interface
-    if wanted and any(endpoint["interface"] == wanted for endpoint in endpoints):
-        endpoints = [endpoint for endpoint in endpoints if endpoint["interface"] == wanted]
+    if wanted and any(endpoint.interface == wanted for endpoint in endpoints):
+        endpoints = [endpoint for endpoint in endpoints if endpoint.interface == wanted]
     everywhere = network.common(next(iter(nodes.values())), nodes)
     endpoints = [
         endpoint
         for endpoint in endpoints
-        if endpoint["interface"] in everywhere or not network.is_fabric(endpoint["interface"])
+        if endpoint.interface in everywhere or not network.is_fabric(endpoint.interface)
     ] or endpoints
     if launch.holds_head:
-        return next((e for e in endpoints if e["interface"] in everywhere), endpoints[0])
+        return next((e for e in endpoints if e.interface in everywhere), endpoints[0])
     for endpoint in endpoints[:-1]:
         with suppress(Unanswered):
             return control.reachable(launch.record, [endpoint])
@@ -75,22 +76,22 @@ def _meet(launch: Launch, library: Any, nodes: Nodes, heads: list[Any]) -> tuple
     that starts MPI for itself must not find ours."""
     world, endpoint = library.COMM_WORLD, None
     if world.Get_rank() == 0:
-        endpoints = heads[0].endpoints if heads else launch.record.head()["endpoints"]
+        endpoints = heads[0].endpoints if heads else launch.record.head().endpoints
         endpoint = _preferred_endpoint(launch, endpoints, nodes)
     endpoint = world.bcast(endpoint)
     library.Finalize()
     _forget_launcher()
     if wanted := launch.group.interface:
-        return endpoint["address"], network.interfaces()[wanted]
-    return endpoint["address"], network.address_towards(endpoint["host"])
+        return endpoint.address, network.interfaces()[wanted]
+    return endpoint.address, network.address_towards(endpoint.host)
 
 
 def run(launch: Launch) -> int:
-    settings.apply()
+    setup.in_job()
     worker.warm_up()
     security = tls.security(launch.record)
     scratch = shares.make_scratch(dask.config.get("temporary-directory", None))
-    internals.start_fork_server(_forget_launcher, partial(shutil.rmtree, scratch, True))
+    fork_server.start(_forget_launcher, partial(shutil.rmtree, scratch, True))
 
     library = _join_world(launch)
     rank = library.COMM_WORLD.Get_rank()
@@ -119,19 +120,12 @@ def run(launch: Launch) -> int:
         security,
         partial(_meet, launch, library, nodes, heads),
     )
-    if launch.holds_head and rank == 0:
-        from ..head.scheduler import Head
 
-        def make_head(**_: Any) -> Head:
-            heads.append(head := Head(launch))
-            return head
+    def make_head() -> Scheduler:
+        from ..head.scheduler import Head  # the other ranks need not import it
 
-        dask_mpi.cli.Scheduler = make_head  # it has an option for the worker's class only
-    arguments = [
-        "--worker-class",
-        f"{Nannies.__module__}.{Nannies.__name__}",
-        "--inclusive-workers",
-    ]
-    arguments.append("--scheduler" if launch.holds_head else "--no-scheduler")
-    dask_mpi.cli.main(arguments, standalone_mode=False)
+        heads.append(head := Head(launch))
+        return head
+
+    dask_mpi.run(Nannies, make_head if launch.holds_head else None)
     return int(heads[0].supervisor.status) if heads else 0

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ..base import records
+from ..base.records import Fields
 from ..base.units import format_hms, format_memory
 
 DEFAULT_POOL = "default"
@@ -82,18 +84,22 @@ class Request(NamedTuple):
     #: The head's walltime was not given, so it may be cut to its queue's limit.
     head_walltime_is_default: bool = False
 
-    def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {
-            "pools": {name: _group_to_json(pool) for name, pool in self.pools.items()},
-            "head_job": self.head_job and _group_to_json(self.head_job),
+    def to_fields(self) -> Fields:
+        return records.as_fields(self, "head_walltime_is_default") | {
+            "pools": {name: _group_fields(pool) for name, pool in self.pools.items()},
+            "head_job": self.head_job and _group_fields(self.head_job),
         }
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Request":
-        fields = with_tuples(stored)
-        fields["pools"] = {name: _group_from_json(pool) for name, pool in stored["pools"].items()}
-        fields["head_job"] = stored["head_job"] and _group_from_json(stored["head_job"])
-        return cls(**fields)
+    def from_fields(cls, stored: Fields, source: object) -> "Request":
+        def group(fields: Any) -> list[object]:
+            ladder = [records.as_row(rung, Resources) for rung in fields.get("ladder", [{}])]
+            return records.as_row(fields | {"ladder": ladder}, GroupRequest)
+
+        pools: dict[str, Fields] = records.check(stored.get("pools"), dict[str, Fields], source)
+        head_job = stored.get("head_job") and group(stored["head_job"])
+        groups = {"pools": {name: group(pools[name]) for name in pools}, "head_job": head_job}
+        return records.check(stored | groups, cls, source)
 
     def differences(self, other: "Request") -> list[str]:
         """The keywords whose values differ."""
@@ -110,15 +116,6 @@ class Request(NamedTuple):
         return sorted(typed) or (["head_options"] if keys else [])
 
 
-def with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
-
-
-def _group_to_json(group: GroupRequest) -> dict[str, Any]:
-    return group._asdict() | {"ladder": [rung._asdict() for rung in group.ladder]}
-
-
-def _group_from_json(stored: Mapping[str, Any]) -> GroupRequest:
-    fields = with_tuples(stored)
-    fields["ladder"] = tuple(Resources(**rung) for rung in stored["ladder"])
-    return GroupRequest(**fields)
+def _group_fields(group: GroupRequest) -> Fields:
+    ladder = [records.as_fields(rung, "tasks_max") for rung in group.ladder]
+    return records.as_fields(group, "env") | {"ladder": ladder}

@@ -1,7 +1,6 @@
 """Reads a spec file into keywords. Every value stays text, so that YAML cannot turn 12:00:00 into
 43200 or an account 0123 into 83; `options` gives each its type."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ..base.errors import InvalidOption, InvalidRequest, did_you_mean
-from . import options
+from . import values
 from .frozen import SPEC_AS_TYPED, SPEC_RESOLVED
 from .spec_templates import Expander, literal
 
@@ -28,7 +27,7 @@ _HINTS = {
     "\t": "use spaces, not tabs",
     "```": "remove the lines with ```",
 }
-_JSON_STRING_OR_COMMENT = r"""("(?:[^"\\\n]|\\.)*"?)|(?<!\S)//.*"""
+_JSON_STRING_OR_COMMENT = r"""("(?:[^"\\\r\n]|\\.)*"?)|(?<!\S)//[^\r\n]*"""
 
 
 class Spec(NamedTuple):
@@ -72,7 +71,7 @@ def _keyword_at(place: Place) -> str | None:
 def _is_path(place: Place, text: str) -> bool:
     keyword = _keyword_at(place)
     if keyword == "template":
-        return bool(text.strip()) and not options.is_template_text(text)
+        return bool(text.strip()) and not values.is_template_text(text)
     return (keyword == "workdir" and bool(text.strip())) or (keyword == "python" and "/" in text)
 
 
@@ -80,7 +79,7 @@ def _literal(value: Any, place: Place) -> Any:
     """Such that reading it as a spec, in any folder, gives the same again."""
     if isinstance(value, Mapping):
         return {str(key): _literal(item, (*place, str(key))) for key, item in value.items()}
-    if options.is_list(value):
+    if values.is_list(value):
         items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
         return [_literal(item, place) for item in items]
     if value is None or type(value) is int:
@@ -107,7 +106,7 @@ class _Reader:
         problem, start = error.problem, error.context_mark
         if start and start.line != mark.line:  # an open quote or bracket is noticed only later
             problem = f"{error.context} from line {start.line + 1}, {problem}"
-        near = "\n".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1])
+        near = "\n".join(text.splitlines()[max(0, mark.line - 1) : mark.line + 1])
         hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in near), "")
         return self.error(mark, f"not valid YAML: {problem}{hint}")
 
@@ -122,11 +121,6 @@ class _Reader:
             root = yaml.compose(text, yaml.BaseLoader)
         except yaml.MarkedYAMLError as error:
             raise self.syntax_error(error, text) from None
-        except yaml.reader.ReaderError as error:
-            line = text.count("\n", 0, error.position) + 1
-            raise InvalidRequest(
-                f"{self.path}:{line}: holds the control character U+{error.character:04X}"
-            ) from None
         if root is None:
             raise InvalidRequest(f"{self.path}: the spec is empty")
         if not isinstance(root, yaml.MappingNode):
@@ -204,13 +198,14 @@ def read(path: str | os.PathLike[str]) -> Spec:
         raise InvalidRequest(f"Cannot read the spec {file}: {error.strerror}") from None
     if len(typed) > MAX_BYTES:
         raise InvalidRequest(f"{file}: larger than the limit of {MAX_BYTES // 1024} KiB for a spec")
-    is_wide = typed.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = typed.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = typed.count(b"\n", 0, error.start) + 1
-        raise InvalidRequest(f"{file}:{line}: not UTF-8 text; save it as UTF-8") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = yaml.reader.Reader(typed).buffer.removeprefix("\ufeff").removesuffix("\0")
+    except yaml.reader.ReaderError as error:
+        is_text = error.encoding == "unicode"
+        before = typed.decode("utf-8" if is_text else "latin-1", "replace")[: error.position]
+        problem = f"holds the control character U+{error.character:04X}"
+        problem = problem if is_text else "not UTF-8 text; save it as UTF-8"
+        raise InvalidRequest(f"{file}:{len((before + '.').splitlines())}: {problem}") from None
     if file.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         # JSON may be indented with tabs, and editors let it have comments.
         text = re.sub(_JSON_STRING_OR_COMMENT, r"\1", text.replace("\t", " "))

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any, TextIO
 
+from ..base.notices import go_to_stderr, logger
 from ..base.units import format_clock
 from ..jobs.snapshot import Info
 from . import display
@@ -97,7 +98,8 @@ class Progress:
             line.end()
 
     def _take_line(self) -> None:
-        if (_is_notebook(sys.stderr) or _is_terminal(sys.stderr)) and _turn.acquire(blocking=False):
+        can_rewrite = _is_notebook(sys.stderr) or _is_terminal(sys.stderr)
+        if can_rewrite and go_to_stderr() and _turn.acquire(blocking=False):
             sys.stderr = self._line = _Line(sys.stderr)
 
     def show(self, info: Info, waited: float) -> None:
@@ -108,8 +110,8 @@ class Progress:
             if self._line.is_in_notebook and waited > NOTEBOOK_SECONDS:
                 waited -= waited % 60
             self._line.draw(f"mpicluster: [{format_clock(waited)}] {text}")
-        elif text != self._last and sys.stderr:
-            print(f"mpicluster: {text}", file=sys.stderr, flush=True)
+        elif text != self._last:
+            logger.info(text)
         self._last = text
 
     def finish(self, info: Info) -> None:

@@ -2,23 +2,21 @@
 
 import os
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from zlib import crc32
 
 from .. import batch
-from ..base import files
+from ..base import files, records
 from ..base.errors import ClusterError, ClusterNotFound
-from ..base.states import Cause, Verdict
+from ..base.states import Verdict
 from ..request import DEFAULT_POOL, GroupRequest, Request, Resources
-from ..request.frozen import with_tuples
+from .formats import FORMAT, ClusterFile, HeadReport, Order, Plan, SizeOrder, StopOrder, order_kind
 
-FORMAT = 1
 FOLDER_PREFIX = "mpicluster-"
 RECORD, SCRIPT, SCHEDULER_FILE = "cluster.json", "scheduler.sh", "scheduler.json"
-_ALWAYS_STORED = ("job_id", "workdir", "job_script", "batch_system", "datetime")
 
 
 class Started(NamedTuple):
@@ -36,28 +34,28 @@ class Exit(NamedTuple):
 class Launch:
     """One job of a cluster, and its folder."""
 
-    def __init__(self, record: "Record", folder: Path, plan: Mapping[str, Any]) -> None:
+    def __init__(self, record: "Record", folder: Path, plan: Plan) -> None:
         self.record, self.folder, self.plan = record, folder, plan
         self.token = folder.name
         self.log = folder / "log"
-        self.number: int = plan["number"]
-        #: None for a head in a job of its own.
-        self.pool: str | None = plan["pool"]
-        self.rung: int = plan["rung"]
-        self.nodes: int = plan["job"]["nodes"]
+        #: `pool` is None for a head in a job of its own.
+        self.number, self.pool, self.rung = plan.number, plan.pool, plan.rung
+        fields = plan.job | {"token": self.token, "folder": folder}
+        self.job: batch.Job = records.check(fields, batch.Job, folder / "plan.json")
+        self.nodes: int = self.job.nodes
         self.holds_head = self.number == 0
 
     @classmethod
     def open(cls, folder: Path) -> "Launch":
         files.names(folder)
-        plan = files.read_json(folder / "plan.json")
+        plan = records.read(folder / "plan.json", Plan)
         if plan is None:
             raise ClusterError(f"{folder} cannot be seen from {os.uname().nodename}")
         return cls(Record.in_folder(folder.parent), folder, plan)
 
     @property
     def system(self) -> batch.BatchSystem:
-        return batch.get(self.plan["system"])
+        return batch.get(self.plan.system)
 
     @property
     def group(self) -> GroupRequest:
@@ -65,11 +63,6 @@ class Launch:
         group = request.head_job if self.pool is None else request.pools[self.pool]
         assert group is not None
         return group
-
-    @cached_property
-    def job(self) -> batch.Job:
-        fields = with_tuples(self.plan["job"])
-        return batch.Job(self.token, self.folder, **fields)
 
     @property
     def resources(self) -> Resources:
@@ -82,7 +75,7 @@ class Launch:
         return self.record.workdir / SCRIPT if self.holds_head else self.folder / "job.sh"
 
     def job_id(self) -> str | None:
-        if known := self.plan.get("job_id") or files.read_text(self.folder / "id"):
+        if known := self.plan.job_id or files.read_text(self.folder / "id"):
             return known
         started = self.started()
         return started.job_id if started else None
@@ -120,27 +113,21 @@ class Launch:
     def mark_up(self) -> None:
         files.claim(self.folder / "up", "")
 
-    def _read_verdict(self, name: str) -> Verdict | None:
-        if stored := files.read_json(self.folder / name):
-            evidence = tuple(stored["evidence"])
-            return Verdict(Cause(stored["cause"]), stored["summary"], evidence, stored["remedy"])
-        return None
-
     def _claim_verdict(self, name: str, verdict: Verdict) -> None:
         # A full disk must not keep a job from being ended; its cause is then worked out afresh.
         with suppress(OSError):
-            files.claim(self.folder / name, files.to_json(verdict._asdict()))
+            files.claim(self.folder / name, records.to_json(verdict._asdict()))
 
     def outcome(self) -> Verdict | None:
         """Why it is ending, as said beforehand by whoever ends it. The first to speak counts."""
-        return self._read_verdict("outcome.json")
+        return records.read(self.folder / "outcome.json", Verdict)
 
     def declare(self, outcome: Verdict) -> None:
         self._claim_verdict("outcome.json", outcome)
 
     def verdict(self) -> Verdict | None:
         """Why it ended. Stored only once the job is known to be gone."""
-        return self._read_verdict("verdict.json")
+        return records.read(self.folder / "verdict.json", Verdict)
 
     def conclude(self, verdict: Verdict) -> None:
         self._claim_verdict("verdict.json", verdict)
@@ -149,31 +136,26 @@ class Launch:
 class Record:
     """A cluster's folder, inside a workdir that may also hold the user's files."""
 
-    def __init__(self, workdir: Path, stored: Mapping[str, Any]) -> None:
-        if missing := [key for key in _ALWAYS_STORED if key not in stored]:
-            raise ClusterNotFound(
-                f"Cluster has not been created. {workdir / RECORD} is not a cluster's record: "
-                f"it lacks {', '.join(missing)}."
-            )
-        if stored.get("format", 0) > FORMAT:
-            raise ClusterError(f"{workdir / RECORD} is from a newer mpicluster; please upgrade.")
+    def __init__(self, workdir: Path, stored: ClusterFile) -> None:
         self.workdir, self.stored = workdir, stored
         #: Written by esm_analysis: one job, with no supervisor in it.
-        self.is_legacy = "format" not in stored
-        self.id: str = "legacy-" + _digest(stored) if self.is_legacy else stored["id"]
+        self.is_legacy = not stored.format
+        self.id = (
+            stored.id or f"legacy-{crc32(repr((stored.job_id, stored.datetime)).encode()):08x}"
+        )
         self.folder = workdir / (FOLDER_PREFIX + self.id)
         self._launches: dict[str, Launch] = {}
 
     @classmethod
     def in_workdir(cls, workdir: Path) -> "Record | None":
-        stored = files.read_json(workdir / RECORD)
+        stored = _read_cluster_file(workdir / RECORD)
         return None if stored is None else cls(workdir, stored)
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Record":
         """When a workdir is used again, the earlier record moves into that cluster's folder."""
         for place in (folder, folder.parent):
-            stored = files.read_json(place / RECORD)
+            stored = _read_cluster_file(place / RECORD)
             if stored and (record := cls(folder.parent, stored)).folder == folder:
                 return record
         raise ClusterNotFound(f"Cluster has not been created. There is no record of {folder}.")
@@ -181,9 +163,9 @@ class Record:
     @cached_property
     def request(self) -> Request:
         if self.is_legacy:
-            system = str(self.stored["batch_system"]).lower()
+            system = self.stored.batch_system.lower()
             return Request(system, {DEFAULT_POOL: GroupRequest()}, tls=False, grace=None)
-        return Request.from_json(self.stored["request"])
+        return Request.from_fields(self.stored.request, self.workdir / RECORD)
 
     def launch_folder(self, number: int) -> Path:
         return self.folder / f"job{number}-{self.id}"
@@ -193,20 +175,18 @@ class Record:
             return self._legacy_launches()
         for name in files.names(self.folder):
             is_new = name.endswith(self.id) and name not in self._launches
-            if is_new and (plan := files.read_json(self.folder / name / "plan.json")):
+            if is_new and (plan := records.read(self.folder / name / "plan.json", Plan)):
                 self._launches[name] = Launch(self, self.folder / name, plan)
         return sorted(self._launches.copy().values(), key=lambda launch: launch.number)
 
     def _legacy_launches(self) -> list[Launch]:
-        if not self.stored["job_id"]:
-            return []
-        plan = {"number": 0, "pool": DEFAULT_POOL, "rung": 0, "system": self.request.system}
-        plan |= {"job_id": str(self.stored["job_id"]), "job": {"name": "", "nodes": 1}}
-        return [Launch(self, self.launch_folder(0), plan)]
+        job_id = self.stored.job_id
+        plan = Plan(0, DEFAULT_POOL, 0, self.request.system, {"name": ""}, job_id=str(job_id))
+        return [Launch(self, self.launch_folder(0), plan)] if job_id else []
 
-    def head(self) -> dict[str, Any]:
+    def head(self) -> HeadReport:
         """What the supervisor last reported."""
-        return files.read_json(self.folder / "head.json") or {}
+        return records.read(self.folder / "head.json", HeadReport) or HeadReport()
 
     def head_stamp(self) -> object:
         """Changes with the report, and is far cheaper to read."""
@@ -215,19 +195,25 @@ class Record:
             return status.st_ino, status.st_mtime_ns
         return None
 
-    def order(self, name: str) -> dict[str, Any] | None:
-        return files.read_json(self.folder / f"wish-{name}.json")
+    def order(self, name: str) -> Order | None:
+        return records.read(self.folder / f"wish-{name}.json", order_kind(name))
 
-    def orders(self) -> dict[str, dict[str, Any]]:
+    def stop_order(self) -> StopOrder | None:
+        return records.read(self.folder / "wish-stop.json", StopOrder)
+
+    def size_order(self, pool: str) -> SizeOrder | None:
+        return records.read(self.folder / f"wish-size-{pool}.json", SizeOrder)
+
+    def orders(self) -> dict[str, Order]:
         names = [name[5:-5] for name in files.names(self.folder) if name.startswith("wish-")]
         return {name: order for name in names if (order := self.order(name))}
 
-    def store_order(self, name: str, order: Mapping[str, Any]) -> None:
-        """The last wish of a name counts, but for "stop", where the first does."""
+    def store_order(self, name: str, order: Order) -> None:
+        """The last order of a name counts, but for "stop", where the first does."""
         if self.is_legacy:
             self.launch_folder(0).mkdir(mode=0o700, parents=True, exist_ok=True)
         write = files.claim if name == "stop" else files.replace
-        write(self.folder / f"wish-{name}.json", files.to_json(order))
+        write(self.folder / f"wish-{name}.json", records.to_json(order))
 
     def renew_lease(self) -> None:
         files.replace(self.folder / "lease", os.urandom(8).hex())
@@ -237,10 +223,17 @@ class Record:
         return files.read_text(self.folder / "lease")
 
 
-def _digest(stored: Mapping[str, Any]) -> str:
-    from zlib import crc32
-
-    return f"{crc32(repr((stored['job_id'], stored['datetime'])).encode()):08x}"
+def _read_cluster_file(path: Path) -> ClusterFile | None:
+    if (fields := records.read(path, records.Fields)) is None:
+        return None
+    if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
+        raise ClusterError(f"{path} is from a newer mpicluster; please upgrade.")
+    if missing := [name for name in ClusterFile.__struct_fields__[:5] if name not in fields]:
+        raise ClusterNotFound(
+            f"Cluster has not been created. {path} is not a cluster's record: "
+            f"it lacks {', '.join(missing)}."
+        )
+    return records.check(fields, ClusterFile, path)
 
 
 def lease_period(grace: float) -> float:

@@ -2,13 +2,15 @@
 finding the live ones does not slow down with the years."""
 
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 from ..base import files
 from ..base.errors import ClusterError, ClusterNotFound
-from .record import FORMAT, Record
+from ..base.notices import logger
+from ..base.records import read, to_json
+from .formats import FORMAT, ListEntry
+from .record import Record
 
 
 def _list_folder(ended: bool) -> Path:
@@ -19,8 +21,8 @@ def add(record: Record) -> None:
     files.home().mkdir(mode=0o700, parents=True, exist_ok=True)
     for ended in (True, False):
         _list_folder(ended).mkdir(mode=0o700, parents=True, exist_ok=True)
-    entry = {"format": FORMAT, "folder": str(record.folder)}
-    files.replace(_list_folder(False) / f"{record.id}.json", files.to_json(entry))
+    entry = ListEntry(str(record.folder), FORMAT)
+    files.replace(_list_folder(False) / f"{record.id}.json", to_json(entry))
 
 
 def mark_ended(record: Record) -> None:
@@ -41,10 +43,10 @@ def entries(*, ended_too: bool) -> dict[str, Path]:
     for list_folder in map(_list_folder, (False, True) if ended_too else (False,)):
         for name in files.names(list_folder):
             try:
-                if not name.startswith(".") and (entry := files.read_json(list_folder / name)):
-                    found[name.removesuffix(".json")] = Path(entry["folder"])
+                if not name.startswith(".") and (entry := read(list_folder / name, ListEntry)):
+                    found[name.removesuffix(".json")] = Path(entry.folder)
             except ClusterError as error:
-                print(f"mpicluster: skipped: {error}", file=sys.stderr)
+                logger.warning(f"skipped: {error}")
     return found
 
 
@@ -57,5 +59,5 @@ def records(*, ended_too: bool = False) -> list[Record]:
         except ClusterError as error:
             is_deleted = isinstance(error, ClusterNotFound)
             if not is_deleted or (_list_folder(False) / f"{cluster_id}.json").exists():
-                print(f"mpicluster: skipped: {error}", file=sys.stderr)
-    return sorted(found, key=lambda record: record.stored.get("submitted", 0))
+                logger.warning(f"skipped: {error}")
+    return sorted(found, key=lambda record: record.stored.submitted)

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mpicluster.base import files
-from mpicluster.base.errors import ClusterError
 
 
 @pytest.fixture
@@ -47,14 +46,7 @@ def test_a_claim_whose_reply_nfs_lost_is_still_ours(path, monkeypatch):
 
 
 def test_a_missing_file_is_nothing(path):
-    assert (files.read_json(path), files.tail(path), files.names(path)) == (None, [], [])
-
-
-@pytest.mark.parametrize("content", ['{"a": ', "[]", b"\xff"])
-def test_a_damaged_file_is_named(path, content):
-    files.replace(path, content)
-    with pytest.raises(ClusterError, match=f"{path} is damaged"):
-        files.read_json(path)
+    assert (files.read_text(path), files.tail(path), files.names(path)) == (None, [], [])
 
 
 def test_the_tail_of_a_log_may_hold_any_bytes(path):

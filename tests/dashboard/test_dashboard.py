@@ -135,7 +135,7 @@ def test_every_listener_refuses_whoever_lacks_the_keys_or_the_token(system):
     client = Client(cluster)
     cluster.wait()
     record, link = cluster._record, cluster.dashboard_link
-    access, endpoints = Access(record), record.head()["endpoints"]
+    access, endpoints = Access(record), record.head().endpoints
 
     stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
@@ -151,7 +151,7 @@ def test_every_listener_refuses_whoever_lacks_the_keys_or_the_token(system):
 
     def to_head(endpoint):
         context = keys.context(record, server=False)
-        return lambda: HTTPSConnection(endpoint["host"], endpoint["http_port"], context=context)
+        return lambda: HTTPSConnection(endpoint.host, endpoint.http_port, context=context)
 
     doors = [lambda: HTTPConnection(urlsplit(link).netloc), *map(to_head, endpoints)]
     wrong = {"Cookie": f"{access.cookie}=é", "Authorization": "token "}

@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 
 import mpicluster
-from mpicluster import MPICluster
+from mpicluster import MPICluster, batch
 from mpicluster.cli import main
 from mpicluster.jobs import snapshot
 from mpicluster.manage.selection import Stopped
@@ -17,6 +17,8 @@ def with_parameters(name, member):
     if inspect.isroutine(member):
         parameters = inspect.signature(member).parameters.values()
         named = [p for p in parameters if p.name != "self" and "VAR" not in p.kind.name]
+        if member.__name__ in batch.names():  # their keywords are listed once for all
+            named = [p for p in named if p.kind is not p.KEYWORD_ONLY]
         for place, parameter in enumerate(named):
             is_positional = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
             yield f"{name}({parameter.name}" + (f", at {place})" if is_positional else ")")

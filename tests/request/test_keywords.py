@@ -65,7 +65,7 @@ def dry_run(*arguments, status=0):
     ],
 )
 def test_values_are_taken_in_the_types_that_people_have_them_in(typed, plain):
-    assert json.dumps(build(**typed).to_json()) == json.dumps(build(**plain).to_json())
+    assert json.dumps(build(**typed).to_fields()) == json.dumps(build(**plain).to_fields())
 
 
 def test_none_leaves_a_keyword_at_its_default():
@@ -152,7 +152,7 @@ def test_any_value_for_any_keyword_is_refused_by_name_or_survives_the_record(val
             except InvalidOption as error:
                 assert key in str(error)
             else:
-                assert Request.from_json(json.loads(json.dumps(wanted.to_json()))) == wanted
+                assert Request.from_fields(json.loads(json.dumps(wanted.to_fields())), "") == wanted
 
 
 def test_an_error_keeps_its_place_when_it_comes_back_from_a_task():
@@ -226,7 +226,7 @@ def test_pools_inherit_what_they_do_not_set_and_the_head_borrows_from_the_first(
 def test_a_full_request_survives_the_record():
     pools = {"a": {"memory": ["1G", None], "env": {"A": "é"}}, "b": {"processes": "auto"}}
     wanted = build(pools=pools, tags="t", after=[7], slurm_extra="-q x", grace=None, head="here")
-    assert Request.from_json(json.loads(json.dumps(wanted.to_json()))) == wanted
+    assert Request.from_fields(json.loads(json.dumps(wanted.to_fields())), "") == wanted
 
 
 def test_differences_are_named_by_the_keywords_that_were_typed():

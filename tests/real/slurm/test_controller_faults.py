@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from distributed import Client
@@ -131,11 +132,11 @@ def test_list_makes_one_query_for_all_clusters(slurm, monkeypatch):
 def test_queries_back_off_while_nothing_changes(slurm, monkeypatch):
     fake_command(monkeypatch, "squeue", 'echo >>calls; exec $REAL "$@"')
     now = 0.0
-    monkeypatch.setattr(poller, "clock", lambda: now)
+    monkeypatch.setattr(poller, "time", SimpleNamespace(monotonic=lambda: now))
     clusters = [slurm.start(queue="closed", grace=None) for _ in range(2)]
     while (now := now + 1) < 600:
         assert [cluster.status for cluster in clusters] == ["Q", "Q"]
-    monkeypatch.setattr(poller, "clock", time.monotonic)
+    monkeypatch.setattr(poller, "time", time)
     assert 10 < len(Path("calls").read_text()) <= 30
 
 

@@ -20,7 +20,7 @@ SMALL = ["--system", "slurm", "--cpus-per-task", 1, "--memory", "1G"]
 def outlive(cluster, seconds):
     """Asserts that it still runs when its head's own clock has gone on so far."""
     target = time.time() + seconds
-    until(lambda: cluster.status != "R" or cluster._record.head()["time"] > target)
+    until(lambda: cluster.status != "R" or cluster._record.head().time > target)
     assert cluster.status == "R"
 
 

@@ -1,0 +1,58 @@
+"""Typed records, to and from JSON. They are checked when read, and unknown fields are ignored."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from . import files
+from .errors import ClusterError
+
+T = TypeVar("T")
+#: A record as JSON holds it, before it is checked.
+Fields = dict[str, Any]
+
+
+def check(plain: object, kind: type[T] | Any, source: object) -> T:
+    """A named tuple is stored with its names, like every other record."""
+    if hasattr(kind, "_fields") and isinstance(plain, Mapping):
+        plain = as_row(plain, kind)
+    try:
+        checked: T = msgspec.convert(
+            plain, kind, str_keys=True, dec_hook=lambda _, path: Path(path)
+        )
+    except msgspec.ValidationError as error:
+        raise ClusterError(f"{source} is damaged: {error}") from error
+    return checked
+
+
+def as_row(fields: Mapping[str, object], kind: Any) -> list[object]:
+    return [fields.get(name, kind._field_defaults.get(name)) for name in kind._fields]
+
+
+def as_fields(row: Any, last_released: str) -> Fields:
+    """Release 5c0969c fails on a field that it does not know, so those that came after its last
+    are stored only when they are used."""
+    later = row._fields[row._fields.index(last_released) + 1 :]
+    unused = [name for name in later if getattr(row, name) == row._field_defaults[name]]
+    return {name: value for name, value in row._asdict().items() if name not in unused}
+
+
+def read(path: Path, kind: type[T]) -> T | None:
+    if not (text := files.read_text(path)):
+        return None
+    try:
+        return check(json.loads(text), kind, path)
+    except ValueError as error:
+        raise ClusterError(f"{path} is damaged: {error}") from error
+
+
+def plain(record: object) -> Any:
+    return msgspec.to_builtins(record, enc_hook=str)
+
+
+def to_json(record: object) -> str:
+    """Not by msgspec's own encoder, which refuses a path that is not UTF-8."""
+    return json.dumps(plain(record)) + "\n"

@@ -1,0 +1,32 @@
+"""Checks at a job's start that Dask and Tornado still have the names that we call or override.
+Where another way exists, as for the fork server, the code falls back instead."""
+
+from importlib.metadata import version
+from pkgutil import resolve_name
+
+from ..base.errors import ClusterError
+
+_NEEDED = {
+    "distributed:Scheduler": "_reschedule check_idle_saturated client_desires_keys client_send "
+    "client_releases_keys gather_on_worker handle_task_erred handle_worker_status_change "
+    "request_remove_replicas start_http_server start_unsafe transition transitions worker_send",
+    "distributed:Worker": "_instances execute start_http_server trigger_profile",
+    "distributed:Nanny": "_on_worker_exit",
+    "distributed.shuffle._core": "id_from_key",
+    "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin": "_restart_shuffle",
+    "tornado.iostream:SSLIOStream": "close_fd read_from_fd write_to_fd",
+    "tornado.tcpserver": "SSLIOStream",
+}
+
+
+def check() -> None:
+    for place, names in _NEEDED.items():
+        try:
+            for name in names.split():
+                getattr(resolve_name(place), name)
+        except (ImportError, AttributeError) as error:
+            package = place.replace(":", ".").partition(".")[0]
+            raise ClusterError(
+                f"mpicluster cannot use {package} {version(package)} ({error}). Upgrade "
+                f"mpicluster, or install an older {package}"
+            ) from None

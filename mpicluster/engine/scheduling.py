@@ -1,0 +1,57 @@
+"""Changes to the scheduler's tasks for which Dask has no public call."""
+
+import pickle
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler, shuffle
+from distributed.scheduler import TaskState
+
+_BEFORE_SHUFFLE = "shuffle_original_restrictions"
+
+
+def is_receiving_graph(scheduler: Scheduler) -> bool:
+    return bool(getattr(scheduler, "_active_graph_updates", 0))
+
+
+def users_restriction(task: TaskState) -> set[str] | None:
+    """A shuffle puts its own in that place, and names a worker that may be gone by the retry."""
+    noted: dict[str, set[str] | None] = task.annotations or {}
+    return noted.get(_BEFORE_SHUFFLE, task.worker_restrictions)
+
+
+def restrict(task: TaskState, workers: set[str] | None) -> None:
+    """A shuffle pins its output task only once. Moved off that worker, the task would reschedule
+    itself for ever; so ours takes effect when the shuffle lets go."""
+    if task.annotations and _BEFORE_SHUFFLE in task.annotations:
+        task.annotations[_BEFORE_SHUFFLE] = workers
+    else:
+        task.worker_restrictions = workers
+
+
+def restart_shuffle(scheduler: Scheduler, barrier: Key, stimulus_id: str) -> None:
+    plugin: Any = scheduler.plugins["shuffle"]
+    plugin._restart_shuffle(shuffle._core.id_from_key(barrier), scheduler, stimulus_id=stimulus_id)
+
+
+def is_shuffle_barrier(key: Key) -> bool:
+    return shuffle._core.id_from_key(key) is not None
+
+
+def reschedule(scheduler: Scheduler, key: Key, worker: str | None = None) -> None:
+    if key in scheduler.tasks:
+        scheduler._reschedule(key, worker, stimulus_id="mpicluster-reschedule")
+
+
+def fail_task(scheduler: Scheduler, key: Key, error: Exception) -> None:
+    """For a task that is queued, has no worker, or is on a worker that has just died."""
+    stimulus = "mpicluster-fail"
+    follow_ups = scheduler.transition(
+        key,
+        "erred",
+        stimulus,
+        cause=key,
+        exception=pickle.dumps(error),
+        exception_text=repr(error),
+    )
+    scheduler.transitions(follow_ups, stimulus)

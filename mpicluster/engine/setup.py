@@ -1,0 +1,77 @@
+"""The one set-up of each kind of process: patches, log filters and Dask's configuration."""
+
+import asyncio
+import ctypes
+import logging
+from functools import cache
+from typing import Any
+
+import dask
+from distributed import Client, Worker
+from distributed.core import Status
+
+from ..base.notices import logger
+from . import compatibility, tls
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _is_no_closing_noise(entry: logging.LogRecord) -> bool:
+    """Closing cuts off reconnections, handshakes and heartbeats, whose tracebacks would bury the
+    cause of the end, or look like it."""
+    error = entry.exc_info[1] if entry.exc_info else None
+    if entry.name == "distributed.client":
+        return not isinstance(error, asyncio.CancelledError)
+    if "scheduler during heartbeat" in str(entry.msg):
+        return not any(w.status in (Status.closing, Status.closed) for w in Worker._instances)
+    return "non-started TCPListener" not in str(error)
+
+
+@cache
+def _in_any_process() -> None:
+    tls.guard_streams()
+    for name in ("distributed.client", "distributed.worker", "tornado.application"):
+        logging.getLogger(name).addFilter(_is_no_closing_noise)
+
+
+@cache
+def in_driver() -> None:
+    """The head sends its notices as prints, which any client shows. Here they are logged."""
+    _in_any_process()
+    handlers: dict[str, Any] = Client._default_event_handlers
+    show = handlers["print"]
+
+    def log_or_show(event: tuple[float, Any]) -> None:
+        notice = event[1].get("mpicluster") if isinstance(event[1], dict) else None
+        logger.warning(notice) if notice else show(event)
+
+    handlers["print"] = log_or_show
+
+
+@cache
+def in_job() -> None:
+    compatibility.check()
+    _in_any_process()
+    tls.tune()
+    dask.config.set(
+        {
+            # The head adds its routes behind a token, when the dashboard is first opened.
+            "distributed.scheduler.http.routes": [],
+            "distributed.worker.http.routes": [],
+            "distributed.scheduler.contact-address": None,
+            # Ending is the supervisor's business; these would end or fail work in the queue.
+            "distributed.scheduler.idle-timeout": None,
+            "distributed.scheduler.no-workers-timeout": None,
+        }
+    )
+    if not (dask.config.get("logging", None) or dask.config.get("distributed.logging", None)):
+        # At INFO, each worker writes some twenty lines to the shared file system as it starts.
+        logging.getLogger("distributed").setLevel(logging.WARNING)
+
+
+def keep_freed_memory() -> None:
+    """For the head. The script tells glibc to hand memory back at once, which suits workers, but
+    costs a scheduler page faults for every message."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**23)
+        mallopt(_M_MMAP_THRESHOLD, 2**22)

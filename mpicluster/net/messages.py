@@ -1,0 +1,66 @@
+"""What drivers and ranks send to the head, and what it sends them. Either side may be of another
+release, so give a new field a default."""
+
+from msgspec import Struct
+
+from ..base.records import Fields
+
+
+class Message(Struct, tag_field="op"):
+    pass
+
+
+class Delivery(Message, tag="wish"):
+    name: str
+    #: An order of the kind that goes with the name.
+    wish: Fields
+
+
+class AwaitFlush(Message, tag="flushed"):
+    """Is answered once the head has all that these clients submitted before their marks."""
+
+    marks: list[str]
+
+
+class Reply(Struct, omit_defaults=True):
+    error: str | None = None
+
+
+class Hello(Struct):
+    """A rank's first message."""
+
+    group: int
+    rank: int
+    host: str
+    cpus: int
+    memory: int
+    workers: int
+    time_left: float
+
+
+class NodeUsage(Message, tag="usage"):
+    cpu: float
+    peak: int
+
+
+class WorkerOutOfMemory(Message, tag="memory"):
+    worker: str | None
+    used: int
+
+
+class WorkerDied(Message, tag="died"):
+    worker: str | None
+    status: int | None
+
+
+class ExitRank(Message, tag="exit"):
+    status: int
+
+
+class KillWorker(Message, tag="kill"):
+    worker: str
+
+
+FromDriver = Delivery | AwaitFlush
+FromRank = NodeUsage | WorkerOutOfMemory | WorkerDied
+ToRank = ExitRank | KillWorker

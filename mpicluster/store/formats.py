@@ -1,0 +1,145 @@
+"""What a cluster's JSON files hold, in format 1. Give a new field a default."""
+
+import os
+
+from msgspec import UNSET, Struct, UnsetType, field
+
+from ..base.records import Fields
+from ..base.states import Cause
+
+FORMAT = 1
+
+
+class SpecSource(Struct):
+    path: str
+    real_path: str
+
+
+class Endpoint(Struct):
+    """One of the addresses on which a head listens."""
+
+    interface: str
+    host: str
+    http_port: int
+    address: str = ""
+
+
+class DoctorBrief(Struct):
+    workdir: str
+    cwd: str
+    endpoints: list[Endpoint]
+
+
+class ClusterFile(Struct):
+    """cluster.json. One that esm_analysis wrote has only the first five fields."""
+
+    job_id: str | int | None
+    workdir: str
+    job_script: str | None
+    batch_system: str
+    datetime: str
+    format: int = 0
+    id: str = ""
+    submitted: float = 0
+    cwd: str = ""
+    made_workdir: bool = False
+    spec: SpecSource | None = None
+    #: A file and its arguments, to be run inside the head's job.
+    script: list[str] = []
+    #: Checked when it is first used, as `Record.request`.
+    request: Fields = {}
+    doctor: DoctorBrief | None = None
+
+
+class Plan(Struct):
+    """plan.json: one job, as it is about to be submitted."""
+
+    number: int
+    pool: str | None
+    rung: int
+    system: str
+    #: Checked as `Launch.job`.
+    job: Fields
+    created: float = 0
+    job_id: str | None = None
+
+
+class PoolReport(Struct):
+    minimum: int
+    maximum: int
+    nodes_wanted: int
+    nodes: int = 0
+    workers: int = 0
+    retries: int = 0
+    failure: str | None = None
+
+
+class GroupReport(Struct):
+    #: While it is queued.
+    reason: str | None = None
+    expected_start: str | None = None
+    #: Why it was replaced while its job was still well.
+    cause: Cause | None = None
+    ended_at: float | None = None
+    cpus: int = 0
+    cpu_seconds: float = 0
+    #: Of its fullest node.
+    peak_memory: int = 0
+    memory: int = 0
+
+
+class HeadReport(Struct):
+    """head.json."""
+
+    #: Counts the reports, so it is zero until the head has written one.
+    beat: int = 0
+    time: float = 0
+    endpoints: list[Endpoint] = []
+    #: It can take work; and all the workers that are wanted have joined.
+    ready: bool = False
+    settled: bool = False
+    #: Of the latest order of each name that it has carried out.
+    stamps: dict[str, str] = {}
+    workers: int = 0
+    workers_wanted: int = 0
+    cores: int = 0
+    memory: int = 0
+    pools: dict[str, PoolReport] = {}
+    groups: dict[int, GroupReport] = {}
+    #: When and why it will end if nothing changes.
+    ends: tuple[float | None, str] | None = None
+    notices: list[tuple[int, str]] = []
+    failed_tasks: list[str] = []
+
+
+class Order(Struct, kw_only=True):
+    """wish-NAME.json: what a user wants of the head."""
+
+    #: Lets the head act once on an order that reaches it both as a file and as a call.
+    stamp: str = field(default_factory=lambda: os.urandom(8).hex())
+    #: Given by a task or script of the cluster itself.
+    inside: bool = False
+
+
+class StopOrder(Order):
+    by: str
+    #: The worker and thread of the task that gave it, which may finish first.
+    worker: str | UnsetType = UNSET
+    thread: int | None = None
+
+
+class SizeOrder(Order):
+    minimum: int
+    maximum: int
+    stopped_by: str | None = None
+
+
+def order_kind(name: str) -> type[Order]:
+    return StopOrder if name == "stop" else SizeOrder if name.startswith("size-") else Order
+
+
+class ListEntry(Struct):
+    """A file in the list of clusters."""
+
+    folder: str
+    format: int

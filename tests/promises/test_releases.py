@@ -1,0 +1,74 @@
+"""The release, installed from its commit, and today's code each drive the other's live cluster."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from support import BASE, ROOT, python
+
+RELEASES = ["5c0969c"]
+START = """
+    cluster = {call}
+    cluster.wait()
+    print(__import__("mpicluster").__file__)
+"""
+DRIVE = """
+    import mpicluster, tasks
+    cluster = mpicluster.MPICluster.load()
+    client = cluster.get_client()
+    cluster.scale(2)
+    cluster.wait()
+    assert (cluster.info().nodes, cluster.info().workers) == (2, 2)
+    {more}
+    error = client.submit(tasks.fill_memory, 500).exception()
+    assert isinstance(error, mpicluster.AttemptsExhausted), error
+    cluster.close()
+    info = cluster.info()
+    assert info.cause == "stopped" and all(job.state == "ended" for job in info.jobs), info
+    print(mpicluster.__file__)
+"""
+
+
+def install(source, target):
+    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", target]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request, need):
+    command = ["git", "-C", ROOT, "archive", request.param]
+    archive = subprocess.run(command, capture_output=True) if shutil.which("git") else None
+    need("history", archive and archive.returncode == 0)
+    BASE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=BASE) as place:
+        subprocess.run(["tar", "-x", "-C", place], input=archive.stdout, check=True)
+        install(place, Path(place, "installed"))
+        yield Path(place, "installed")
+
+
+@pytest.mark.parametrize("system", ["slurm"], indirect=True)
+@pytest.mark.parametrize("starter", ["release", "today"])
+def test_each_loads_drives_and_closes_the_others_cluster(system, release, starter, monkeypatch):
+    def runs_the_release(code, is_release):
+        monkeypatch.setenv("PYTHONPATH", str(release) if is_release else "")
+        return python(code).stdout.startswith(str(release))
+
+    call = system.call(name="theirs", memory="500M", max_retries=1)
+    assert runs_the_release(START.format(call=call), starter == "release") == (starter == "release")
+    drive = DRIVE.format(more="assert client.submit(getattr, cluster, 'name').result() == 'theirs'")
+    assert runs_the_release(drive, starter == "today") == (starter == "today")
+
+
+def test_a_head_of_the_release_goes_on_after_an_upgrade_in_place(local, release, monkeypatch):
+    """Its next groups run today's code."""
+    site = Path("site").absolute()
+    shutil.copytree(release, site)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    python(START.format(call=local.call(name="theirs", memory="500M", max_retries=1)))
+    shutil.rmtree(site / "mpicluster")
+    shutil.copytree(ROOT / "mpicluster", site / "mpicluster")
+    shutil.copytree(ROOT / "templates", site / "mpicluster/templates")
+    python(DRIVE.format(more=""))
