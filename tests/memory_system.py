@@ -62,9 +62,9 @@ class MemorySystem(Slurm):
         self._answer()
         return dict(self.listed)
 
-    def find(self, token):
+    def marks(self):
         self._answer()
-        return next((id for id, seen in self.listed.items() if seen.mark == token), None)
+        return {id: seen.mark for id, seen in self.listed.items()}
 
     def history(self, job_id, token):
         return self.accounting.get(job_id)

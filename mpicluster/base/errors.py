@@ -30,6 +30,10 @@ class SubmissionRefused(InvalidRequest):
     """The batch system did not take the job, or would never run it."""
 
 
+class SubmissionDeferred(SubmissionRefused):
+    """It did not take the job now, but may later: the user's quota of jobs is full, say."""
+
+
 class ClusterNotFound(ClusterError, ValueError):
     """There is no such cluster, or it was closed."""
 

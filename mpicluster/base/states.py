@@ -49,11 +49,20 @@ class JobStatus(NamedTuple):
     #: Why it waits or ended, in the system's words.
     reason: str = ""
     #: It is queued, but will never start, so we cancel it.
-    hopeless: bool = False
+    never_starts: bool = False
     expected_start: str | None = None
     #: Text that holds the job's token if it is ours. None if the reply cannot tell.
     mark: str | None = None
     directory: str | None = None
+    #: Seconds, by the system's own count: a limit can be changed, and a suspension may not count.
+    time_limit: float | None = None
+    time_used: float | None = None
+    is_suspended: bool = False
+
+    @property
+    def time_left(self) -> float | None:
+        is_known = self.time_limit and self.time_used is not None
+        return (self.time_limit or 0) - (self.time_used or 0) if is_known else None
 
 
 class Verdict(NamedTuple):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from ..base.errors import InvalidRequest, SubmissionRefused, Unanswered
+from ..base.errors import InvalidRequest, SubmissionDeferred, SubmissionRefused, Unanswered
 from ..base.states import Cause, JobStatus
 from .dependents import Dependents, Waiting, find_dependents
 from .job import Job
@@ -32,6 +32,10 @@ class BatchSystem(ABC):
     log_signs: Sequence[tuple[Cause, str]] = ()
     #: The complaints of a submission that may have been taken all the same.
     lost_reply: str
+    #: The refusals that pass, in the system's own words. What a site's filter says is final.
+    passing_refusal = r"(?!)"
+    #: What the launcher writes when only the controller's absence kept it from starting the ranks.
+    passing_launch = r"(?!)"
 
     @abstractmethod
     def own_directives(self, job: Job) -> list[str]:
@@ -83,15 +87,21 @@ class BatchSystem(ABC):
             return job_id
         if reply.status <= 0 or re.search(self.lost_reply, reply.complaint):
             raise Unanswered(reply.complaint)
-        raise SubmissionRefused(f"{self.title} refused the job:\n{reply.complaint}{hint}")
+        passes = re.search(self.passing_refusal, reply.complaint)
+        kind = SubmissionDeferred if passes else SubmissionRefused
+        raise kind(f"{self.title} refused the job:\n{reply.complaint}{hint}")
 
     @abstractmethod
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
         """One query for all. A job that is left out is gone. Raises Unanswered."""
 
     @abstractmethod
+    def marks(self) -> dict[str, str]:
+        """Each of this user's jobs, with the text that holds its token. Raises Unanswered."""
+
     def find(self, token: str) -> str | None:
-        """The id of this user's job that carries the token. Raises Unanswered."""
+        whole = re.compile(rf"\b{re.escape(token)}\b")
+        return next((id for id, mark in self.marks().items() if whole.search(mark)), None)
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
         """What accounting knows of a job that has ended, if the site has any.

@@ -154,7 +154,7 @@ def lost_purpose(view: JobView, views: Sequence[JobView]) -> Verdict | None:
     launch, seen = view.launch, view.seen
     if view.state is not JobState.QUEUED or launch.record.is_legacy:
         return None
-    if seen and seen.hopeless:
+    if seen and seen.never_starts:
         summary = f"can never start ({seen.reason.splitlines()[0]})"
         evidence = (f"{launch.system.name}: {seen.reason}",)
         return Verdict(Cause.REFUSED, summary, evidence, "Change the request.")

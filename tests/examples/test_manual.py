@@ -62,6 +62,8 @@ def test_the_api_gives_each_parameter():
     for owner, name, listed in calls:
         function = getattr(mpicluster if owner == "mpicluster." else MPICluster, name)
         parameters = [key for key in inspect.signature(function).parameters if key != "self"]
+        if "cpus_per_task" in parameters:  # the constructors' keywords have a table of their own
+            parameters = [*(key for key in parameters if key in ("account", "queue")), "keywords"]
         assert re.findall(r"(?<![=\w])\w+", listed) == parameters, name
 
 

@@ -22,7 +22,7 @@ def stored():
 
 
 def can_never_start(system, cluster):
-    system.show("1", JobState.QUEUED, reason="DependencyNeverSatisfied", hopeless=True)
+    system.show("1", JobState.QUEUED, reason="DependencyNeverSatisfied", never_starts=True)
     return "1"
 
 

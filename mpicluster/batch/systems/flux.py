@@ -68,6 +68,9 @@ class Listing(msgspec.Struct):
     status: str = ""
     cwd: str = ""
     urgency: int | None = None
+    t_run: float = 0
+    expiration: float = 0
+    runtime: float | None = None
     dependencies: list[str] = []
     exception: dict[str, str | int | bool] = {}
     #: Free-form, as the site's scheduler writes them.
@@ -158,7 +161,8 @@ def parse_state(job: Listing) -> JobStatus:
         seen = JobStatus(state, reason="" if state is JobState.RUNNING else status)
     directory = job.cwd
     mark = f"{job.name} {os.path.basename(directory)}"
-    return seen._replace(mark=mark, directory=directory)
+    limit = round(job.expiration - job.t_run) if job.expiration and job.t_run else None
+    return seen._replace(mark=mark, directory=directory, time_limit=limit, time_used=job.runtime)
 
 
 def _typed_parents(job: Listing) -> list[str]:
@@ -204,6 +208,7 @@ class Flux(BatchSystem):
     launcher = staticmethod(launchers.flux)
     #: The broker went away while we spoke to it.
     lost_reply = r"timed out|Connection reset|Broken pipe|No route to host|disconnect"
+    passing_refusal = r"max.active.jobs|job submission is (currently )?disabled"
     log_signs = (
         (Cause.OUT_OF_MEMORY, r"flux-shell.*Memory cgroup out of memory"),
         (Cause.WALLTIME, r"job\.exception.* type=timeout"),
@@ -294,10 +299,10 @@ class Flux(BatchSystem):
         jobs = _jobs(*map(_checked_id, sorted(ids))) if ids else {}
         return {id: parse_state(job) for id, job in jobs.items()}
 
-    def find(self, token: str) -> str | None:
+    def marks(self) -> dict[str, str]:
         # A job that Flux ended at once counts too, so that its cause is told.
         jobs = _own_jobs("--filter=active,inactive", "--since=-1d")
-        return next((id for id, job in jobs.items() if token in str(parse_state(job).mark)), None)
+        return {id: parse_state(job).mark or "" for id, job in jobs.items()}
 
     def cancel(self, job_id: str) -> None:
         _flux("cancel", _checked_id(job_id)).checked("job is inactive|unknown job id")

@@ -115,8 +115,8 @@ class Local(BatchSystem):
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
         return {id: seen for id in ids if (seen := look(id))}
 
-    def find(self, token: str) -> str | None:
-        return next((id for id, entry in _entries().items() if entry.token == token), None)
+    def marks(self) -> dict[str, str]:
+        return {id: entry.token for id, entry in _entries().items()}
 
     def cancel(self, job_id: str) -> None:
         entry = _entry(job_id)

@@ -34,7 +34,10 @@ _CAUSES = (
 )
 _SAME_OPTION = {"-oo": "-o", "-r": "-rn", "-nnodes": "-n"}
 _PARTS_OF_R = {"-span": r"span\[(.*?)\]", "-rusage": r"rusage\[[^]]*?\bmem=([^]:,]*)"}
-_FIELDS = "jobid stat job_name job_description sub_cwd pend_reason exit_reason exit_code dependency"
+_FIELDS = (
+    "jobid stat job_name job_description sub_cwd pend_reason exit_reason exit_code dependency "
+    "runtimelimit run_time"
+)
 
 
 def quote(keyword: str, value: str) -> str:
@@ -113,12 +116,19 @@ def parse_state(row: dict[str, str]) -> JobStatus:
         seen = JobStatus(JobState.ENDED, Cause.NODE_FAILURE, "ZOMBI: its host was out of contact")
     elif state == "PEND":
         reason = " ".join(row.get("PEND_REASON", "").split()).rstrip(";")
-        seen = JobStatus(JobState.QUEUED, reason=reason, hopeless="never satisfied" in reason)
+        seen = JobStatus(JobState.QUEUED, reason=reason, never_starts="never satisfied" in reason)
     else:
         reason = "" if state == "RUN" else state
         seen = JobStatus(_LIVE_STATES.get(state, JobState.UNKNOWN), reason=reason)
     directory = re.sub(r"^\$HOME", lambda _: str(Path.home()), row.get("SUB_CWD", ""))
-    return seen._replace(mark=_mark(row), directory=directory)
+    minutes = re.match(r"[0-9]+(\.[0-9]+)?", row.get("RUNTIMELIMIT", ""))
+    return seen._replace(
+        mark=_mark(row),
+        directory=directory,
+        time_limit=60 * float(minutes[0]) if minutes else None,
+        time_used=directives.integer(row.get("RUN_TIME", "").partition(" ")[0]),
+        is_suspended=state in ("USUSP", "SSUSP"),
+    )
 
 
 def parse_history(out: str, token: str) -> JobStatus | None:
@@ -202,6 +212,7 @@ class Lsf(BatchSystem):
     prefix = "#BSUB"
     launcher = staticmethod(launchers.lsf)
     lost_reply = r"LSF is down|Cannot connect to LSF|not responding|[Tt]imed? ?out|LSF library call"
+    passing_refusal = r"[Pp]ending (job|slot)s? threshold"
     #: A live job can be missing from one listing.
     settle_time = 30.0
 
@@ -307,8 +318,8 @@ class Lsf(BatchSystem):
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
         return {row["JOBID"]: parse_state(row) for row in _bjobs(*sorted(ids))} if ids else {}
 
-    def find(self, token: str) -> str | None:
-        return next((row["JOBID"] for row in _bjobs() if token in _mark(row)), None)
+    def marks(self) -> dict[str, str]:
+        return {row["JOBID"]: _mark(row) for row in _bjobs()}
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
         return parse_history(_query("bhist", "-l", "-n", "0", _number(job_id)).out, token)

@@ -34,7 +34,7 @@ _FINAL_STATES = {
     "BOOT_FAIL": Cause.NODE_FAILURE,
     "PREEMPTED": Cause.PREEMPTED,
 }
-_HOPELESS = (
+_NEVER_STARTS = (
     r"DependencyNeverSatisfied|PartitionTimeLimit|MaxMemPerLimit|BadConstraints|Invalid(Account|QOS)"
     r"|(Account|QOS)NotAllowed|\w*PerJob\w*|QOSMin\w*|PartitionConfig|launch.failed.requeued.held"
 )
@@ -144,10 +144,27 @@ def parse_state(state: str, reason: str = "") -> JobStatus:
     reason = "" if reason == "None" else reason
     if state in _FINAL_STATES:
         return JobStatus(JobState.ENDED, _FINAL_STATES[state], f"{state} {reason}".strip())
-    hopeless = state == "PENDING" and bool(re.fullmatch(_HOPELESS, reason))
+    never_starts = state == "PENDING" and bool(re.fullmatch(_NEVER_STARTS, reason))
     if state not in ("PENDING", "RUNNING"):
         reason = f"{state} {reason}".strip()
-    return JobStatus(_LIVE_STATES.get(state, JobState.UNKNOWN), None, reason, hopeless)
+    seen = JobStatus(_LIVE_STATES.get(state, JobState.UNKNOWN), None, reason, never_starts)
+    return seen._replace(is_suspended=state in ("SUSPENDED", "STOPPED"))
+
+
+def parse_history(out: str, number: str, token: str) -> JobStatus | None:
+    rows = [line.split("|", 4) for line in out.splitlines() if line.count("|") >= 4]
+    own = [row for row in rows if row[0] == number and token in row[4]]
+    if not own:
+        return None
+    _, state, limit, used, _ = own[-1]
+    # Often only a step says so. The later steps are those of tasks, which the job survives.
+    ours = [row[1] for row in rows if row[0] in (f"{number}.batch", f"{number}.0")]
+    if state in ("FAILED", "RUNNING") and "OUT_OF_MEMORY" in ours:
+        state = "OUT_OF_MEMORY"
+    seen = parse_state(state.partition(" ")[0])._replace(
+        reason=state, time_limit=clock_seconds(limit), time_used=clock_seconds(used)
+    )
+    return seen if seen.state is JobState.ENDED else None
 
 
 def parse_waiting(rows: Sequence[Sequence[str]]) -> list[Waiting]:
@@ -174,12 +191,16 @@ class Slurm(BatchSystem):
         r"Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted"
         r"|controller in standby mode"
     )
+    passing_refusal = (
+        r"(Max|Grp)Submit|temporarily (unable to accept|unavailable|disabled)|Job table is full"
+    )
+    passing_launch = rf"srun: error: .*({lost_reply})"
     log_signs = (
         (Cause.OUT_OF_MEMORY, r"slurmstepd.*(exceeded|Exceeded).* memory limit"),
         (Cause.OUT_OF_MEMORY, r"(slurmstepd|srun|error:).*(oom[-_]kill|Out Of Memory)"),
         (Cause.WALLTIME, r"\*\*\* (JOB|STEP) .* DUE TO TIME LIMIT"),
         (Cause.NODE_FAILURE, r"\*\*\* (JOB|STEP) .* DUE TO NODE FAILURE|srun: error: Node failure"),
-        (Cause.PREEMPTED, r"\*\*\* (JOB|STEP) .* DUE TO PREEMPTION"),
+        (Cause.PREEMPTED, r"\*\*\* (JOB|STEP) .* DUE TO (PREEMPTION|JOB REQUEUE)"),
         (Cause.CANCELLED, r"\*\*\* JOB .* CANCELLED AT"),
     )
 
@@ -292,32 +313,26 @@ class Slurm(BatchSystem):
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
         seen = {}
         for cluster in _clusters(ids):
-            for id, state, reason, start, comment, directory in _squeue(
-                cluster, "%i", "%T", "%r", "%S", "%k", "%Z"
+            for id, state, reason, start, limit, used, comment, directory in _squeue(
+                cluster, "%i", "%T", "%r", "%S", "%l", "%M", "%k", "%Z"
             ):
                 seen[_with_cluster(id, cluster)] = parse_state(state, reason)._replace(
                     expected_start=start if state == "PENDING" and start[:1].isdigit() else None,
                     mark=f"{comment} {directory}",
                     directory=directory,
+                    time_limit=clock_seconds(limit),
+                    time_used=clock_seconds(used),
                 )
         return seen
 
-    def find(self, token: str) -> str | None:
-        rows = _squeue("", "%i", "%k", "%Z")
-        return next((id for id, *marks in rows if token in " ".join(marks)), None)
+    def marks(self) -> dict[str, str]:
+        return {id: " ".join(marks) for id, *marks in _squeue("", "%i", "%k", "%Z")}
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
         number, cluster = _split_id(job_id)
-        options = ["--noheader", "--parsable2", f"--jobs={number}", "--format=JobID,State,WorkDir"]
-        reply = _query("sacct", *options, *cluster)
-        rows = [line.split("|", 2) for line in reply.out.splitlines() if line.count("|") >= 2]
-        own = [row for row in rows if row[0] == number and token in row[2]]
-        if not own:
-            return None
-        if any(state == "OUT_OF_MEMORY" for _, state, _ in rows):  # often only a step says so
-            return parse_state("OUT_OF_MEMORY")
-        seen = parse_state(own[-1][1].partition(" ")[0])
-        return seen._replace(reason=own[-1][1]) if seen.state is JobState.ENDED else None
+        fields = "--format=JobID,State,Timelimit,Elapsed,WorkDir"
+        reply = _query("sacct", "--noheader", "--parsable2", f"--jobs={number}", fields, *cluster)
+        return parse_history(reply.out, number, token)
 
     def cancel(self, job_id: str) -> None:
         number, cluster = _split_id(job_id)
@@ -334,6 +349,13 @@ class Slurm(BatchSystem):
             for at in _clusters(ids)
             for id, all_of, any_of in parse_waiting(_squeue(at, "%i", "%T", "%j", "%E"))
         ]
+
+    def sign_in_log(self, lines: Sequence[str]) -> tuple[Cause, list[str]] | None:
+        """When it ends a job, Slurm goes on to list memory kills that the job had survived."""
+        ends = (
+            n + 1 for n, line in enumerate(lines) if re.search(r"\*\*\* JOB .* CANCELLED", line)
+        )
+        return super().sign_in_log(lines[: next(ends, None)])
 
     def plain_id(self, job_id: str) -> str:
         return job_id.partition(";")[0]

@@ -56,7 +56,7 @@ def test_times_and_sizes_are_read_in_grid_engines_units(number):
 )
 def test_each_state_has_its_meaning(letters, state):
     seen = replies.parse_state(letters, {})
-    assert (seen.state, seen.hopeless) == (state, letters.startswith("E"))
+    assert (seen.state, seen.never_starts) == (state, letters.startswith("E"))
 
 
 @given(st.lists(st.tuples(st.integers(1, 9999999), TEXT.map(str.strip).filter(bool)), max_size=3))

@@ -13,6 +13,7 @@ from pathlib import Path
 STATE = Path(os.environ["FAKE_LSF"])
 #: "bjobs -o": the fields that we may ask for.
 FIELDS = "jobid stat job_name job_description sub_cwd pend_reason exit_reason exit_code dependency"
+FIELDS += " runtimelimit run_time"
 #: "bsub": the options that we may give, and whether each takes a value.
 OPTIONS = dict.fromkeys(["-J", "-P", "-q", "-n", "-R", "-M", "-gpu", "-W", "-w", "-o", "-Jd"], True)
 OPTIONS |= dict.fromkeys(["-x", "-hl", "-ti", "-rn"], False)

@@ -134,7 +134,7 @@ def test_one_query_tells_of_every_job_whatever_its_variables_hold():
     assert "job_state = F" in REAL.scenes["poll"][0]["stdout"]  # within a variable
     with REAL.playing("poll"):
         seen = SYSTEM.poll([IDS[key] for key in keys])
-    assert {job.mark: (job.state, job.reason[:25], job.hopeless) for job in seen.values()} == {
+    assert {job.mark: (job.state, job.reason[:25], job.never_starts) for job in seen.values()} == {
         "job0-running": ("running", "", False),
         "job0-held": ("queued", "Held by the user", False),
         "job0-closed": ("queued", "Not Running: Queue not st", False),
@@ -148,7 +148,7 @@ def test_one_query_tells_of_every_job_whatever_its_variables_hold():
 def test_a_job_whose_parent_was_deleted_before_it_ran_is_hopeless():
     with REAL.playing("stranded") as job_id:
         seen = SYSTEM.poll([job_id])[job_id]
-    assert seen.hopeless
+    assert seen.never_starts
     assert IDS["held"] in seen.reason
 
 

@@ -5,10 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpicluster import MPICluster
-from mpicluster.base.errors import InvalidRequest
+from mpicluster.base.errors import InvalidRequest, SubmissionDeferred, SubmissionRefused
 from mpicluster.base.states import Cause, JobState
 from mpicluster.batch import Job
+from mpicluster.batch.runner import Reply
 from mpicluster.batch.systems import slurm
+from mpicluster.batch.systems.slurm import SYSTEM, parse_history
 
 pytestmark = pytest.mark.usefixtures("no_site")
 
@@ -148,14 +150,14 @@ def test_slurms_states_are_put_in_our_words(word, state, cause):
 @given(st.text().map("NEW_{}".format), st.text())
 def test_a_state_that_we_have_never_seen_is_unknown_and_never_an_end(word, reason):
     seen = slurm.parse_state(word, reason)
-    assert (seen.state, seen.cause, seen.hopeless) == (JobState.UNKNOWN, None, False)
+    assert (seen.state, seen.cause, seen.never_starts) == (JobState.UNKNOWN, None, False)
 
 
 def test_only_reasons_that_never_pass_are_hopeless():
     never = ["MaxMemPerLimit", "PartitionTimeLimit", "DependencyNeverSatisfied"]
     never += ["QOSMaxWallDurationPerJobLimit"]
     passing = ["Priority", "Resources", "PartitionDown", "JobHeldUser", "QOSMaxJobsPerUserLimit"]
-    assert [r for r in never + passing if slurm.parse_state("PENDING", r).hopeless] == never
+    assert [r for r in never + passing if slurm.parse_state("PENDING", r).never_starts] == never
 
 
 @pytest.mark.parametrize(
@@ -202,3 +204,32 @@ def test_the_parents_of_any_dependency_are_those_that_are_still_awaited(terms, s
     (job,) = slurm.parse_waiting([["7", "PENDING", "name", text]])
     parents = {id for _, id, _, is_open in terms if is_open}
     assert (job.all_of, job.any_of) == ((set(), parents) if "?" in text else (parents, set()))
+
+
+@pytest.mark.parametrize(
+    ("state", "killed_step", "cause"),
+    [
+        ("FAILED", "0", "out of memory"),
+        ("FAILED", "3", "crash"),
+        ("CANCELLED by 7", "0", "cancelled"),
+        ("TIMEOUT", "batch", "walltime"),
+    ],
+)
+def test_a_steps_memory_kill_explains_only_a_failure_of_our_own(state, killed_step, cause):
+    out = f"5|{state}|00:20:00|00:01:07|/w/job0-a\n5.{killed_step}|OUT_OF_MEMORY||00:01:00|\n"
+    seen = parse_history(out, "5", "job0-a")
+    assert (seen.cause, seen.time_limit, seen.time_left) == (cause, 1200, 1133)
+
+
+@pytest.mark.parametrize(
+    ("complaint", "passes"),
+    [
+        ("QOSMaxSubmitJobPerUserLimit\nJob violates accounting/QOS policy", True),
+        ("AssocGrpSubmitJobsLimit\nJob violates accounting/QOS policy", True),
+        ("QOSMaxWallDurationPerJobLimit\nJob violates accounting/QOS policy", False),
+    ],
+)
+def test_a_full_quota_of_jobs_is_a_refusal_that_passes(complaint, passes):
+    with pytest.raises(SubmissionRefused, match=complaint) as refusal:
+        SYSTEM.submitted(Reply(1, "", complaint), None)
+    assert isinstance(refusal.value, SubmissionDeferred) == passes

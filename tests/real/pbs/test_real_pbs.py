@@ -95,7 +95,7 @@ def test_a_job_whose_parent_is_deleted_before_it_ran_does_not_wait_for_ever(syst
     output("qrls", done)
     until(lambda: not system.has_job(done))
     (seen,) = batch.get("pbs").poll([cluster.job_id]).values()
-    assert (seen.reason, seen.hopeless) == ("Dependency", False)
+    assert (seen.reason, seen.never_starts) == ("Dependency", False)
     system.cancel(parent)
     with pytest.raises(ClusterFailed, match=f"job {parent}, which it waits for, was deleted"):
         cluster.wait()

@@ -2,12 +2,12 @@
 memory resources, so `fit` reads the site's configuration to find directives that mean the same."""
 
 import re
-import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ....base.errors import InvalidRequest, SubmissionRefused, Unanswered
+from ....base.notices import logger
 from ....base.states import Cause, JobStatus
 from ....base.units import count, format_hms, format_memory
 from ... import directives, launchers, runner
@@ -29,6 +29,8 @@ class GridEngine(BatchSystem):
     lost_reply = (
         r"unable to (contact|send message to) qmaster|failed receiving gdi request|commlib error"
     )
+    passing_refusal = r"[Oo]nly [0-9]+ jobs are allowed"
+    passing_launch = lost_reply
     #: Accounting is written every 15 s by default.
     settle_time = 20.0
 
@@ -76,10 +78,9 @@ class GridEngine(BatchSystem):
             for job in fitted:
                 self._verify(site, job)
         except Unanswered as error:
-            print(
-                f"mpicluster: Grid Engine cannot be asked how the site names its parallel "
-                f"environments and resources, so the script only guesses: {error}",
-                file=sys.stderr,
+            logger.warning(
+                "Grid Engine cannot be asked how the site names its parallel "
+                f"environments and resources, so the script only guesses: {error}"
             )
             return jobs
         return fitted
@@ -130,9 +131,8 @@ class GridEngine(BatchSystem):
         # Only this says that a job is gone: the user's sge_qstat file can filter the listing.
         return {id: parse_state(states.get(id, ""), row) for id, row in job_details(ids).items()}
 
-    def find(self, token: str) -> str | None:
-        details = job_details({id for id, _ in own_jobs()})
-        return next((id for id, row in details.items() if token in mark(row)), None)
+    def marks(self) -> dict[str, str]:
+        return {id: mark(row) for id, row in job_details({id for id, _ in own_jobs()}).items()}
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
         """Accounting does not keep the token, so this is the newest job with the id."""

@@ -71,7 +71,7 @@ def parse_state(letters: str, details: dict[str, str]) -> JobStatus:
         error = re.sub(r"^.*?\]: (error: )?", "", details.get("error reason", "in an error state"))
         if "can't chdir" in error:
             error = f"its workdir is not visible from the nodes\n{error}"
-        return seen._replace(state=JobState.QUEUED, reason=f"{letters}: {error}", hopeless=True)
+        return seen._replace(state=JobState.QUEUED, reason=f"{letters}: {error}", never_starts=True)
     if "q" in letters:
         why = details.get("scheduling info", "").splitlines()
         reason = "; ".join(line for line in why[:3] if not line.startswith("(Collecting"))
@@ -80,7 +80,7 @@ def parse_state(letters: str, details: dict[str, str]) -> JobStatus:
         return seen._replace(state=JobState.QUEUED, reason=reason)
     if set(letters) & set("rtsST"):
         reason = "suspended" if set(letters) & set("sST") else ""
-        return seen._replace(state=JobState.RUNNING, reason=reason)
+        return seen._replace(state=JobState.RUNNING, reason=reason, is_suspended=bool(reason))
     return seen
 
 

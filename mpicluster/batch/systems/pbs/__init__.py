@@ -25,6 +25,7 @@ class PBS(BatchSystem):
     settings = staticmethod(requests.settings)
     launcher = staticmethod(launchers.pbs)
     lost_reply = r"cannot connect to server|End of File|Premature end|Protocol failure|timed out"
+    passing_refusal = r"would exceed .*limit(?! on resource)|Maximum number of jobs"
     log_signs = (
         (Cause.OUT_OF_MEMORY, r"PBS: job killed: v?mem .* exceeded limit"),
         (Cause.OUT_OF_MEMORY, r"Cgroup mem(sw|ory)? limit exceeded"),
@@ -96,11 +97,11 @@ class PBS(BatchSystem):
         seen = {id: parse_state(job) for id, job in jobs.items()}
         for id, parent in replies.stranded(jobs, listed).items():
             reason = f"job {parent}, which it waits for, was deleted before it ran"
-            seen[id] = seen[id]._replace(reason=reason, hopeless=True)
+            seen[id] = seen[id]._replace(reason=reason, never_starts=True)
         return seen
 
-    def find(self, token: str) -> str | None:
-        return next((id for id, job in own_jobs().items() if parse_state(job).mark == token), None)
+    def marks(self) -> dict[str, str]:
+        return {id: parse_state(job).mark or "" for id, job in own_jobs().items()}
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
         reply = runner.run(["qstat", "-x", "-f", "-w", checked_id(job_id)])

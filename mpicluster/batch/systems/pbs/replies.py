@@ -25,7 +25,7 @@ _EXIT_STATUSES = {
 }
 _DELETED_SUBSTATE = "91"
 _HOLDS = {"u": "Held by the user", "o": "Held by an operator", "s": "Held by the system"}
-_HOPELESS = r"Can Never Run|job held, too many failed attempts"
+_NEVER_STARTS = r"Can Never Run|job held, too many failed attempts"
 GONE = r"Unknown Job Id|Job has finished"
 TOKEN = "MPICLUSTER_PBS_TOKEN"
 
@@ -125,16 +125,21 @@ def parse_state(job: Attributes) -> JobStatus:
         status = f" (Exit_status {job['Exit_status']})" if "Exit_status" in job else ""
         seen = JobStatus(JobState.ENDED, _cause(job), f"{comment}{status}".strip())
     elif state is JobState.QUEUED:
-        hopeless = bool(re.match(_HOPELESS, comment))
-        if letter == "H" and not hopeless:
+        never_starts = bool(re.match(_NEVER_STARTS, comment))
+        if letter == "H" and not never_starts:
             hold = job.get("Hold_Types", "")[:1]
             comment = "Dependency" if hold == "s" and parents_of(job) else _HOLDS.get(hold, "Held")
-        seen = JobStatus(state, None, comment, hopeless, _expected_start(job))
+        seen = JobStatus(state, None, comment, never_starts, _expected_start(job))
     else:
         words = {"R": "", "S": "Suspended", "U": "Suspended", "E": "Exiting"}
         seen = JobStatus(state, reason=words.get(letter, f"state {letter}"))
     token = re.search(rf"(?:^|(?<!\\),){TOKEN}=([\w-]+)", job.get("Variable_List", ""))
-    return seen._replace(mark=token[1] if token else "")
+    return seen._replace(
+        mark=token[1] if token else "",
+        time_limit=directives.seconds(job.get("Resource_List.walltime", "")),
+        time_used=directives.seconds(job.get("resources_used.walltime", "")),
+        is_suspended=letter in ("S", "U"),
+    )
 
 
 def stranded(jobs: Mapping[str, Attributes], listed: Collection[str]) -> dict[str, str]:
