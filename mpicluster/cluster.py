@@ -160,7 +160,7 @@ class MPICluster:
         with spec.citing(overrides):
             keywords = spec.keywords | overrides
             system = keywords.pop("system", None) or spec.system or batch.LOCAL
-            return cls._create(system, keywords, spec=spec, **how)
+            return cls._create(str(system).lower(), keywords, spec=spec, **how)
 
     @classmethod
     def load(cls, target: str | os.PathLike[str] | None = None) -> "MPICluster":

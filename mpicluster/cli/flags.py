@@ -68,6 +68,8 @@ def cluster_flags(command: F) -> F:
 
 def keywords(flags: dict[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in flags.items() if value not in (None, ())}
+    if "system" in given:
+        given["system"] = given["system"].lower()
     for key in given.keys() & _MAPPINGS:
         if wrong := [pair for pair in given[key] if "=" not in pair]:
             raise click.UsageError(f"--{key.replace('_', '-')} takes KEY=VALUE, not {wrong[0]!r}")

@@ -15,7 +15,7 @@ from ..base.errors import ClusterError, InvalidOption, SubmissionRefused
 from ..base.notices import logger
 from ..base.units import format_hms
 from ..jobs import scripts, submission, tracker
-from ..request import Request, defaults, options
+from ..request import Request, defaults, notices, options
 from ..request.spec import Spec
 from ..store import registry
 from ..store.formats import FORMAT, ClusterFile, Plan, SpecSource
@@ -162,7 +162,10 @@ def create(
             given.pop(key, None)
     values = defaults.configured(system) | given
     wanted = request.build(system, values)
-    workdir = values.get("workdir") and Path(os.path.abspath(os.path.expanduser(values["workdir"])))
+    defaults.point_out_unread(system)
+    for notice in [*(spec.notices if spec else ()), *notices.unexpanded(wanted)]:
+        logger.warning(notice)
+    workdir = values.get("workdir") and Path(os.path.abspath(values["workdir"]))
     is_real = values.get("submit", True) and not dry_run
 
     if values.get("reuse"):
@@ -180,6 +183,7 @@ def create(
     record.stored.job_script = scripts.render(launch, description)
     if is_real:
         _submit(launch, spec.documents(keywords, system) if spec else {})
+        logger.info(f"submitted {launch}, for {notices.size(wanted)}")
     return Created(record, is_real)
 
 

@@ -26,7 +26,7 @@ def is_path(target: Target) -> bool:
 
 def _at_path(target: Target, candidates: Callable[[], Sequence[Record]]) -> list[Record]:
     """The cluster of a workdir, the one whose copy of a spec this is, or all from a spec."""
-    path = Path(target).expanduser()
+    path = Path(os.path.expandvars(target)).expanduser()
     real = Path(os.path.realpath(path))
     for folder in (real, real.parent):
         if folder.name.startswith(FOLDER_PREFIX) and (folder / "tls.crt").exists():

@@ -2,52 +2,125 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import InvalidRequest
-from . import options
+import yaml
+
+from .. import batch
+from ..base.errors import InvalidRequest, did_you_mean
+from ..base.notices import logger
+from . import options, typed
 from .building import HEAD_DEFAULTS
 
+#: Ours for dask-jobqueue's keys. Of two for the same, the later counts.
+_FROM_JOBQUEUE = {
+    **{key: key for key in ("queue", "memory", "walltime", "processes", "interface", "python")},
+    **dict.fromkeys(["project", "account"], "account"),
+    **dict.fromkeys(["cores", "ncpus", "job_cpu"], "cpus_per_task"),
+    **dict.fromkeys(["job_extra", "job_extra_directives"], "{system}_extra"),
+    **dict.fromkeys(["env_extra", "job_script_prologue"], "job_extra"),
+    **dict.fromkeys(["header_skip", "job_directives_skip"], "skip_directives"),
+}
 
-def _sections_as_typed(system: str) -> Iterator[Any]:
-    """From each of Dask's files, the strongest first, with every value left as text."""
+
+def _child(node: yaml.Node | None, key: object) -> yaml.Node | None:
+    pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+    children = {str(name.value).replace("-", "_"): child for name, child in pairs}
+    return children.get(str(key).replace("-", "_"))
+
+
+def _files() -> Iterator[yaml.Node | None]:
+    """Each of Dask's files, the strongest first."""
     import dask.config
-    import yaml
 
     for place in map(Path, reversed(dask.config.paths)):
         for file in sorted(place.glob("*.y*ml"), reverse=True) if place.is_dir() else [place]:
-            with suppress(OSError, yaml.YAMLError, KeyError, TypeError):  # it has no such section
-                yield yaml.load(file.read_bytes(), yaml.BaseLoader)["mpicluster"][system]
+            with suppress(OSError, yaml.YAMLError):
+                yield yaml.compose(file.read_bytes(), yaml.BaseLoader)
 
 
-def _as_typed(value: Any, typed: Any) -> Any:
+def _as_typed(value: Any, node: yaml.Node | None, place: tuple[str, ...], is_item: bool) -> Any:
     """Dask's YAML reader turns 12:00:00 into 43200, which would mean minutes, and an account 0123
-    into 83. Where a number came from a file, the file's text takes its place."""
-    import yaml
-
-    if isinstance(value, Mapping) and isinstance(typed, Mapping):
-        texts = {key.replace("-", "_"): text for key, text in typed.items()}
-        return {k: _as_typed(v, texts.get(str(k).replace("-", "_"))) for k, v in value.items()}
-    if isinstance(value, list) and isinstance(typed, list) and len(value) == len(typed):
-        return list(map(_as_typed, value, typed))
-    if isinstance(value, int | float) and isinstance(typed, str):
-        with suppress(yaml.YAMLError, ValueError):
-            return typed if yaml.safe_load(typed) == value else value
+    into 83. Where a value came from a file, it is read again as in a spec."""
+    if isinstance(value, Mapping):
+        return {
+            key: _as_typed(item, _child(node, key), (*place, str(key).replace("-", "_")), False)
+            for key, item in value.items()
+        }
+    if isinstance(value, list) and isinstance(node, yaml.SequenceNode):
+        items = node.value if len(node.value) == len(value) else [None] * len(value)
+        return [_as_typed(*pair, place, True) for pair in zip(value, items, strict=True)]
+    with suppress(yaml.YAMLError, ValueError):
+        if isinstance(node, yaml.ScalarNode) and value in (node.value, yaml.safe_load(node.value)):
+            text = typed.text(keyword := typed.keyword_at(place), node)
+            return text if is_item or text is None else typed.at_commas(keyword, text)
     return value
 
 
-def configured(system: str) -> dict[str, Any]:
+def _section(tool: str, system: str) -> dict[str, Any]:
     import dask.config
 
-    section = dask.config.get(f"mpicluster.{system}", None)
-    if not section:
-        return {}
+    found: dict[str, Any] = {}
+    sections = dask.config.get(tool, None)
+    for name, section in sections.items() if isinstance(sections, Mapping) else ():
+        if section and str(name).lower() == system:
+            if not isinstance(section, Mapping):
+                raise InvalidRequest(f"must be a mapping, not {section!r}")
+            for file in _files():
+                section = _as_typed(section, _child(_child(file, tool), name), (), False)
+            found |= section
+    return found
+
+
+def from_jobqueue(system: str) -> dict[str, Any]:
+    """The user's own settings for dask-jobqueue, as our keywords."""
+    import dask.config
+
+    name = {"gridengine": "sge"}.get(system, system)
     try:
-        if not isinstance(section, Mapping):
-            raise InvalidRequest(f"must be a mapping, not {section!r}")
-        for typed in _sections_as_typed(system):
-            section = _as_typed(section, typed)
+        section = {key.replace("-", "_"): v for key, v in _section("jobqueue", name).items() if v}
+    except InvalidRequest:
+        return {}
+    theirs = dask.config.get(f"jobqueue.{name}", {}, dask.config.merge(*dask.config.defaults))
+    found = {
+        ours.format(system=system): section[key]
+        for key, ours in _FROM_JOBQUEUE.items()
+        if key in section and section[key] != dask.config.get(key, None, theirs)
+    }
+    if spill := section.get("local_directory"):  # often a variable that only the nodes have
+        lines = found.get("job_extra", [])
+        lines = [lines] if isinstance(lines, str) else lines
+        found["job_extra"] = [*lines, f'export DASK_TEMPORARY_DIRECTORY="{spill}"']
+    return found
+
+
+@cache
+def _say_once(text: str) -> None:
+    logger.warning(text)
+
+
+def point_out_unread(system: str) -> None:
+    import dask.config
+
+    sections = dask.config.get("mpicluster", None)
+    names = [str(name) for name in sections] if isinstance(sections, Mapping) else []
+    for name in names:
+        if name.lower() not in batch.names():
+            hint = did_you_mean(name, batch.names()) or f"; keywords go under mpicluster.{system}"
+            _say_once(f"mpicluster.{name} in Dask's configuration is not read{hint}")
+    if system not in map(str.lower, names) and from_jobqueue(system):
+        _say_once(
+            "your settings for dask-jobqueue are not read. To make our defaults from them, run "
+            f"`mpicluster doctor --save --system {system}`"
+        )
+
+
+def configured(system: str) -> dict[str, Any]:
+    try:
+        if not (section := _section("mpicluster", system)):
+            return {}
         values = options.parse(section, options.CLUSTER_OPTIONS, system)
         values[HEAD_DEFAULTS] = options.parse(
             values.pop("head_options", {}), options.HEAD_OPTIONS, system, ("head_options",)

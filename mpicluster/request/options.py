@@ -41,7 +41,7 @@ class _PoolKeywords(TypedDict, total=False):
     job_extra: Annotated[_Texts, values.shell_lines]
     env: Annotated[Mapping[str, object] | None, values.environment]
     interface: Annotated[str | None, optional(line)]
-    python: Annotated[_Path, optional(line)]
+    python: Annotated[_Path, optional(values.path)]
     launcher: Annotated[_Texts, values.command]
     template: Annotated[_Path, optional(values.template)]
 
@@ -49,7 +49,7 @@ class _PoolKeywords(TypedDict, total=False):
 class Keywords(_PoolKeywords, total=False):
     name: Annotated[str, line]
     tags: Annotated[_Texts, values.labels]
-    workdir: Annotated[_Path, optional(line)]
+    workdir: Annotated[_Path, optional(values.path)]
     after: Annotated[object, values.labels]
     reuse: Annotated[bool, values.flag]
     submit: Annotated[bool, values.flag]

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from ..base.errors import InvalidOption, InvalidRequest, did_you_mean
-from . import values
+from . import foreign_keywords, typed, values
 from .frozen import SPEC_AS_TYPED, SPEC_RESOLVED
 from .spec_templates import Expander, literal
+from .typed import keyword_at
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 10
@@ -26,6 +27,7 @@ _HINTS = {
     "\xa0": "replace the no-break space here, or in the line before, with a plain one",
     "\t": "use spaces, not tabs",
     "```": "remove the lines with ```",
+    "#SBATCH": "quote a value that starts with #",
 }
 _JSON_STRING_OR_COMMENT = r"""("(?:[^"\\\r\n]|\\.)*"?)|(?<!\S)//[^\r\n]*"""
 
@@ -36,6 +38,7 @@ class Spec(NamedTuple):
     system: str | None
     keywords: dict[str, Any]
     lines: dict[Place, int]
+    notices: list[str]
 
     @contextmanager
     def citing(self, overridden: Mapping[str, Any]) -> Iterator[None]:
@@ -57,37 +60,39 @@ class Spec(NamedTuple):
 
     def documents(self, keywords: Mapping[str, Any], system: str) -> dict[str, str | bytes]:
         resolved = _literal({"system": system, **keywords}, ())
-        text = yaml.safe_dump(resolved, sort_keys=False)
+        text = yaml.dump(resolved, Dumper=_Dumper, sort_keys=False)
         return {SPEC_AS_TYPED: self.typed, SPEC_RESOLVED: text}
 
 
-def _keyword_at(place: Place) -> str | None:
-    """None for the name of a pool or of a variable, which may look like a keyword."""
-    inner = place[2:] if place[:1] == ("pools",) else place
-    inner = inner[1:] if inner[:1] == ("head_options",) else inner
-    return inner[0] if len(inner) == 1 else None
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text None."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
 
 
 def _is_path(place: Place, text: str) -> bool:
-    keyword = _keyword_at(place)
+    keyword = keyword_at(place)
     if keyword == "template":
         return bool(text.strip()) and not values.is_template_text(text)
     return (keyword == "workdir" and bool(text.strip())) or (keyword == "python" and "/" in text)
 
 
-def _literal(value: Any, place: Place) -> Any:
+def _literal(value: Any, place: Place, is_item: bool = False) -> Any:
     """Such that reading it as a spec, in any folder, gives the same again."""
     if isinstance(value, Mapping):
         return {str(key): _literal(item, (*place, str(key))) for key, item in value.items()}
     if values.is_list(value):
         items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
-        return [_literal(item, place) for item in items]
+        return [_literal(item, place, is_item=True) for item in items]
     if value is None or type(value) is int:
         return value
     text = f"{value.total_seconds()}s" if isinstance(value, timedelta) else str(value)
     if _is_path(place, text):
-        text = os.path.join(os.getcwd(), os.path.expanduser(text))
-    return text if _keyword_at(place) == "template" else literal(text)
+        text = os.path.join(os.getcwd(), values.path(text))
+    if not is_item and typed.at_commas(keyword_at(place), text) != text:
+        return [literal(text)]
+    return text if keyword_at(place) == "template" else literal(text)
 
 
 class _Reader:
@@ -95,6 +100,7 @@ class _Reader:
         self.path = path
         self.lines: dict[Place, int] = {}
         self.values = self.characters = 0
+        self.texts: set[str] = set()
         self.expander = Expander(path.parent.name)
 
     def error(self, mark: Any, message: str) -> InvalidRequest:
@@ -127,7 +133,20 @@ class _Reader:
             raise self.error(
                 root.start_mark, "a spec is a mapping, with lines such as `system: slurm`"
             )
+        for key, _ in root.value:
+            if isinstance(key, yaml.ScalarNode) and (what := foreign_keywords.FILES.get(key.value)):
+                raise self.error(key.start_mark, what)
         return self.value(root, (), 1)
+
+    def comments_like_directives(self, text: str) -> Iterator[str]:
+        read = "\n".join(self.texts)
+        for number, line in enumerate(text.splitlines(), 1):
+            match = re.match(rf"[\s-]*(?:[\w-]+:\s+)?({typed.DIRECTIVE})", line)
+            if match and match[1].strip() not in read:
+                yield (
+                    f"{self.path}:{number}: {match[1].strip()!r} is a comment to YAML, and is not "
+                    "sent. Make it an item of the batch system's own list, such as slurm_extra"
+                )
 
     def check_limits(self, mark: Any, depth: int) -> None:
         self.values += 1
@@ -138,33 +157,41 @@ class _Reader:
                 mark, f"larger than the limit of {MAX_VALUES} values or 1 MiB expanded"
             )
 
-    def value(self, node: yaml.Node, place: Place, depth: int) -> Any:
+    def value(self, node: yaml.Node, place: Place, depth: int, is_item: bool = False) -> Any:
         self.check_limits(node.start_mark, depth)  # again, because aliases multiply
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
             raise self.error(node.start_mark, f"the tag {node.tag} is not supported")
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, place, depth)
         if isinstance(node, yaml.SequenceNode):
-            return [self.value(item, place, depth + 1) for item in node.value]
-        is_plain = getattr(node, "style", None) is None
-        if is_plain and node.value in ("", "~", "null", "Null", "NULL"):
+            return [self.value(item, place, depth + 1, is_item=True) for item in node.value]
+        assert isinstance(node, yaml.ScalarNode)
+        if (text := typed.text(keyword_at(place), node)) is None:
             return None
-        if is_plain and re.fullmatch("[\u2018-\u201f].*[\u2018-\u201f]", node.value):
+        self.texts.add(text)
+        if node.style is None and re.fullmatch("[\u2018-\u201f].*[\u2018-\u201f]", text):
             raise self.error(node.start_mark, f"{'.'.join(place)}: use straight quotes, not curly")
         # JSON writes a character beyond the first plane as two escapes.
-        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         try:
-            if _keyword_at(place) != "template":
+            if keyword_at(place) != "template":
                 text = self.expander.expand(text)
+            self.characters += len(text)
+            if _is_path(place, text):
+                return self.beside(text)
         except InvalidRequest as error:
             raise self.error(node.start_mark, f"{'.'.join(place)}: {error}") from None
-        self.characters += len(text)
-        return str(self.path.parent / os.path.expanduser(text)) if _is_path(place, text) else text
+        return text if is_item else typed.at_commas(keyword_at(place), text)
+
+    def beside(self, text: str) -> str:
+        """An unset variable is refused only later, as a keyword may override this value."""
+        start = os.path.expandvars(text)
+        return text if start[0] in "/$" else str(self.path.parent / os.path.expanduser(start))
 
     def mapping(self, node: yaml.MappingNode, place: Place, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
-        holds_names = place == ("pools",) or _keyword_at(place) == "env"
+        holds_names = place == ("pools",) or keyword_at(place) == "env"
         # Merges first, so that the lines noted last are those of the values that win.
         for key_node, item in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
             mark = key_node.start_mark
@@ -186,23 +213,23 @@ class _Reader:
 
 
 def read(path: str | os.PathLike[str]) -> Spec:
-    file = Path(path).expanduser()
+    file = Path(os.path.expandvars(path)).expanduser()
     # The folder is resolved but not the file: a link to a common spec belongs to its own folder.
     file = Path(os.path.realpath(file.parent)) / file.name
     try:
         if file.exists() and not file.is_file():
             raise InvalidRequest(f"{file} is not a spec file")
         with open(file, "rb") as opened:
-            typed = opened.read(MAX_BYTES + 1)
+            content = opened.read(MAX_BYTES + 1)
     except OSError as error:
         raise InvalidRequest(f"Cannot read the spec {file}: {error.strerror}") from None
-    if len(typed) > MAX_BYTES:
+    if len(content) > MAX_BYTES:
         raise InvalidRequest(f"{file}: larger than the limit of {MAX_BYTES // 1024} KiB for a spec")
     try:
-        text = yaml.reader.Reader(typed).buffer.removeprefix("\ufeff").removesuffix("\0")
+        text = yaml.reader.Reader(content).buffer.removeprefix("\ufeff").removesuffix("\0")
     except yaml.reader.ReaderError as error:
         is_text = error.encoding == "unicode"
-        before = typed.decode("utf-8" if is_text else "latin-1", "replace")[: error.position]
+        before = content.decode("utf-8" if is_text else "latin-1", "replace")[: error.position]
         problem = f"holds the control character U+{error.character:04X}"
         problem = problem if is_text else "not UTF-8 text; save it as UTF-8"
         raise InvalidRequest(f"{file}:{len((before + '.').splitlines())}: {problem}") from None
@@ -217,4 +244,5 @@ def read(path: str | os.PathLike[str]) -> Spec:
         if key == "batch_system" or did_you_mean(key, ["system"]):
             line = reader.lines[(key,)]
             raise InvalidRequest(f"{file}:{line}: unknown keyword {key}; did you mean system?")
-    return Spec(file, typed, system and str(system), keywords, reader.lines)
+    notices = list(reader.comments_like_directives(text))
+    return Spec(file, content, system and str(system).lower(), keywords, reader.lines, notices)

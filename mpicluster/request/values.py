@@ -14,6 +14,7 @@ Parser = Callable[[Any], Any]
 
 MAX_ITEMS = 1000
 MAX_TEMPLATE_BYTES = 256 * 1024
+VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([^}]+)\})", re.ASCII)
 
 
 def line(value: object) -> str:
@@ -25,6 +26,19 @@ def line(value: object) -> str:
     if not text.strip():
         raise InvalidRequest("must not be empty")
     return text
+
+
+def _variable(match: re.Match[str]) -> str:
+    if value := os.environ.get(match[1] or match[2]):
+        return value
+    if os.path.lexists(match.string[: match.end()] + match.string[match.end() :].split("/")[0]):
+        return match[0]  # a file or folder that really has this name
+    raise InvalidRequest(f"{match[0]} is not set on this host, so {match.string} is no path")
+
+
+def path(value: object) -> str:
+    """With ~ and this process's variables expanded, as a shell would."""
+    return line(os.path.expanduser(VARIABLE.sub(_variable, line(value))))
 
 
 def whole(minimum: int) -> Callable[[object], int]:
@@ -48,10 +62,10 @@ def flag(value: object) -> bool:
 
 def one_of(*choices: str) -> Parser:
     def parse(value: object) -> object:
-        if not isinstance(value, str) or value not in choices:
+        if not isinstance(value, str) or value.lower() not in choices:
             hint = did_you_mean(str(value), choices)
             raise InvalidRequest(f"{value!r} is not one of {', '.join(choices)}{hint}")
-        return str(value)
+        return value.lower()
 
     return parse
 
@@ -165,11 +179,11 @@ def template(value: object) -> str:
     """A template's text, given as such or as a file, so that later jobs do not need the file."""
     if is_template_text(value):
         return str(value).replace("\r\n", "\n")
-    path = os.path.expanduser(line(value))
+    place = path(value)
     try:
-        if os.path.getsize(path) > MAX_TEMPLATE_BYTES or not os.path.isfile(path):
-            raise InvalidRequest(f"{path} is not a file of up to {MAX_TEMPLATE_BYTES // 1024} KiB")
-        with open(path, encoding="utf-8-sig") as file:
+        if os.path.getsize(place) > MAX_TEMPLATE_BYTES or not os.path.isfile(place):
+            raise InvalidRequest(f"{place} is not a file of up to {MAX_TEMPLATE_BYTES // 1024} KiB")
+        with open(place, encoding="utf-8-sig") as file:
             return file.read()
     except (OSError, UnicodeError) as error:
         raise InvalidRequest(f"cannot be read: {error}") from None
