@@ -1,11 +1,24 @@
 """Tells processes apart, and ends those that we started."""
 
 import os
+import resource
 import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 from . import files
+
+_OPEN_FILES = 2**17
+
+
+def allow_open_files() -> int:
+    """Raises the soft limit, and returns it. Not without bound: some programs close every one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # the kernel's own bound is lower
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def identity(pid: int) -> str | None:

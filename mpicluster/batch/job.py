@@ -26,6 +26,7 @@ class Job(NamedTuple):
     skip: tuple[str, ...] = ()
     #: Directives that `fit` chose from the site's configuration. None if it has not been asked.
     site: tuple[str, ...] | None = None
+    gpu_type: str | None = None
 
     @property
     def whole_nodes(self) -> bool:

@@ -12,6 +12,7 @@ _NEEDED = {
     "request_remove_replicas start_http_server start_unsafe transition transitions worker_send",
     "distributed:Worker": "_instances execute start_http_server trigger_profile",
     "distributed:Nanny": "_on_worker_exit",
+    "distributed.comm.tcp:BaseTCPConnector.client": "resolver",
     "distributed.shuffle._core": "id_from_key",
     "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin": "_restart_shuffle",
     "tornado.iostream:SSLIOStream": "close_fd read_from_fd write_to_fd",

@@ -18,6 +18,7 @@ from tornado.httpserver import HTTPServer
 
 from ..net.messages import FromRank, WorkerDied, WorkerOutOfMemory
 from . import setup
+from .detours import ListensTwice
 from .fork_server import CONFIG_PATHS
 from .imports import fast_imports
 
@@ -37,7 +38,7 @@ def warm_up() -> None:
     sizeof(dask.config.merge(dask.config.config))  # both walk the trees of many classes
 
 
-class QuietWorker(Worker):
+class QuietWorker(ListensTwice, Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         dask.config.paths[:] = CONFIG_PATHS
         setup.in_job()  # the stock fork server has not
@@ -84,7 +85,7 @@ class QuietWorker(Worker):
         return outcome
 
 
-class ReportingNanny(Nanny):
+class ReportingNanny(ListensTwice, Nanny):
     """Says at once why its worker died, which the scheduler cannot tell."""
 
     report: Callable[[FromRank], None]

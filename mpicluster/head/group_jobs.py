@@ -13,6 +13,7 @@ from ..base import files, records
 from ..base.errors import ClusterError, InvalidRequest, Unanswered
 from ..base.notices import logger
 from ..base.states import Cause, JobState, Verdict
+from ..engine import detours
 from ..jobs import acting, looking, scripts, submission
 from ..jobs.looking import JobView
 from ..net.messages import ExitRank, FromRank, Hello, NodeUsage
@@ -43,6 +44,8 @@ class GroupJobs:
         self.submitting: dict[int, asyncio.Task[Any]] = {}
         self.groups: dict[int, GroupState] = {}
         self.is_closed = False
+        self._detours: dict[str, str] = {}
+        detours.follow(self._detours)
         if own.pool is not None:
             self.groups[own.number] = GroupState(own, own.rung)
 
@@ -119,6 +122,7 @@ class GroupJobs:
     async def serve_rank(self, comm: Comm, hello: Hello) -> None:
         """For as long as the rank lives."""
         group = self.groups[hello.group]
+        self._detours.update([hello.detour] if hello.detour else [])
         rank = Rank(comm, hello.host, hello.cpus, hello.memory, hello.workers)
         group.ranks[hello.rank] = rank
         if hello.rank == 0:  # on the node whose clock stamped the job's start

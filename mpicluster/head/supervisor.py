@@ -263,6 +263,7 @@ class Supervisor:
         end = self._next_end
         return HeadReport(
             endpoints=self._endpoints,
+            takes_detours=True,
             ready=self._is_ready,
             settled=self._is_ready and all(pool.is_settled for pool in pools),
             stamps=self._stamps.copy(),

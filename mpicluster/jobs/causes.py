@@ -1,5 +1,6 @@
 """Works out why a job ended, from its own record, its log and the batch system."""
 
+import os
 import re
 import signal
 from collections.abc import Sequence
@@ -16,6 +17,11 @@ EVIDENCE_LINES = 12
 WALLTIME_SLACK = 3
 _VAGUE = (None, Cause.FINISHED, Cause.CRASH)
 _NOISE = r"^\s*$| - (INFO|DEBUG) - |^\s*[\^~]+\s*$|^mpicluster: "
+_NO_HOME = r"^mpicluster: the home folder (.*) is not on "  # from our template
+_HOME_REMEDY = (
+    "Set MPICLUSTER_HOME (or workdir) to a folder on a shared file system, such as your work or "
+    "scratch space, and keep your Python environment there too."
+)
 
 
 def evidence_lines(log: Sequence[str]) -> tuple[str, ...]:
@@ -63,6 +69,8 @@ def judge(launch: Launch, seen: JobStatus | None) -> Verdict:
     if reason and not evidence and cause.is_failure:
         evidence = (f"{launch.system.name}: {reason}",)
     summary, remedy = _words(launch, cause, exit, evidence)
+    if cause is Cause.COULD_NOT_START and (lacking := re.search(_NO_HOME, "\n".join(log), re.M)):
+        remedy = f"The nodes lack your home folder, {lacking[1]}. {_HOME_REMEDY} {remedy}"
     return Verdict(cause, summary, evidence, remedy)
 
 
@@ -84,6 +92,8 @@ def _never_ran(launch: Launch, seen: JobStatus | None) -> Verdict:
         evidence += (f"{launch.system.name}: {seen.reason}",)
     hidden = f"the workdir {launch.record.workdir} is not visible from the nodes"
     remedy = "Choose a workdir on a shared file system; /tmp is usually private to each node."
+    if launch.record.workdir.is_relative_to(home := os.path.expanduser("~")):
+        remedy = f"The nodes may lack your home folder, {home}. {_HOME_REMEDY}"
     if seen is None:
         summary = f"left the queue without a trace: it was cancelled, or {hidden}"
         return Verdict(Cause.COULD_NOT_START, summary, evidence, remedy)

@@ -35,6 +35,7 @@ def job_for(request: Request, group: GroupRequest, rung: int, nodes: int) -> bat
         cpus=resources.cpus_per_task,
         memory=resources.memory,
         gpus=resources.gpus,
+        gpu_type=resources.gpu_type,
         walltime=resources.walltime,
         exclusive=group.exclusive,
         extra=group.extra,
@@ -59,6 +60,14 @@ def _environment() -> "jinja2.Environment":
     return environment
 
 
+def _outer_python(launch: Launch) -> str | None:
+    """Where `python` is a command, the interpreter to be preferred for the job's first process."""
+    pools = launch.record.request.pools.values()
+    is_the_heads_own = all(pool.python != launch.group.python for pool in pools)
+    is_command = len(launch.group.python_command()) > 1
+    return launch.record.stored.python if is_command and not is_the_heads_own else None
+
+
 def render(launch: Launch, description: str | None = None) -> str:
     """With a description of the cluster, the script makes its own folder when it starts."""
     import jinja2
@@ -72,8 +81,11 @@ def render(launch: Launch, description: str | None = None) -> str:
         "directives": system.directives(job),
         "folder": launch.folder,
         "home": files.home(),
+        "user_home": os.path.expanduser("~"),
         "cwd": launch.record.stored.cwd,
         "python": os.path.expanduser(group.python),
+        "python_command": group.python_command(),
+        "outer_python": _outer_python(launch),
         "env": group.env,
         "job_extra": group.job_extra,
         "with_workers": launch.pool is not None,

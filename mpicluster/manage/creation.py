@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -108,6 +109,7 @@ def _plan(
         spec=spec and SpecSource(str(spec.path), os.path.realpath(spec.path)),
         script=list(script),
         request=wanted.to_fields(),
+        python=sys.executable,
     )
     pool = None if wanted.head_job else next(iter(wanted.pools))
     return submission.plan(Record(workdir, stored), 0, pool, 0, job, system)

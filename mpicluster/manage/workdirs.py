@@ -3,6 +3,7 @@ be there too, so only names that we wrote are ever moved or deleted."""
 
 import os
 import re
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from ..jobs.tracker import Tracker
 from ..net import keys
 from ..request.frozen import SPEC_AS_TYPED, SPEC_RESOLVED
 from ..store import registry
-from ..store.record import RECORD, SCHEDULER_FILE, SCRIPT, Launch, Record
+from ..store.record import RECORD, SCHEDULER_FILE, SCRIPT, SPILL_PREFIX, Launch, Record
 
 _TOP_FILES = (SCHEDULER_FILE, SCRIPT, RECORD)
 _CLUSTER_FILES = {
@@ -93,6 +94,8 @@ def _remove_own(folder: Path, own: set[str]) -> None:
         stem = re.sub(r"^\.(.*)\.[0-9a-f]{12}$", r"\1", name)  # half written
         if stem in own or re.fullmatch(r"wish-.*\.json", stem):
             (folder / name).unlink(missing_ok=True)
+        elif name.startswith(SPILL_PREFIX):  # of a job that was killed
+            shutil.rmtree(folder / name, ignore_errors=True)
     with suppress(OSError):  # not empty
         folder.rmdir()
 

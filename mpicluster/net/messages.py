@@ -36,6 +36,8 @@ class Hello(Struct):
     memory: int
     workers: int
     time_left: float
+    #: Its workers' address on a fabric, and the one by which the head is to reach them.
+    detour: tuple[str, str] | None = None
 
 
 class NodeUsage(Message, tag="usage"):

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from ..base.errors import ClusterError
 from ..base.notices import logger
+from ..base.processes import allow_open_files
 from ..jobs.faults import declare_fault
 from ..store.record import Launch
 
 
 def _run(role: str, launch: Launch) -> int:
+    allow_open_files()  # in each process, as a launcher may set the limit back
     if role == "launch":
         from .job_main import JobMain
 

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from ..jobs import causes
 from ..net import control, keys
 from ..store.formats import StopOrder
 from ..store.record import Launch, Record, lease_period
+from . import interpreter
 
 #: For a script that has stopped its own cluster to finish what it was doing.
 SCRIPT_EXIT_TIMEOUT = 10.0
@@ -37,7 +37,7 @@ def run_script(launch: Launch, head_has_ended: Callable[[float], bool]) -> int |
         if head_has_ended(0.2):
             return None
     script = subprocess.Popen(
-        [sys.executable, *record.stored.script],
+        [*interpreter.command(launch), *record.stored.script],
         env=os.environ | keys.client_environment(record, head.endpoints[0].address),
     )
     while script.poll() is None:

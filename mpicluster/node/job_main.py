@@ -16,7 +16,7 @@ from ..base.states import Cause, JobState, Verdict
 from ..base.units import format_clock, parse_timeout
 from ..batch.runner import RANK_VARIABLES
 from ..store.record import Launch
-from . import mpi_library
+from . import interpreter, mpi_library
 
 STARTUP_TIMEOUT = "10m"
 #: Names the variables that look like a launcher's, but were set before it ran.
@@ -66,10 +66,11 @@ class JobMain:
     def _command(self) -> tuple[list[str], dict[str, str]]:
         launch = self._launch
         role = "head" if launch.pool is None else "rank"
-        command = [sys.executable, "-m", "mpicluster.node", role, str(launch.folder)]
+        python = [sys.executable] if role == "head" else interpreter.command(launch)
+        command = [*python, "-m", "mpicluster.node", role, str(launch.folder)]
         if role == "head":
             return command, dict(os.environ)
-        library = mpi_library.detect()
+        library = interpreter.detect_mpi(launch)
         kept = " ".join(name for name in os.environ if name.startswith(RANK_VARIABLES))
         env = mpi_library.environment(library) | dict(os.environ) | {KEPT_VARIABLES: kept}
         if launch.group.launcher:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,19 +16,24 @@ from ..batch import Mpi
 #: The MPICH wheel would hook every allocation for UCX, and search the kernel's symbols for RDMA.
 #: Two short messages need neither.
 _LEAN_WHEEL = {"UCX_MEM_EVENTS": "no", "FI_PROVIDER": "^verbs"}
+#: With this, Cray's MPICH aborts in a program that was not linked for GPUs, as Python was not.
+_GPU_SUPPORT = "MPICH_GPU_SUPPORT_ENABLED"
 
 
 @contextmanager
 def _lean() -> Iterator[None]:
-    """Only meanwhile, as a task's own MPI program may need both."""
+    """Only meanwhile, as a task's own MPI program may need them."""
     is_wheel = "MPI4PY_LIBMPI" not in os.environ and Path(sys.prefix, "lib/mpich/ucx").is_dir()
     added = {key: value for key, value in _LEAN_WHEEL.items() if is_wheel and key not in os.environ}
-    os.environ.update(added)
+    on_gpus = os.environ.get(_GPU_SUPPORT)
+    os.environ.update(added | ({_GPU_SUPPORT: "0"} if on_gpus else {}))
     try:
         yield
     finally:
         for key in added:
             del os.environ[key]
+        if on_gpus:
+            os.environ[_GPU_SUPPORT] = on_gpus
 
 
 @_lean()
@@ -43,7 +48,8 @@ def _load() -> Any:
     except (ImportError, RuntimeError) as error:
         raise ClusterError(
             f"mpi4py cannot load an MPI library ({str(error).splitlines()[0]}). Load the site's "
-            "MPI module in job_extra, or on a laptop run `pip install mpich`"
+            "MPI module in job_extra (on a Cray, cray-mpich-abi), or on a laptop run "
+            "`pip install mpich`"
         ) from error
     return MPI
 
@@ -61,15 +67,18 @@ def _library() -> Path | None:
     return Path(match[1]) if match else None
 
 
+def find_mpiexec(vendor: str, prefixes: Iterable[Path | str]) -> str | None:
+    # Debian's plain mpiexec is whichever MPI was installed last.
+    names = ("mpiexec.openmpi" if vendor == "Open MPI" else "mpiexec.hydra", "mpiexec")
+    places = [*(os.path.join(prefix, "bin") for prefix in prefixes), None]
+    found = (shutil.which(name, path=place) for place in places for name in names)
+    return next(filter(None, found), None)
+
+
 def detect() -> Mpi:
     vendor, version = _load().get_vendor()
     library = _library()
-    prefixes = library.parents[1:3] if library else [Path(sys.prefix)]
-    # Debian's plain mpiexec is whichever MPI was installed last.
-    names = ("mpiexec.openmpi" if vendor == "Open MPI" else "mpiexec.hydra", "mpiexec")
-    places = [*(str(prefix / "bin") for prefix in prefixes), None]
-    found = (shutil.which(name, path=place) for place in places for name in names)
-    mpiexec = next(filter(None, found), None)
+    mpiexec = find_mpiexec(vendor, library.parents[1:3] if library else [sys.prefix])
     own_prefix = os.path.realpath(sys.prefix)
     bundled = own_prefix != "/usr" and Path(library or mpiexec or "/").is_relative_to(own_prefix)
     return Mpi(vendor, ".".join(map(str, version)), mpiexec, bundled)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Callable
@@ -15,11 +16,13 @@ from distributed.security import Security
 
 from ..base import records
 from ..base.states import Cause, Verdict
+from ..engine.detours import SECOND_HOST
 from ..engine.worker import QuietWorker, ReportingNanny
 from ..jobs.faults import declare_fault
 from ..net.messages import ExitRank, FromRank, Hello, NodeUsage, ToRank
 from ..request import pool_resource
 from ..store.record import Launch
+from .memory_kills import MemoryKills
 from .meter import Meter
 from .shares import Share
 
@@ -38,8 +41,8 @@ class Node(NamedTuple):
     shares: list[Share]
     scratch: str
     security: Security
-    #: Collective. Returns the scheduler's address, and our own on the way to it.
-    meet: Callable[[], tuple[str, str]]
+    #: Collective. Returns the scheduler's address, our workers', and any other for the head.
+    meet: Callable[[], tuple[str, str, str]]
 
 
 def worker_name(launch: Launch, rank: int, index: int) -> str:
@@ -52,7 +55,7 @@ class Nannies:
 
     def __init__(self, **_: Any) -> None:
         self._nannies: list[ReportingNanny] = []
-        self._meter = Meter()
+        self._meter, self._memory_kills = Meter(), MemoryKills()
         self._outbox: asyncio.Queue[FromRank] = asyncio.Queue()
         self._comm: Comm
 
@@ -74,16 +77,21 @@ class Nannies:
 
     def _leave(self, status: int) -> None:
         self._kill_workers()
+        shutil.rmtree(self.node.scratch, ignore_errors=True)  # a signal also ends the fork server
         sys.stdout.flush()
         os._exit(status)
 
     async def _serve(self) -> int:
         node = self.node
-        address, host = node.meet()
+        address, host, second_host = node.meet()
+        os.environ[SECOND_HOST] = second_host
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave, 143)
         self._comm = await connect(address, **node.security.get_connection_args("worker"))
         size = node.cpus, node.memory, len(node.shares), node.launch.time_left()
-        hello = records.plain(Hello(node.launch.number, node.rank, os.uname().nodename, *size))
+        detour = (host, second_host) if second_host else None
+        hello = records.plain(
+            Hello(node.launch.number, node.rank, os.uname().nodename, *size, detour)
+        )
         await self._comm.write({"op": "mpicluster_rank", "reply": False, "hello": hello})
 
         self._nannies = [self._nanny(index, address, host) for index in range(len(node.shares))]
@@ -110,7 +118,7 @@ class Nannies:
             name=worker_name(self.node.launch, self.node.rank, index),
             nthreads=share.threads,
             memory_limit=share.memory,
-            env=share.env,
+            env=share.env | {SECOND_HOST: os.environ[SECOND_HOST]},
             local_directory=self.node.scratch,
             security=self.node.security,
             worker_class=QuietWorker,
@@ -118,8 +126,12 @@ class Nannies:
             dashboard=False,
             resources={**resources, pool_resource(str(self.node.launch.pool)): UNLIMITED},
         )
-        nanny.report = self._outbox.put_nowait
+        nanny.report = self._report
         return nanny
+
+    def _report(self, message: FromRank) -> None:
+        for own in self._memory_kills.explain(message, self.node.shares[0].memory):
+            self._outbox.put_nowait(own)
 
     async def _obey(self) -> int:
         """Until told to exit. A head on a lost node is noticed by TCP's keep-alive."""

@@ -13,17 +13,20 @@ from distributed import Scheduler
 from distributed.system import MEMORY_LIMIT
 
 from ..base.errors import ClusterError, Unanswered
+from ..base.processes import allow_open_files
 from ..base.states import Cause, Verdict
 from ..batch.runner import RANK_VARIABLES
 from ..engine import dask_mpi, fork_server, setup, tls, worker
 from ..net import control, network
 from ..store.formats import Endpoint
 from ..store.record import Launch
-from . import mpi_library, shares
+from . import mpi_library, shares, spill
 from .job_main import KEPT_VARIABLES
 from .nannies import Nannies, Node
 
 Nodes = dict[str, network.Interfaces]
+#: The sockets and pipes that a rank holds for each.
+_FILES_FOR_WORKER = 10
 
 
 def _forget_launcher() -> None:
@@ -71,26 +74,45 @@ def _preferred_endpoint(launch: Launch, endpoints: list[Endpoint], nodes: Nodes)
         raise
 
 
-def _meet(launch: Launch, library: Any, nodes: Nodes, heads: list[Any]) -> tuple[str, str]:
+def _workers_interface(launch: Launch, endpoint: Endpoint, nodes: Nodes) -> str | None:
+    """None for their route to the head, which from a login host is often a slower network."""
+    if launch.group.interface or launch.record.request.head != "here" or not launch.system.remote:
+        return launch.group.interface
+    fabrics = filter(network.is_fabric, network.common(next(iter(nodes.values())), nodes))
+    is_free = not network.is_fabric(endpoint.interface) and launch.record.head().takes_detours
+    return next(fabrics, None) if is_free else None
+
+
+def _meet(launch: Launch, library: Any, nodes: Nodes, heads: list[Any]) -> tuple[str, str, str]:
     """Pass on the scheduler's address, and end MPI: its listeners are open to all, and a task
     that starts MPI for itself must not find ours."""
-    world, endpoint = library.COMM_WORLD, None
+    world, chosen = library.COMM_WORLD, None
     if world.Get_rank() == 0:
         endpoints = heads[0].endpoints if heads else launch.record.head().endpoints
         endpoint = _preferred_endpoint(launch, endpoints, nodes)
-    endpoint = world.bcast(endpoint)
+        chosen = endpoint, _workers_interface(launch, endpoint, nodes)
+    endpoint, interface = world.bcast(chosen)
     library.Finalize()
     _forget_launcher()
-    if wanted := launch.group.interface:
-        return endpoint.address, network.interfaces()[wanted]
-    return endpoint.address, network.address_towards(endpoint.host)
+    route = network.address_towards(endpoint.host)
+    host = network.interfaces()[interface] if interface else route
+    return endpoint.address, host, "" if host == route else route
+
+
+def _require_open_files(workers: int) -> None:
+    limit, needed = allow_open_files(), _FILES_FOR_WORKER * workers + 50
+    if 0 <= limit < needed:
+        raise ClusterError(
+            f"{workers} workers need {needed} open files, and {os.uname().nodename} allows {limit} "
+            "(ulimit -Hn). Ask for fewer processes"
+        )
 
 
 def run(launch: Launch) -> int:
     setup.in_job()
     worker.warm_up()
     security = tls.security(launch.record)
-    scratch = shares.make_scratch(dask.config.get("temporary-directory", None))
+    scratch = spill.make_folder(dask.config.get("temporary-directory", None), launch.job)
     fork_server.start(_forget_launcher, partial(shutil.rmtree, scratch, True))
 
     library = _join_world(launch)
@@ -120,6 +142,8 @@ def run(launch: Launch) -> int:
         security,
         partial(_meet, launch, library, nodes, heads),
     )
+
+    _require_open_files(len(Nannies.node.shares))
 
     def make_head() -> Scheduler:
         from ..head.scheduler import Head  # the other ranks need not import it

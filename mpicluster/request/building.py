@@ -16,11 +16,17 @@ QUEUE_ALLOWANCE = 3600
 HEAD_DEFAULTS = "configured head_options"
 
 
+def _rung(values: dict[str, Any]) -> Resources:
+    if isinstance(values.get("gpus"), tuple):
+        values["gpu_type"], values["gpus"] = values["gpus"]
+    return Resources(**values)
+
+
 def _group(values: Mapping[str, Any], path: tuple[str, ...]) -> GroupRequest:
     lists = {key: values[key] for key in options.LADDERS if key in values}
     length = max(map(len, lists.values()), default=1)
     ladder = tuple(
-        Resources(**{key: items[min(k, len(items) - 1)] for key, items in lists.items()})
+        _rung({key: items[min(k, len(items) - 1)] for key, items in lists.items()})
         for k in range(length)
     )
     fields = {key: values[key] for key in GroupRequest._fields if values.get(key) is not None}

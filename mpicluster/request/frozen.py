@@ -1,5 +1,8 @@
 """What the user asked for: validated, frozen, and stored in cluster.json."""
 
+import os
+import re
+import shlex
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -27,6 +30,7 @@ class Resources(NamedTuple):
     queue: str | None = None
     gpus: int | None = None
     tasks_max: int | None = None
+    gpu_type: str | None = None
 
     def needs_same_job(self, other: "Resources") -> bool:
         return self._replace(tasks_max=None) == other._replace(tasks_max=None)
@@ -35,6 +39,8 @@ class Resources(NamedTuple):
         shown = self._asdict() | {
             "memory": self.memory and format_memory(self.memory),
             "walltime": format_hms(self.walltime),
+            "gpus": f"{self.gpu_type}:{self.gpus}" if self.gpu_type else self.gpus,
+            "gpu_type": None,
         }
         return {key: str(value) for key, value in shown.items() if value is not None}
 
@@ -62,6 +68,14 @@ class GroupRequest(NamedTuple):
 
     def rung(self, index: int) -> Resources:
         return self.ladder[min(index, len(self.ladder) - 1)]
+
+    def python_command(self) -> list[str]:
+        """`python` is one path, which may hold spaces, or else a command."""
+        path = os.path.expanduser(self.python)
+        reads_as_path = re.fullmatch(r"/\S*( [^/ -]\S*)*/\S*", path)
+        if os.path.exists(path) or (reads_as_path and not os.path.isfile(path.split()[0])):
+            return [path]
+        return list(map(os.path.expanduser, shlex.split(self.python)))
 
     def total_walltime(self) -> int:
         listed = self.ladder[: self.max_retries + 1]
@@ -112,7 +126,8 @@ class Request(NamedTuple):
             pairs += [(pool.rung(k), other.pools[name].rung(k)) for k in rungs]
         keys = {key for a, b in pairs for key in a._fields if getattr(a, key) != getattr(b, key)}
         shown = keys - {"pools", "ladder", "head_job", "head_walltime_is_default"}
-        typed = [f"{self.system}_extra" if key == "extra" else key for key in shown]
+        keywords = {"extra": f"{self.system}_extra", "gpu_type": "gpus"}
+        typed = {keywords.get(key, key) for key in shown}
         return sorted(typed) or (["head_options"] if keys else [])
 
 

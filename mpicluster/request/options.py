@@ -32,7 +32,7 @@ class _PoolKeywords(TypedDict, total=False):
     cpus_per_task: Annotated[_Counts, Ladder(optional(whole(1)))]
     memory: Annotated[str | Sequence[str | None] | None, Ladder(optional(units.parse_memory))]
     walltime: Annotated[_Time | Sequence[_Time], Ladder(units.parse_walltime)]
-    gpus: Annotated[_Counts, Ladder(optional(whole(0)))]
+    gpus: Annotated[int | str | Sequence[int | str | None] | None, Ladder(optional(values.gpus))]
     tasks_max: Annotated[_Counts, Ladder(optional(whole(1)))]
     max_retries: Annotated[int | None, optional(whole(0))]
     processes: Annotated[int | str, values.processes]

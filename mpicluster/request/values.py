@@ -145,6 +145,26 @@ def command(value: object) -> tuple[str, ...]:
         raise InvalidRequest(str(error)) from None
 
 
+def python(value: object) -> str:
+    import shlex
+
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.exists(line(value))):
+        path = line(value)
+        return path if os.path.exists(path) else shlex.quote(path)
+    if not (words := command(value)):
+        raise InvalidRequest("must not be empty")
+    return value if isinstance(value, str) else shlex.join(words)
+
+
+def gpus(value: object) -> int | tuple[str, int]:
+    """A number, or a type and a number."""
+    if not isinstance(value, str) or not re.search(r"[A-Za-z:]", value):
+        return whole(0)(value)
+    if not (match := re.fullmatch(r"\s*(?:gpu:)?(?:(\w[\w.+-]*) *: *)?([0-9]+)\s*", value, re.A)):
+        raise InvalidRequest(f'{value!r} is not a number, or a type and a number such as "a100:4"')
+    return (match[1], whole(1)(match[2])) if match[1] else whole(0)(match[2])
+
+
 def processes(value: object) -> int | str:
     if isinstance(value, str) and value.strip().isalpha():
         return str(one_of("auto")(value))

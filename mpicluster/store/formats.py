@@ -49,6 +49,10 @@ class ClusterFile(Struct):
     #: Checked when it is first used, as `Record.request`.
     request: Fields = {}
     doctor: DoctorBrief | None = None
+    #: The request as it was made, if the site's rules changed what was left to us.
+    asked: Fields = {}
+    #: The interpreter that made the cluster.
+    python: str = ""
 
 
 class Plan(Struct):
@@ -110,6 +114,8 @@ class HeadReport(Struct):
     ends: tuple[float | None, str] | None = None
     notices: list[tuple[int, str]] = []
     failed_tasks: list[str] = []
+    #: It can reach workers by a second address; see engine/detours.py.
+    takes_detours: bool = False
 
 
 class Order(Struct, kw_only=True):

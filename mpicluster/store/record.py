@@ -15,7 +15,7 @@ from ..base.states import Verdict
 from ..request import DEFAULT_POOL, GroupRequest, Request, Resources
 from .formats import FORMAT, ClusterFile, HeadReport, Order, Plan, SizeOrder, StopOrder, order_kind
 
-FOLDER_PREFIX = "mpicluster-"
+FOLDER_PREFIX, SPILL_PREFIX = "mpicluster-", "mpicluster-spill-"
 RECORD, SCRIPT, SCHEDULER_FILE = "cluster.json", "scheduler.sh", "scheduler.json"
 
 

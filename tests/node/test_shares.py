@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from mpicluster.base.errors import ClusterError
 from mpicluster.base.units import GIB, MIB
+from mpicluster.batch import Job
 from mpicluster.net import network
-from mpicluster.node import shares
+from mpicluster.net.messages import WorkerDied, WorkerOutOfMemory
+from mpicluster.node import gpus, memory_kills, shares, spill
 
 NODE = {
     "lo": "127.0.0.1",
@@ -52,21 +54,87 @@ def test_the_jobs_gpus_are_divided_among_its_workers(gpus, given_to_job, devices
     assert [part.env.get("CUDA_VISIBLE_DEVICES") for part in parts] == devices
 
 
-@pytest.mark.parametrize("kind", ["lustre", "fuse.glusterfs", "tmpfs"])
-def test_spill_goes_to_a_private_folder_on_the_nodes_own_disk(folder, monkeypatch, kind):
-    mounts = []
-    for variable, fstype in (("LOCAL_SCRATCH", kind), ("TMPDIR", "xfs")):
+CUDA, ROCR, ZE = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
+
+
+def seen_by(vendor, env):
+    """ROCm applies its own variable, and then CUDA's as places in what is left."""
+    if vendor != ROCR:
+        return env[vendor].split(",")
+    devices = env[ROCR].split(",")
+    return [devices[int(place)] for place in env[CUDA].split(",")] if CUDA in env else devices
+
+
+@pytest.mark.parametrize("vendor", [CUDA, ROCR, ZE])
+@pytest.mark.parametrize("given_to_job", ["all three", "its own", "none"])
+def test_each_worker_sees_its_own_gpus_whatever_their_vendor(monkeypatch, vendor, given_to_job):
+    monkeypatch.setattr(gpus, "_vendors_variable", lambda: vendor)
+    names = {"all three": [CUDA, ROCR, ZE], "its own": [vendor], "none": []}[given_to_job]
+    parts = gpus.divide(4, 2, dict.fromkeys(names, "0,1,2,3"))
+    whole = dict.fromkeys(names, "0,1,2,3")
+    assert [seen_by(vendor, whole | part) for part in parts] == [["0", "2"], ["1", "3"]]
+
+
+@pytest.mark.parametrize("vendor", [CUDA, ROCR, ZE])
+def test_where_the_vendor_cannot_be_told_the_division_suits_all(monkeypatch, vendor):
+    monkeypatch.setattr(gpus, "_vendors_variable", lambda: None)
+    whole = dict.fromkeys([CUDA, ROCR, ZE], "0,1")
+    assert [seen_by(vendor, whole | part) for part in gpus.divide(2, 2, whole)] == [["0"], ["1"]]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "extra", "chosen"),
+    [
+        ({"LOCAL_SCRATCH": "fuse.glusterfs", "TMPDIR": "xfs"}, (), "TMPDIR"),
+        ({"SLURM_TMPDIR": "xfs", "TMPDIR": "xfs"}, (), "SLURM_TMPDIR"),
+        ({"TMPDIR": "tmpfs", "SCRATCH": "lustre"}, (), "SCRATCH"),
+        ({"TMPDIR": "tmpfs"}, (), "job"),
+        ({"TMPDIR": "tmpfs", "job": "tmpfs"}, (), "TMPDIR"),
+        ({"PBS_JOBFS": "xfs"}, (), "job"),
+        ({"PBS_JOBFS": "xfs"}, ("-l jobfs=10GB",), "PBS_JOBFS"),
+    ],
+)
+def test_spill_goes_to_the_nodes_own_disk_then_a_shared_one_and_last_to_memory(
+    folder, monkeypatch, kinds, extra, chosen
+):
+    for variable in ("SLURM_TMPDIR", "LOCAL_SCRATCH", "PBS_JOBFS", "TMPDIR", "SCRATCH"):
+        monkeypatch.delenv(variable, raising=False)
+    mounts = [SimpleNamespace(mountpoint="/", fstype="tmpfs")]
+    for variable, fstype in ({"job": "nfs4"} | kinds).items():
         (folder / variable).mkdir()
         monkeypatch.setenv(variable, str(folder / variable))
         mounts.append(SimpleNamespace(mountpoint=str(folder / variable), fstype=fstype))
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    scratch = Path(shares.make_scratch(None))
-    assert (scratch.parent, scratch.stat().st_mode & 0o777) == (folder / "TMPDIR", 0o700)
+    made = Path(spill.make_folder(None, Job("", folder / "job", "", extra=extra)))
+    assert (made.parent, made.stat().st_mode & 0o777) == (folder / chosen, 0o700)
 
 
 def test_a_configured_place_for_spill_may_name_a_variable_of_the_node(folder, monkeypatch):
     monkeypatch.setenv("FAST", str(folder))
-    assert Path(shares.make_scratch("$FAST/new")).parent == folder / "new"
+    assert Path(spill.make_folder("$FAST/new", Job("", folder, ""))).parent == folder / "new"
+
+
+@pytest.mark.parametrize(
+    ("membership", "counter"),
+    [
+        ("0::/job/step/task", "job/step/memory.events"),
+        ("4:memory:/job\n0::/", "memory/job/memory.oom_control"),
+    ],
+)
+def test_a_sigkill_is_for_memory_only_if_the_cgroup_counted_it(
+    folder, monkeypatch, membership, counter
+):
+    monkeypatch.setattr(memory_kills, "_MEMBERSHIP", folder / "cgroup")
+    monkeypatch.setattr(memory_kills, "_ROOT", folder)
+    Path("cgroup").write_text(membership)
+    Path(counter).parent.mkdir(parents=True)
+    Path(counter).write_text("oom_kill_disable 0\noom_kill 2\n")
+    kills, killed, crashed = memory_kills.MemoryKills(), WorkerDied("a", -9), WorkerDied("b", -11)
+    assert kills.explain(killed, GIB) == [killed]
+    Path(counter).write_text("oom_kill_disable 0\noom_kill 3\n")
+    assert kills.explain(crashed, GIB) == [crashed]
+    assert kills.explain(killed, GIB) == [WorkerOutOfMemory("a", GIB), killed]
+    assert kills.explain(killed, GIB) == [killed]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,37 @@
+"""Tells the kernel's kill for memory from any other SIGKILL, by the count that a cgroup keeps."""
+
+import re
+import signal
+from pathlib import Path
+
+from ..base import files
+from ..net.messages import FromRank, WorkerDied, WorkerOutOfMemory
+
+_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def _count() -> int:
+    """Of the nearest cgroup that counts, but never of the whole machine."""
+    groups = dict(re.findall(r"^\d+:([^:]*):/(.*)$", files.read_text(_MEMBERSHIP) or "", re.M))
+    controller, name = ("memory", "oom_control") if "memory" in groups else ("", "events")
+    own = Path(groups.get(controller, ""))
+    for group in (own, *own.parents[:-1]):
+        text = files.read_text(_ROOT / controller / group / f"memory.{name}") or ""
+        if match := re.search(r"^oom_kill (\d+)", text, re.M):
+            return int(match[1])
+    return 0
+
+
+class MemoryKills:
+    def __init__(self) -> None:
+        self._explained = _count()
+
+    def explain(self, message: FromRank, limit: int) -> list[FromRank]:
+        """The message, and before it the cause of the death that it tells of."""
+        match message:
+            case WorkerDied(worker, status) if (
+                status == -signal.SIGKILL and _count() > self._explained
+            ):
+                self._explained += 1
+                return [WorkerOutOfMemory(worker, limit), message]
+        return [message]
