@@ -18,8 +18,8 @@ from ..base.errors import ClusterError, SubmissionRefused
 from ..base.processes import end_process
 from ..base.states import Cause, Verdict
 from ..base.units import format_clock, parse_timeout
+from ..batch import mpi_library
 from ..jobs import causes, submission
-from ..node import mpi_library
 from ..store.record import Launch
 from . import ranks
 from .listener import Listener

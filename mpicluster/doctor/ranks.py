@@ -15,8 +15,8 @@ from typing import Any
 from .. import __version__
 from ..base import files, records
 from ..base.errors import ClusterError
+from ..batch import mpi_library
 from ..net import network
-from ..node import mpi_library
 from ..store.formats import Endpoint
 from ..store.record import Launch
 from .listener import try_each

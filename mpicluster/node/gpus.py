@@ -1,7 +1,7 @@
 """Gives each of a node's workers its own GPUs, in the variable that their vendor reads."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..batch.runner import GPU_VARIABLES
 
@@ -16,22 +16,29 @@ def _vendors_variable() -> str | None:
 
 
 def divide(gpus: int | None, workers: int, env: Mapping[str, str]) -> list[dict[str, str]]:
-    """The variables of each worker. Slurm sets those of all vendors at once."""
+    """The variables of each worker."""
     if not gpus:
         return [{} for _ in range(workers)]
+    number = len(next(iter(_given(gpus, env).values())))
+    shares = (range(index, number, workers) or [index % number] for index in range(workers))
+    return [variables(gpus, env, places) for places in shares]
+
+
+def _given(gpus: int, env: Mapping[str, str]) -> dict[str, list[str]]:
     given = {name: env[name].split(",") for name in GPU_VARIABLES if env.get(name)}
-    vendors = _vendors_variable()
-    given = given or {vendors or _CUDA: list(map(str, range(gpus)))}
+    return given or {_vendors_variable() or _CUDA: list(map(str, range(gpus)))}
+
+
+def variables(gpus: int, env: Mapping[str, str], places: Sequence[int]) -> dict[str, str]:
+    """For the GPUs at these places among the node's. Slurm sets those of all vendors at once."""
+    given, vendors = _given(gpus, env), _vendors_variable()
     chosen = vendors if vendors and vendors in given else next(iter(given))
-
-    def share(index: int) -> dict[str, str]:
-        def own(ids: list[str]) -> list[str]:
-            return ids[index::workers] or [ids[index % len(ids)]]
-
-        shares = {name: own(ids) for name, ids in given.items() if name != _ROCR or chosen == _ROCR}
-        if chosen == _ROCR:  # ROCm applies its own variable first, and the others to what is left
-            places = list(map(str, range(len(shares[_ROCR]))))
-            shares |= dict.fromkeys(shares.keys() - {_ROCR, _LEVEL_ZERO}, places)
-        return {name: ",".join(ids) for name, ids in shares.items()}
-
-    return [share(index) for index in range(workers)]
+    shares = {
+        name: [ids[place % len(ids)] for place in places]
+        for name, ids in given.items()
+        if name != _ROCR or chosen == _ROCR
+    }
+    if chosen == _ROCR:  # ROCm applies its own variable first, and the others to what is left
+        left = list(map(str, range(len(places))))
+        shares |= dict.fromkeys(shares.keys() - {_ROCR, _LEVEL_ZERO}, left)
+    return {name: ",".join(ids) for name, ids in shares.items()}

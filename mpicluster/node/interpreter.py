@@ -1,20 +1,15 @@
 """Starts Python as the user said to. If that is a command, such as a container's, the job's first
 process runs outside it, beside the launcher, and has to ask it which MPI it holds."""
 
-import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 
-from ..base import records
 from ..base.errors import ClusterError
-from ..batch import Mpi
+from ..batch import Mpi, mpi_library
 from ..store.record import Launch
-from . import mpi_library
-
-_MARK = "mpicluster-mpi: "
 
 
 class InterpreterFailed(ClusterError):
@@ -32,23 +27,13 @@ def detect_mpi(launch: Launch) -> Mpi:
         return mpi_library.detect()
     try:
         asked = subprocess.run(
-            [*python, "-m", __name__], capture_output=True, text=True, errors="replace"
+            [*python, "-m", mpi_library.__name__], capture_output=True, text=True, errors="replace"
         )
     except OSError as error:
         raise InterpreterFailed(f"python: {python[0]} cannot be run: {error.strerror}") from None
-    if not (answer := asked.stdout.partition(_MARK)[2].partition("\n")[0]):
+    if not (mpi := mpi_library.detected_in(asked.stdout)):
         words = " ".join(asked.stderr.splitlines()[-3:]) or f"exit status {asked.returncode}"
         raise InterpreterFailed(f"python: `{shlex.join(python)}` cannot run mpicluster: {words}")
-    if isinstance(found := json.loads(answer), str):
-        raise ClusterError(found)
-    mpi: Mpi = records.check(found, Mpi, "The interpreter's answer")
     if mpi.mpiexec and os.path.exists(mpi.mpiexec):
         return mpi
     return mpi._replace(mpiexec=mpi_library.find_mpiexec(mpi.vendor, [sys.prefix]))
-
-
-if __name__ == "__main__":
-    try:
-        print(_MARK + records.to_json(mpi_library.detect()))
-    except ClusterError as error:
-        print(_MARK + records.to_json(str(error)))

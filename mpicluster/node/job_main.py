@@ -14,9 +14,10 @@ from ..base.notices import logger
 from ..base.processes import end_process
 from ..base.states import Cause, JobState, Verdict
 from ..base.units import format_clock, parse_timeout
+from ..batch import mpi_library
 from ..batch.runner import RANK_VARIABLES
 from ..store.record import Launch
-from . import interpreter, mpi_library
+from . import interpreter
 
 STARTUP_TIMEOUT = "10m"
 #: Names the variables that look like a launcher's, but were set before it ran.

@@ -15,12 +15,13 @@ from distributed.system import MEMORY_LIMIT
 from ..base.errors import ClusterError, Unanswered
 from ..base.processes import allow_open_files
 from ..base.states import Cause, Verdict
+from ..batch import mpi_library
 from ..batch.runner import RANK_VARIABLES
 from ..engine import dask_mpi, fork_server, setup, tls, worker
 from ..net import control, network
 from ..store.formats import Endpoint
 from ..store.record import Launch
-from . import mpi_library, shares, spill
+from . import shares, spill
 from .job_main import KEPT_VARIABLES
 from .nannies import Nannies, Node
 

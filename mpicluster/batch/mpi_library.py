@@ -1,5 +1,6 @@
 """Finds out which MPI library mpi4py really loads, and starts it."""
 
+import json
 import os
 import re
 import shutil
@@ -9,15 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..base import files
+from ..base import files, records
 from ..base.errors import ClusterError
-from ..batch import Mpi
+from .launchers import Mpi
 
 #: The MPICH wheel would hook every allocation for UCX, and search the kernel's symbols for RDMA.
 #: Two short messages need neither.
 _LEAN_WHEEL = {"UCX_MEM_EVENTS": "no", "FI_PROVIDER": "^verbs"}
 #: With this, Cray's MPICH aborts in a program that was not linked for GPUs, as Python was not.
 _GPU_SUPPORT = "MPICH_GPU_SUPPORT_ENABLED"
+_MARK = "mpicluster-mpi: "
 
 
 @contextmanager
@@ -77,15 +79,35 @@ def find_mpiexec(vendor: str, prefixes: Iterable[Path | str]) -> str | None:
 
 def detect() -> Mpi:
     vendor, version = _load().get_vendor()
-    library = _library()
+    return describe(vendor, ".".join(map(str, version)), _library())
+
+
+def describe(vendor: str, version: str, library: Path | None) -> Mpi:
     mpiexec = find_mpiexec(vendor, library.parents[1:3] if library else [sys.prefix])
     own_prefix = os.path.realpath(sys.prefix)
     bundled = own_prefix != "/usr" and Path(library or mpiexec or "/").is_relative_to(own_prefix)
-    return Mpi(vendor, ".".join(map(str, version)), mpiexec, bundled)
+    return Mpi(vendor, version, mpiexec, bundled)
 
 
 def environment(mpi: Mpi) -> dict[str, str]:
-    """Defaults for the ranks, which only use MPI to meet."""
+    """Defaults for its ranks."""
     if mpi.bundled and mpi.vendor == "MPICH":
         return {"MPIR_CVAR_CH4_NETMOD": "ofi"}  # with UCX, its start-up aborts or hangs
     return {}
+
+
+def detected_in(output: str) -> Mpi | None:
+    """What another Python printed that ran this module. None if it did not get so far."""
+    if not (answer := output.partition(_MARK)[2].partition("\n")[0]):
+        return None
+    if isinstance(found := json.loads(answer), str):
+        raise ClusterError(found)
+    mpi: Mpi = records.check(found, Mpi, "The interpreter's answer")
+    return mpi
+
+
+if __name__ == "__main__":
+    try:
+        print(_MARK + records.to_json(detect()))
+    except ClusterError as error:
+        print(_MARK + records.to_json(str(error)))
