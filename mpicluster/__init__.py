@@ -1,5 +1,13 @@
 """A Dask cluster as one MPI batch job. The names in `__all__` are public; the modules are not."""
 
+import sys
+
+# Under `python -m mpicluster...`, a select.py in the working directory must not pass for Python's.
+if sys.argv[:1] == ["-m"] and not getattr(sys.flags, "safe_path", sys.flags.isolated):
+    _main = sys.orig_argv[-len(sys.argv)]
+    if _main.partition(".")[0] == __name__:
+        sys.path.append(sys.path.pop(0))
+
 from importlib import import_module
 from typing import TYPE_CHECKING
 

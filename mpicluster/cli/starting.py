@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -75,14 +74,12 @@ def run_command(words: tuple[str, ...], detach: bool, **flags: Any) -> None:
     if not script or not os.path.isfile(script[0]):
         raise click.UsageError(f"There is no script {script[0]}" if script else "Name a script.")
     script[0] = os.path.abspath(script[0])
-    # So that the workers can import the modules beside the script, as the script can.
-    paths = [str(Path(script[0]).parent), os.environ.get("PYTHONPATH", "")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if detach and flags["reuse"]:
         raise click.UsageError("--detach needs a new job to run in, so it cannot go with --reuse.")
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _exit_on_signal)
-    cluster = _create(spec, flags, script=script if detach else ())
+    beside = [os.path.dirname(script[0])]  # from which the workers import, as the script does
+    cluster = _create(spec, flags, script=script if detach else (), modules=beside)
     if detach:
         click.echo(_submitted(cluster))
         return

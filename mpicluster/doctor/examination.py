@@ -17,6 +17,7 @@ from ..base import files
 from ..base.errors import ClusterError, SubmissionRefused, Unanswered
 from ..base.states import Cause
 from ..base.units import GIB, count, format_clock
+from ..jobs import job_extra
 from ..manage import creation
 from ..request import DEFAULT_POOL, Request, Resources, defaults, options
 from . import checks, ranks
@@ -224,6 +225,10 @@ class Examination:
 
     def _note_script(self, trial: Trial) -> None:
         lines = trial.script_lines() if self._group.job_extra or self._group.template else ()
+        if failed := job_extra.failed_lines(trial.launch):
+            remedy = "A job starts no login shell: conda needs `source .../etc/profile.d/conda.sh`."
+            remedy = remedy if "conda" in failed[0] else "Mend the line, or end it with `|| true`."
+            self._note("script", Check(Result.WARNING, "; ".join(failed), lines, remedy))
         self._note(
             "script", Check(Result.OK, "it runs" + (", and prints:" if lines else ""), lines)
         )

@@ -66,7 +66,9 @@ def in_job() -> None:
     )
     if not (dask.config.get("logging", None) or dask.config.get("distributed.logging", None)):
         # At INFO, each worker writes some twenty lines to the shared file system as it starts.
-        logging.getLogger("distributed").setLevel(logging.WARNING)
+        # Those stay in its memory, for get_worker_logs() and the dashboard.
+        for handler in logging.getLogger("distributed").handlers:
+            handler.setLevel(logging.WARNING)
 
 
 def keep_freed_memory() -> None:

@@ -17,6 +17,7 @@ from ..base.notices import logger
 from ..base.records import Fields
 from ..base.states import Cause, Verdict
 from ..base.units import format_clock
+from ..jobs import job_extra
 from ..jobs.faults import declare_fault
 from ..net import network
 from ..net.messages import Delivery, FromDriver, Hello
@@ -59,6 +60,7 @@ class Supervisor:
         self._next_end: lifetime.End | None = None
         self._stamps: dict[str, str] = {}
         self._seen_stamps: set[str] = set()
+        self._failed_lines: set[str] = set()
         self._winding_up: asyncio.Future[None] | None = None
 
     async def start(self, endpoints: list[Endpoint]) -> None:
@@ -72,6 +74,7 @@ class Supervisor:
         files.replace(self._record.workdir / SCHEDULER_FILE, records.to_json(identity))
         await self._read_orders()
         if self._launch.pool is None:
+            await self._name_failed_lines(self._launch)
             await self.reporter.write()  # before any group looks for the address
             self._launch.mark_up()
         for routine in (
@@ -83,8 +86,19 @@ class Supervisor:
             self.group_jobs.spawn(routine())
 
     async def _serve_rank(self, comm: Comm, hello: Fields) -> Status:
-        await self.group_jobs.serve_rank(comm, records.check(hello, Hello, "A rank's hello"))
+        rank: Hello = records.check(hello, Hello, "A rank's hello")
+        if rank.rank == 0:
+            self.group_jobs.spawn(
+                self._name_failed_lines(self.group_jobs.groups[rank.group].launch)
+            )
+        await self.group_jobs.serve_rank(comm, rank)
         return Status.dont_reply
+
+    async def _name_failed_lines(self, launch: Launch) -> None:
+        for line in await self.group_jobs.in_thread(job_extra.failed_lines, launch):
+            if line not in self._failed_lines:  # each later group would repeat it
+                self._failed_lines.add(line)
+                self.reporter.announce(f"{line}; {launch} goes on without it. Log: {launch.log}")
 
     # Orders, from files and from calls
 

@@ -86,6 +86,7 @@ def render(launch: Launch, description: str | None = None) -> str:
         "python": os.path.expanduser(group.python),
         "python_command": group.python_command(),
         "outer_python": _outer_python(launch),
+        "startup": launch.record.context.startup,
         "env": group.env,
         "job_extra": group.job_extra,
         "with_workers": launch.pool is not None,

@@ -21,7 +21,7 @@ from ..request.spec import Spec
 from ..store import registry
 from ..store.formats import FORMAT, ClusterFile, Plan, SpecSource
 from ..store.record import RECORD, Launch, Record
-from . import workdirs
+from . import context, workdirs
 
 
 class Created(NamedTuple):
@@ -154,9 +154,11 @@ def create(
     *,
     spec: Spec | None = None,
     script: Sequence[str] = (),
+    modules: Sequence[str] = (),
     dry_run: bool = False,
 ) -> Created:
-    """`script` is a file and its arguments, to be run inside the head's job."""
+    """`script` is a file and its arguments, to be run inside the head's job. `modules` are folders
+    to import from, beside this process's own."""
     batch.get(system)
     given = options.parse(keywords, options.CLUSTER_OPTIONS, system)
     for key, nothing in (("account", None), ("queue", (None,))):
@@ -178,6 +180,7 @@ def create(
 
     launch = _plan(wanted, workdir, spec, script)
     record = launch.record
+    record.context = context.capture(modules)
     _check_templates(launch)
     description = None
     if not is_real:

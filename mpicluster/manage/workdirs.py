@@ -15,13 +15,13 @@ from ..jobs.tracker import Tracker
 from ..net import keys
 from ..request.frozen import SPEC_AS_TYPED, SPEC_RESOLVED
 from ..store import registry
-from ..store.record import RECORD, SCHEDULER_FILE, SCRIPT, SPILL_PREFIX, Launch, Record
+from ..store.record import CONTEXT, RECORD, SCHEDULER_FILE, SCRIPT, SPILL_PREFIX, Launch, Record
 
 _TOP_FILES = (SCHEDULER_FILE, SCRIPT, RECORD)
 _CLUSTER_FILES = {
     *_TOP_FILES,
     *(keys.CERTIFICATE, keys.KEY, keys.TOKEN, SPEC_AS_TYPED, SPEC_RESOLVED),
-    *("head.json", "lease", "superseded", "dashboard.json", "dashboard.log"),
+    *(CONTEXT, "head.json", "lease", "superseded", "dashboard.json", "dashboard.log"),
 }
 _JOB_FILES = {"plan.json", "job.sh", "id", "log", "started", "up", "exit", "missed"}
 _JOB_FILES |= {"outcome.json", "verdict.json", "environment", "probe.json", "probe.log"}
@@ -76,6 +76,7 @@ def occupy(launch: Launch, documents: dict[str, str | bytes]) -> None:
     record.folder.mkdir(mode=0o700)
     try:
         keys.create(record.folder)
+        files.replace(record.folder / CONTEXT, records.to_json(record.context))
         for name, content in documents.items():
             files.replace(record.folder / name, content)
         submission.store(launch)

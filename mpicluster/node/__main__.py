@@ -10,6 +10,7 @@ from ..base.notices import logger
 from ..base.processes import allow_open_files
 from ..jobs.faults import declare_fault
 from ..store.record import Launch
+from . import context
 
 
 def _run(role: str, launch: Launch) -> int:
@@ -20,7 +21,7 @@ def _run(role: str, launch: Launch) -> int:
         return JobMain(launch).run()
     from ..engine.imports import fast_imports
 
-    with fast_imports():
+    with fast_imports(), context.entering(launch):
         module = import_module("..head.scheduler" if role == "head" else ".rank", __package__)
     return int(module.run(launch))
 

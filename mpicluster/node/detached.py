@@ -13,7 +13,7 @@ from ..jobs import causes
 from ..net import control, keys
 from ..store.formats import StopOrder
 from ..store.record import Launch, Record, lease_period
-from . import interpreter
+from . import context, interpreter
 
 #: For a script that has stopped its own cluster to finish what it was doing.
 SCRIPT_EXIT_TIMEOUT = 10.0
@@ -36,6 +36,7 @@ def run_script(launch: Launch, head_has_ended: Callable[[float], bool]) -> int |
         renewed_at = _hold_lease(record, renewed_at)
         if head_has_ended(0.2):
             return None
+    context.forget_safe_path()
     script = subprocess.Popen(
         [*interpreter.command(launch), *record.stored.script],
         env=os.environ | keys.client_environment(record, head.endpoints[0].address),

@@ -55,6 +55,20 @@ class ClusterFile(Struct):
     python: str = ""
 
 
+class Context(Struct):
+    """context.json: what the jobs take over from the driver that made the cluster."""
+
+    #: Dask's settings that are the user's own, and the DASK_ variables that went into them.
+    config: Fields = {}
+    variables: dict[str, str] = {}
+    #: Variables that must be set, or with None unset, before Python starts.
+    startup: dict[str, str | None] = {}
+    #: The driver's `sys.prefix`, and what it had in `sys.path` around its installed packages.
+    prefix: str = ""
+    path_before: list[str] = []
+    path_after: list[str] = []
+
+
 class Plan(Struct):
     """plan.json: one job, as it is about to be submitted."""
 

@@ -13,10 +13,21 @@ from ..base import files, records
 from ..base.errors import ClusterError, ClusterNotFound
 from ..base.states import Verdict
 from ..request import DEFAULT_POOL, GroupRequest, Request, Resources
-from .formats import FORMAT, ClusterFile, HeadReport, Order, Plan, SizeOrder, StopOrder, order_kind
+from .formats import (
+    FORMAT,
+    ClusterFile,
+    Context,
+    HeadReport,
+    Order,
+    Plan,
+    SizeOrder,
+    StopOrder,
+    order_kind,
+)
 
 FOLDER_PREFIX, SPILL_PREFIX = "mpicluster-", "mpicluster-spill-"
 RECORD, SCRIPT, SCHEDULER_FILE = "cluster.json", "scheduler.sh", "scheduler.json"
+CONTEXT = "context.json"
 
 
 class Started(NamedTuple):
@@ -166,6 +177,10 @@ class Record:
             system = self.stored.batch_system.lower()
             return Request(system, {DEFAULT_POOL: GroupRequest()}, tls=False, grace=None)
         return Request.from_fields(self.stored.request, self.workdir / RECORD)
+
+    @cached_property
+    def context(self) -> Context:
+        return records.read(self.folder / CONTEXT, Context) or Context()
 
     def launch_folder(self, number: int) -> Path:
         return self.folder / f"job{number}-{self.id}"
