@@ -59,7 +59,9 @@ class MPICluster:
     _is_closed: bool
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        ways = ", ".join(f"MPICluster.{name}()" for name in (*batch.names(), "load"))
+        ways = ", ".join(
+            f"MPICluster.{name}()" for name in (*batch.names(), batch.ALLOCATION, "load")
+        )
         raise InvalidRequest(f"MPICluster is not called directly; use one of {ways}.")
 
     @classmethod
@@ -144,6 +146,13 @@ class MPICluster:
     def local(cls, **keywords: "Unpack[options.Keywords]") -> "MPICluster":
         """Run the same job under mpiexec on this machine."""
         return cls._create(batch.LOCAL, {**keywords})
+
+    @classmethod
+    @options.spelled_out(options.Keywords, nworkers=None, walltime=None)
+    def allocation(cls, **keywords: "Unpack[options.Keywords]") -> "MPICluster":
+        """Run in the batch job that this process is already in: by default on all its nodes, and
+        for as long as it lasts. Nothing is submitted, and `close` leaves that job as it was."""
+        return cls._create(batch.ALLOCATION, {**keywords})
 
     @classmethod
     def from_spec(cls, path: str | os.PathLike[str], **overrides: Any) -> "MPICluster":
@@ -357,6 +366,11 @@ class MPICluster:
             raise InvalidRequest(f"The number of nodes {error}") from None
         if minimum > maximum:
             raise InvalidRequest(f"The minimum, {minimum}, is above the maximum, {maximum}.")
+        size = self._record.request.pools[names[0]].nworkers
+        if self._record.request.system == batch.ALLOCATION and (minimum, maximum) != (size, size):
+            from .request.within_allocation import NO_NEW_JOB
+
+            raise InvalidRequest(f"Another size {NO_NEW_JOB}.")
         self._require_live()
         self._order(f"size-{names[0]}", SizeOrder(minimum, maximum))
 
@@ -442,11 +456,13 @@ def _address_of(observation: tracker.Observation) -> str:
 
 
 def _job_ids(after: Any, system: str) -> list[Any]:
+    from .manage.site_rules import LOCAL_PARENT
+
     ids = []
     for parent in after if isinstance(after, list | tuple | set) else [after]:
         if isinstance(parent, MPICluster):
             head = next(iter(parent._record.launches()), None)
-            if head is None or head.system.name != system:
+            if head is None or system not in (head.system.name, parent._record.request.system):
                 message = f"after: the head of {parent.name!r} is not a job of {system}"
                 raise InvalidOption(message, ("after",))
             if (
@@ -455,6 +471,6 @@ def _job_ids(after: Any, system: str) -> list[Any]:
                 if verdict.cause.is_failure:
                     raise InvalidOption(f"after: {head} {verdict.summary}", ("after",))
                 continue
-            parent = head.job_id()
+            parent = f"{LOCAL_PARENT * (head.system.name != system)}{head.job_id()}"
         ids.append(parent)
     return ids

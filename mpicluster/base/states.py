@@ -58,11 +58,12 @@ class JobStatus(NamedTuple):
     time_limit: float | None = None
     time_used: float | None = None
     is_suspended: bool = False
+    #: It is queued because the user has as many jobs running as the site allows.
+    is_over_quota: bool = False
 
-    @property
-    def time_left(self) -> float | None:
-        is_known = self.time_limit and self.time_used is not None
-        return (self.time_limit or 0) - (self.time_used or 0) if is_known else None
+    def time_left(self, walltime: float, elapsed: float) -> float:
+        used = elapsed if self.time_used is None else min(elapsed, self.time_used)
+        return (self.time_limit or walltime) - used
 
 
 class Verdict(NamedTuple):

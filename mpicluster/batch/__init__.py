@@ -7,10 +7,12 @@ from .job import Job
 from .launchers import Launcher, Mpi
 from .system import BatchSystem
 
-__all__ = ["LOCAL", "BatchSystem", "Job", "Launcher", "Mpi", "get", "names"]
+__all__ = ["ALLOCATION", "LOCAL", "BatchSystem", "Job", "Launcher", "Mpi", "get", "names"]
 
 #: The system that runs jobs on this machine.
 LOCAL = "local"
+#: Takes a system's place, for a cluster inside the caller's own job.
+ALLOCATION = "allocation"
 
 
 def names() -> tuple[str, ...]:
@@ -18,10 +20,8 @@ def names() -> tuple[str, ...]:
 
 
 def get(name: str) -> BatchSystem:
-    if name not in names():
-        hint = did_you_mean(name, names())
-        raise InvalidOption(
-            f"system: {name!r} is not one of {', '.join(names())}{hint}", ("system",)
-        )
+    if name not in (known := (*names(), ALLOCATION)):
+        hint = did_you_mean(name, known)
+        raise InvalidOption(f"system: {name!r} is not one of {', '.join(known)}{hint}", ("system",))
     system: BatchSystem = import_module(f".systems.{name}", __name__).SYSTEM
     return system

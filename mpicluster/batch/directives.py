@@ -29,6 +29,20 @@ def long_settings(
             yield same.get(name, name), match[2] or match[4] or following
 
 
+def split_options(directive: str) -> list[str]:
+    """Each option with its value, as it was typed. A list, `-l a=1,b=2`, counts as several."""
+    options: list[str] = []
+    for word in re.findall(r"""(?:"[^"]*"|'[^']*'|\\.|\S)+""", directive):
+        if word.startswith("#"):
+            break
+        options += [word] if word.startswith("-") or not options else [f"{options.pop()} {word}"]
+    parts = []
+    for option in options:
+        is_list = re.fullmatch(r"""-l *([^"']*,[^"']*)""", option)
+        parts += [f"-l {item.strip()}" for item in is_list[1].split(",")] if is_list else [option]
+    return parts
+
+
 def long_options(values: Iterable[tuple[str, object]], quote: Callable[[str], str]) -> list[str]:
     return [f"--{k}" if v is True else f"--{k}={quote(str(v))}" for k, v in values if v]
 

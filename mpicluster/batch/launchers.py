@@ -17,7 +17,6 @@ from . import runner
 from .job import Job
 
 _OPEN_MPI_SPREAD = ["--map-by", "node", "--bind-to", "none"]
-_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 #: Stands in for ssh, which nodes often refuse. pbs_tmrsh alone runs no shell, as mpiexec expects.
 _PBS_AGENT = """#!/bin/sh
 host=$1; shift
@@ -61,14 +60,24 @@ def _hydra(mpi: Mpi, starter: str, hosts: Sequence[str]) -> list[str]:
     return [option, starter, "-ppn", "1", *(["-hosts", ",".join(hosts)] if hosts else [])]
 
 
-def slurm(job: Job, mpi: Mpi) -> Launcher:
+def slurm_plugin(mpi: Mpi) -> str | None:
+    """For srun's --mpi. None if the library's own mpiexec has to start the ranks."""
+    chosen = os.environ.get("SLURM_MPI_TYPE", "none")
+    # A site chooses for its own MPI, which a wheel is not.
+    if chosen != "none" and (not mpi.bundled or chosen == "pmi2"):
+        return chosen
     offered = runner.run(["srun", "--mpi=list"])
     plugins = set(re.findall(r"\w+", offered.out + offered.err))
     wanted = ["pmix"] if mpi.is_open_mpi else ["pmi2"]
     if "CRAY_MPICH_DIR" in os.environ and not (mpi.bundled or mpi.is_open_mpi):
         wanted.insert(0, "cray_shasta")
-    plugin = next((name for name in wanted if name in plugins), None)
-    if plugin is None or mpi.vendor == "Intel MPI":
+    if not mpi.bundled:
+        wanted.insert(0, "pspmix")
+    return None if mpi.vendor == "Intel MPI" else next((n for n in wanted if n in plugins), None)
+
+
+def slurm(job: Job, mpi: Mpi) -> Launcher:
+    if (plugin := slurm_plugin(mpi)) is None:
         command = _mpiexec(job, mpi) + (_OPEN_MPI_SPREAD if mpi.is_open_mpi else ["-ppn", "1"])
         return Launcher(command, {"SLURM_MPI_TYPE": "none"})
     command = ["srun", f"--mpi={plugin}", f"--ntasks={job.nodes}", "--ntasks-per-node=1"]
@@ -109,15 +118,20 @@ def lsf(job: Job, mpi: Mpi) -> Launcher:
     return Launcher(_mpiexec(job, mpi) + spread)
 
 
-def _gridengine_hosts(job: Job) -> list[str]:
+def gridengine_slots() -> Counter[str]:
+    """Of each host of the job that we are in."""
     path = os.environ.get("PE_HOSTFILE")
     granted: Counter[str] = Counter()
     text = path and files.read_text(Path(path))  # a line for each queue on each host
     for host, slots in re.findall(r"^(\S+) +([0-9]+)", text or "", re.M):
         granted[host] += int(slots)
-    granted = granted or Counter({os.uname().nodename: int(os.environ.get("NSLOTS", 1))})
+    return granted or Counter({os.uname().nodename: int(os.environ.get("NSLOTS", 1))})
+
+
+def _gridengine_hosts(job: Job) -> list[str]:
+    granted = gridengine_slots()
     able = [host for host, slots in granted.items() if slots >= (job.cpus or 1)]
-    if len(able) < job.nodes and (job.nodes > 1 or path):
+    if len(able) < job.nodes and (job.nodes > 1 or "PE_HOSTFILE" in os.environ):
         shown = ", ".join(f"{slots} on {host}" for host, slots in granted.items())
         raise ClusterError(
             f"Grid Engine granted slots as {shown}, not {job.cpus or 1} on each of "
@@ -157,7 +171,7 @@ def pbs(job: Job, mpi: Mpi) -> Launcher:
         return Launcher([*command, "--ppn", "1", "--cpu-bind", "none"])
     hosts = ",".join(dict.fromkeys(Path(os.environ["PBS_NODEFILE"]).read_text().split()))
     # Each node has its own devices, and its own place in the job.
-    own = ("PBS_", "HOSTNAME", *_GPU_VARIABLES)
+    own = ("PBS_", "HOSTNAME", *runner.GPU_VARIABLES)
     shared = [name for name in os.environ if name.isidentifier() and not name.startswith(own)]
     if mpi.is_open_mpi:
         command += ["--host", hosts, *_OPEN_MPI_SPREAD]
@@ -179,6 +193,6 @@ def pbs(job: Job, mpi: Mpi) -> Launcher:
     if job.nodes == 1:
         return Launcher([*command, "-launcher", "fork"])
     command += ["-hosts", hosts, "-ppn", "1", "-launcher", "rsh", "-launcher-exec", _pbs_agent()]
-    if any(name in os.environ for name in _GPU_VARIABLES):
+    if any(name in os.environ for name in runner.GPU_VARIABLES):
         command += ["-genvlist", ",".join(shared)]
     return Launcher(command)

@@ -24,7 +24,7 @@ def check_name(system: str, name: str, known: Collection[str], kind: str = "queu
         )
 
 
-def check_limits(job: Job, queue: str | None, **limits: int | None) -> None:
+def check_limits(job: Job, queue: str | None, kind: str = "queue", /, **limits: int | None) -> None:
     """Each limit is named as a field of the job, or as `total_cpus` if all its nodes share it."""
     for key, most in limits.items():
         field = key.removeprefix("total_")
@@ -33,7 +33,7 @@ def check_limits(job: Job, queue: str | None, **limits: int | None) -> None:
             keyword, asked, allowed = _SHOWN[field]
             raise SubmissionRefused(
                 f"{keyword}={asked(each)}{f' on each of {nodes} nodes' if nodes > 1 else ''} is "
-                f"above the limit of {f'queue {queue}' if queue else 'its queue'}, {allowed(most)}"
+                f"above the limit of {f'{kind} {queue}' if queue else 'its queue'}, {allowed(most)}"
                 ", so the job would never start. Ask for less, or choose another queue."
             )
 

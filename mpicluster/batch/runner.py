@@ -5,7 +5,9 @@ import pwd
 import re
 import shlex
 import subprocess
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +61,20 @@ def environment(without: tuple[str, ...] = ()) -> dict[str, str]:
     return {key: value for key, value in os.environ.items() if not key.startswith(without)}
 
 
+_replies: ContextVar[dict[object, Reply | Unanswered] | None] = ContextVar("replies", default=None)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """For a block that only asks about the site: each question is put once."""
+    outer = _replies.get()
+    token = _replies.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _replies.reset(token)
+
+
 def run(
     command: Sequence[str],
     *,
@@ -66,6 +82,25 @@ def run(
     stdin: str = "",
     cwd: Path | None = None,
     timeout: float = QUERY_TIMEOUT,
+) -> Reply:
+    if (replies := _replies.get()) is None:
+        return _run(command, env, stdin, cwd, timeout)
+    if (question := (*command, stdin)) not in replies:
+        try:
+            replies[question] = _run(command, env, stdin, cwd, timeout)
+        except Unanswered as error:
+            replies[question] = error
+    if isinstance(reply := replies[question], Unanswered):
+        raise reply
+    return reply
+
+
+def _run(
+    command: Sequence[str],
+    env: Mapping[str, str] | None,
+    stdin: str,
+    cwd: Path | None,
+    timeout: float,
 ) -> Reply:
     try:
         done = subprocess.run(
@@ -101,4 +136,4 @@ def save_environment(folder: Path, own: str, without: Collection[str] = ()) -> N
     try:
         files.replace(folder / "environment", exports(environment(), own, without))
     except OSError as error:
-        raise SubmissionRefused(f"Cannot write the job's environment: {error}") from None
+        raise SubmissionRefused(f"Cannot write the job's environment: {error}") from error

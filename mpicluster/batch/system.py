@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..base.errors import InvalidRequest, SubmissionDeferred, SubmissionRefused, Unanswered
 from ..base.states import Cause, JobStatus
+from . import directives
 from .dependents import Dependents, Waiting, find_dependents
 from .job import Job
 from .launchers import Launcher, Mpi
@@ -26,10 +27,16 @@ class BatchSystem(ABC):
     prefix: str
     #: The nodes are other hosts, with a controller that must not be asked often.
     remote = True
+    #: A cluster can get more jobs.
+    submits = True
     #: Seconds for which a job may be missing from `poll` before `history` or its own record shows.
     settle_time = 0.0
     #: Lines by which the system explains an end in the job's log, the most telling first.
     log_signs: Sequence[tuple[Cause, str]] = ()
+    #: Matches the names, as `settings` gives them, of the options that ask for CPUs, GPUs and such.
+    size_options = r"(?!)"
+    #: Values of skip_directives for the doctor to try, where the system cannot be asked beforehand.
+    other_forms: Sequence[tuple[str, ...]] = ()
     #: The complaints of a submission that may have been taken all the same.
     lost_reply: str
     #: The refusals that pass, in the system's own words. What a site's filter says is final.
@@ -55,9 +62,28 @@ class BatchSystem(ABC):
     def directives(self, job: Job) -> list[str]:
         """Ours, less those that the user skips or replaces, then the user's."""
         extra = self.user_directives(job)
-        dropped = self.options_in(*extra, *job.skip)
+        dropped = self.options_in(*extra) | self.skipped(job)
         ours = [line for line in self.own_directives(job) if not self.options_in(line) & dropped]
         return [f"{self.prefix} {line}" for line in (*ours, *extra)]
+
+    def skipped(self, job: Job) -> set[str]:
+        return self.options_in(*job.skip)
+
+    def options_sent(self, job: Job) -> set[str]:
+        return self.options_in(*(line.removeprefix(self.prefix) for line in self.directives(job)))
+
+    def without_size(self, lines: Iterable[str]) -> tuple[str, ...]:
+        """The user's directives, less the options that ask for the workers' resources."""
+
+        def is_size(option: str) -> bool:
+            return any(re.fullmatch(self.size_options, name) for name in self.options_in(option))
+
+        kept = []
+        for line in lines:
+            options = directives.split_options(line.removeprefix(self.prefix))
+            rest = [option for option in options if not is_size(option)]
+            kept.append(line if rest == options else " ".join(rest))
+        return tuple(filter(None, kept))
 
     def user_directives(self, job: Job) -> list[str]:
         lines = [line.removeprefix(self.prefix).strip() for line in job.extra]
@@ -75,6 +101,14 @@ class BatchSystem(ABC):
 
     def max_walltime(self, job: Job) -> int | None:
         """The longest that the job's queue allows, if that can be known."""
+        return None
+
+    def takes_whole_node(self, job: Job) -> bool:
+        """Whether the site would give, and bill, a whole node to this job that asks for less."""
+        return False
+
+    def blocks(self, running: Job, waiting: Job) -> str | None:
+        """The rule, if any is known, by which the second job cannot start while the first runs."""
         return None
 
     @abstractmethod
@@ -134,6 +168,10 @@ class BatchSystem(ABC):
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
         """Called in each rank: the CPUs and memory that it has. None is the whole machine."""
         return job.cpus, job.memory
+
+    def gpus(self, job: Job) -> int | None:
+        """Called in each rank: how many are to be divided among its workers."""
+        return job.gpus
 
     def sign_in_log(self, lines: Sequence[str]) -> tuple[Cause, list[str]] | None:
         for cause, pattern in self.log_signs:

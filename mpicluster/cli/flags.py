@@ -11,7 +11,7 @@ from ..request import options
 F = TypeVar("F", bound=Callable[..., Any])
 _SHORT = {"account": "-A", "queue": "-p"}
 _SINGLE = {
-    "system": f"One of {', '.join(batch.names())}. [default: {batch.LOCAL}]",
+    "system": f"One of {', '.join(batch.names())}, {batch.ALLOCATION}. [default: {batch.LOCAL}]",
     "account": "Who pays.",
     "nworkers": "Nodes.",
     "processes": "Dask workers per node, or auto.",

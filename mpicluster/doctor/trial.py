@@ -13,7 +13,7 @@ from ..base.errors import ClusterError, InvalidOption, StopFailed
 from ..base.states import JobState, Verdict
 from ..jobs import acting, causes, scripts, snapshot
 from ..jobs.tracker import Tracker
-from ..manage import creation, workdirs
+from ..manage import creation, site_rules, workdirs
 from ..manage.stopping import Stop, caller, stopped_by
 from ..request import Request
 from ..show import display
@@ -31,7 +31,7 @@ class Trial:
     def __init__(self, request: Request, place: Path, workdir: Path | None) -> None:
         """It works in a new folder in `place`. The nodes look for `workdir`, or else for that."""
         folder = place / f"doctor-{os.urandom(4).hex()}"
-        self.launch = creation._plan(request, folder, None, ())
+        self.launch = creation._plan(site_rules.fit(request, {"walltime": None}), folder, None, ())
         self._record = record = self.launch.record
         script = scripts.render(self.launch)
         if _CLUSTER_COMMAND not in script:

@@ -14,14 +14,13 @@ from .. import batch, request
 from ..base import files, records
 from ..base.errors import ClusterError, InvalidOption, SubmissionRefused
 from ..base.notices import logger
-from ..base.units import format_hms
 from ..jobs import scripts, submission, tracker
 from ..request import Request, defaults, notices, options
 from ..request.spec import Spec
 from ..store import registry
 from ..store.formats import FORMAT, ClusterFile, Plan, SpecSource
 from ..store.record import RECORD, Launch, Record
-from . import context, workdirs
+from . import context, site_rules, workdirs
 
 
 class Created(NamedTuple):
@@ -40,7 +39,8 @@ def _reusable(wanted: Request, workdir: Path | None) -> Record | None:
     named = [record for record in registry.records() if record.request.name == wanted.name]
     live = [observation.record for observation in tracker.survey(named) if observation.is_live]
     for record in reversed(live):
-        differences = record.request.differences(wanted)
+        asked = record.stored.asked and Request.from_fields(record.stored.asked, record.workdir)
+        differences = (asked or record.request).differences(wanted)
         if workdir not in (None, record.workdir):
             differences.append("workdir")
         if not differences:
@@ -54,45 +54,10 @@ def _reusable(wanted: Request, workdir: Path | None) -> Record | None:
     return None
 
 
-def _capped(wanted: Request, job: batch.Job) -> batch.Job:
-    longest = batch.get(wanted.system).max_walltime(job)
-    if longest is None or job.walltime <= longest:
-        return job
-    logger.warning(
-        f"the head's queue allows {format_hms(longest)}, less than the "
-        f"{format_hms(job.walltime)} that every attempt could take; the cluster ends then. "
-        'To change that, use head_options or head="here".'
-    )
-    return job._replace(walltime=longest)
-
-
-def _head_job(wanted: Request) -> tuple[str, batch.Job]:
-    """Where and how the head runs. Checks every rung of every pool on the way."""
-    system = batch.get(wanted.system)
-    rungs = [
-        scripts.job_for(wanted, pool, rung, max(1, pool.nworkers))
-        for pool in wanted.pools.values()
-        for rung in range(min(len(pool.ladder), pool.max_retries + 1))
-    ]
-    first = rungs[0]
-    if wanted.head_job:
-        first = scripts.job_for(wanted, wanted.head_job, 0, 1)
-        if wanted.head == "job" and wanted.head_walltime_is_default:
-            first = _capped(wanted, first)
-    others = [job for job in dict.fromkeys(rungs) if job != first]
-    for job in others:
-        system.directives(job)
-    if wanted.head == "here":
-        # The first job is the one about to be submitted, which gets fewer checks.
-        system.fit([rungs[0]._replace(after=wanted.after), *others])
-        return batch.LOCAL, batch.Job("", None, wanted.name, walltime=first.walltime)
-    return wanted.system, system.fit([first._replace(after=wanted.after), *others])[0]
-
-
 def _plan(
-    wanted: Request, workdir: Path | None, spec: Spec | None, script: Sequence[str]
+    fitted: site_rules.Fitted, workdir: Path | None, spec: Spec | None, script: Sequence[str]
 ) -> Launch:
-    system, job = _head_job(wanted)
+    wanted, system, job, _ = fitted
     cluster_id = os.urandom(6).hex()
     workdir = workdir or workdirs.default(wanted.name, cluster_id)
     stored = ClusterFile(
@@ -165,6 +130,12 @@ def create(
         if given.get(key) == nothing:
             given.pop(key, None)
     values = defaults.configured(system) | given
+    if site_rules.local_parents(values):
+        values["head"] = "here"
+    if system == batch.ALLOCATION:
+        from ..request.within_allocation import completed
+
+        values = completed(values)
     wanted = request.build(system, values)
     defaults.point_out_unread(system)
     for notice in [*(spec.notices if spec else ()), *notices.unexpanded(wanted)]:
@@ -178,8 +149,12 @@ def create(
         if is_real and (record := _reusable(wanted, workdir)):
             return Created(record, True)
 
-    launch = _plan(wanted, workdir, spec, script)
+    fitted = site_rules.fit(wanted, values)
+    launch = _plan(fitted, workdir, spec, script)
     record = launch.record
+    record.stored.asked = {} if fitted.request == wanted else wanted.to_fields()
+    for notice in fitted.notices:
+        logger.warning(notice)
     record.context = context.capture(modules)
     _check_templates(launch)
     description = None
@@ -188,7 +163,8 @@ def create(
     record.stored.job_script = scripts.render(launch, description)
     if is_real:
         _submit(launch, spec.documents(keywords, system) if spec else {})
-        logger.info(f"submitted {launch}, for {notices.size(wanted)}")
+        if launch.system.submits:
+            logger.info(f"submitted {launch}, for {notices.size(fitted.request)}")
     return Created(record, is_real)
 
 

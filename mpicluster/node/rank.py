@@ -138,7 +138,9 @@ def run(launch: Launch) -> int:
         rank,
         cpus,
         memory,
-        shares.divide(cpus, available, launch.job.gpus, launch.group.processes, os.environ),
+        shares.divide(
+            cpus, available, launch.system.gpus(launch.job), launch.group.processes, os.environ
+        ),
         scratch,
         security,
         partial(_meet, launch, library, nodes, heads),

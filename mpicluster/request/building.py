@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .. import batch
 from ..base.errors import InvalidOption
 from ..base.units import GIB, YEAR, count
 from . import options
@@ -58,7 +59,10 @@ def _pools(values: Mapping[str, Any], system: str) -> dict[str, GroupRequest]:
 
 
 def _head_job(
-    values: Mapping[str, Any], pools: Mapping[str, GroupRequest], own: Mapping[str, Any]
+    system: str,
+    values: Mapping[str, Any],
+    pools: Mapping[str, GroupRequest],
+    own: Mapping[str, Any],
 ) -> GroupRequest:
     for key in own.keys() & options.LADDERS:
         if len(set(own[key])) > 1:
@@ -74,6 +78,7 @@ def _head_job(
         "memory": (2 * GIB,),
         "gpus": (None,),
         "exclusive": False,
+        "extra": batch.get(system).without_size(values.get("extra", first.extra)),
         "walltime": (min(walltime, YEAR),),
         "queue": values.get("queue", (first.rung(0).queue,))[:1],
         "account": values.get("account") or first.account,
@@ -105,7 +110,7 @@ def build(system: str, values: Mapping[str, Any]) -> Request:
         system,
         pools,
         head=head,
-        head_job=None if head == "shared" else _head_job(values, pools, own),
+        head_job=None if head == "shared" else _head_job(system, values, pools, own),
         head_walltime_is_default=head != "shared" and "walltime" not in own,
         **{key: values[key] for key in plain if key in values},
     )

@@ -41,7 +41,7 @@ class _PoolKeywords(TypedDict, total=False):
     job_extra: Annotated[_Texts, values.shell_lines]
     env: Annotated[Mapping[str, object] | None, values.environment]
     interface: Annotated[str | None, optional(line)]
-    python: Annotated[_Path, optional(values.path)]
+    python: Annotated[_Path | Sequence[str], optional(values.python)]
     launcher: Annotated[_Texts, values.command]
     template: Annotated[_Path, optional(values.template)]
 
@@ -129,7 +129,7 @@ def parse(
     return parsed
 
 
-def spelled_out(keywords: type) -> Callable[[F], F]:
+def spelled_out(keywords: type, **own_defaults: object) -> Callable[[F], F]:
     """Shows a constructor's `**keywords` one by one, in help() and in Jupyter."""
     defaults = Request._field_defaults | GroupRequest._field_defaults | Resources._field_defaults
     defaults = {key: value for key, value in defaults.items() if isinstance(value, int) and value}
@@ -138,6 +138,8 @@ def spelled_out(keywords: type) -> Callable[[F], F]:
         "walltime": f"{Resources().walltime // 60}m",
         "grace": f"{defaults['grace'] // 60}m",
     }
+
+    defaults |= own_defaults
 
     def decorate(constructor: F) -> F:
         signature = inspect.signature(constructor)

@@ -146,14 +146,14 @@ def command(value: object) -> tuple[str, ...]:
 
 
 def python(value: object) -> str:
+    """A path or a command, as one text that `GroupRequest.python_command` reads."""
     import shlex
 
-    if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.exists(line(value))):
-        path = line(value)
-        return path if os.path.exists(path) else shlex.quote(path)
-    if not (words := command(value)):
+    if not is_list(value) and os.path.exists(text := path(value)):
+        return text
+    if not (words := [path(word) for word in command(value)]):
         raise InvalidRequest("must not be empty")
-    return value if isinstance(value, str) else shlex.join(words)
+    return shlex.join(words)
 
 
 def gpus(value: object) -> int | tuple[str, int]:

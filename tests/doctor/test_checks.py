@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from mpicluster import request
 from mpicluster.doctor import checks, ranks
 from mpicluster.doctor.listener import Listener, try_each
-from mpicluster.manage import creation
+from mpicluster.manage import creation, site_rules
 from mpicluster.net import keys
 
 OURS = {"Python": "3.11.7", "mpicluster": "1", "dask": "2", "distributed": "2", "tornado": "6.4"}
@@ -93,7 +93,10 @@ def test_an_answer_is_found_among_a_launchers_own_output(noise, prefix):
 
 
 def test_the_listener_counts_as_reached_only_with_its_key_and_while_it_is_open(folder):
-    own, other = (creation._plan(request.build("local", {}), folder, None, ()) for _ in range(2))
+    own, other = (
+        creation._plan(site_rules.fit(request.build("local", {}), {}), folder, None, ())
+        for _ in range(2)
+    )
     for launch in (own, other):
         launch.record.folder.mkdir()
         keys.create(launch.record.folder)

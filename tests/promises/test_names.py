@@ -17,7 +17,10 @@ def with_parameters(name, member):
     if inspect.isroutine(member):
         parameters = inspect.signature(member).parameters.values()
         named = [p for p in parameters if p.name != "self" and "VAR" not in p.kind.name]
-        if member.__name__ in batch.names():  # their keywords are listed once for all
+        if member.__name__ in (
+            *batch.names(),
+            batch.ALLOCATION,
+        ):  # their keywords are listed once for all
             named = [p for p in named if p.kind is not p.KEYWORD_ONLY]
         for place, parameter in enumerate(named):
             is_positional = parameter.kind is parameter.POSITIONAL_OR_KEYWORD

@@ -15,6 +15,7 @@ from ...base.states import Cause, JobState
 from . import local
 
 KILL_WAIT = 3.0
+_LOOK_SECONDS = 2.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SIGNALS = {signal.SIGTERM, signal.SIGCHLD, signal.SIGALRM}
 
@@ -31,11 +32,32 @@ def _next_signal(seconds: float) -> int:
     return signal.sigwait(_SIGNALS)
 
 
-def _wait_for(parents: Sequence[str]) -> tuple[Cause, str] | None:
+class _Orders:
+    """Learns that the job is to end: by a signal, or from another host by a file."""
+
+    def __init__(self, job_id: str) -> None:
+        self._job_id, self._touched_at = job_id, time.monotonic()
+        self._enclosing_file = os.environ.pop(local.LASTS_AS_LONG_AS, "")
+
+    def wait(self, seconds: float) -> str | None:
+        """Why it is cancelled, if it is."""
+        if _next_signal(min(seconds, _LOOK_SECONDS)) == signal.SIGTERM:
+            return ""
+        if time.monotonic() - self._touched_at > local.TOUCH_SECONDS:
+            self._touched_at = time.monotonic()
+            with suppress(OSError):  # the file system may come back
+                os.utime(path := local.entry_path(self._job_id))
+                files.names(path.parent)
+        if self._enclosing_file and not os.path.exists(self._enclosing_file):
+            return "the enclosing job has ended"
+        return "" if os.path.exists(local.cancel_path(self._job_id)) else None
+
+
+def _wait_for(parents: Sequence[str], orders: _Orders) -> tuple[Cause, str] | None:
     for parent in parents:
         while (seen := local.look(parent)) and seen.state is not JobState.ENDED:
-            if _next_signal(0.2) == signal.SIGTERM:
-                return Cause.CANCELLED, ""
+            if (why := orders.wait(0.2)) is not None:
+                return Cause.CANCELLED, why
         if seen is None or seen.cause is not Cause.FINISHED:
             return Cause.CANCELLED, f"job {parent}, which it waited for, did not end well"
     return None
@@ -70,7 +92,7 @@ def _prepare_script() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
-def _run(script: str, job_id: str, walltime: float) -> tuple[Cause, str]:
+def _run(script: str, job_id: str, walltime: float, orders: _Orders) -> tuple[Cause, str]:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     process = subprocess.Popen(
         ["bash", script],
@@ -78,17 +100,17 @@ def _run(script: str, job_id: str, walltime: float) -> tuple[Cause, str]:
         start_new_session=True,
         preexec_fn=_prepare_script,
     )
-    deadline, cause = time.monotonic() + walltime, None
+    deadline, cause, reason = time.monotonic() + walltime, None, ""
     while (status := _reap(process.pid)) is None:
-        cancelled = _next_signal(deadline - time.monotonic()) == signal.SIGTERM
-        if cause is None and (cancelled or time.monotonic() >= deadline):
-            cause = Cause.CANCELLED if cancelled else Cause.WALLTIME
+        why = orders.wait(deadline - time.monotonic())
+        if cause is None and (why is not None or time.monotonic() >= deadline):
+            cause, reason = (Cause.WALLTIME, "") if why is None else (Cause.CANCELLED, why)
             os.kill(process.pid, signal.SIGTERM)
             deadline = time.monotonic() + KILL_WAIT
         elif time.monotonic() >= deadline:
             break
     _kill_descendants(process.pid)
-    return cause or (Cause.FINISHED if status == 0 else Cause.CRASH), ""
+    return cause or (Cause.FINISHED if status == 0 else Cause.CRASH), reason
 
 
 def main(script: str, token: str, walltime: str, *parents: str) -> None:
@@ -98,20 +120,21 @@ def main(script: str, token: str, walltime: str, *parents: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     state, reason = (JobState.QUEUED, "Dependency") if parents else (JobState.RUNNING, "")
     host, pid = os.uname().nodename, os.getpid()
-    entry = local.Entry(token, host, pid, identity(pid), parents, state, reason)
+    entry = local.Entry(token, host, pid, identity(pid), parents, state, reason, None, True)
+    prefix = os.environ.pop(local.ID_PREFIX, "")
     while True:
-        job_id = str(100_000 + int.from_bytes(os.urandom(4), "big") % 900_000)
+        job_id = prefix + str(100_000 + int.from_bytes(os.urandom(4), "big") % 900_000)
         if files.claim(path := local.entry_path(job_id), str(entry)):
             break
     os.write(1, job_id.encode())
     os.dup2(2, 1)
 
-    ending = _wait_for(parents)
+    ending = _wait_for(parents, orders := _Orders(job_id))
     if ending is None:
         if parents:
             entry.state, entry.reason = JobState.RUNNING, ""
             files.replace(path, str(entry))
-        ending = _run(script, job_id, float(walltime))
+        ending = _run(script, job_id, float(walltime), orders)
     entry.state, (entry.cause, entry.reason) = JobState.ENDED, ending
     files.replace(path, str(entry))
 

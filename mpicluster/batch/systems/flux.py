@@ -209,6 +209,7 @@ class Flux(BatchSystem):
     #: The broker went away while we spoke to it.
     lost_reply = r"timed out|Connection reset|Broken pipe|No route to host|disconnect"
     passing_refusal = r"max.active.jobs|job submission is (currently )?disabled"
+    size_options = r"nodes|nslots|(cores|gpus)-per-slot|exclusive"
     log_signs = (
         (Cause.OUT_OF_MEMORY, r"flux-shell.*Memory cgroup out of memory"),
         (Cause.WALLTIME, r"job\.exception.* type=timeout"),
@@ -226,6 +227,11 @@ class Flux(BatchSystem):
     def own_directives(self, job: Job) -> list[str]:
         if "{{" in str(job.folder):
             raise InvalidRequest("workdir: Flux would take {{ in a log's path for a template")
+        if job.gpu_type:
+            raise InvalidRequest(
+                "gpus: Flux has no types of GPU. Give just their number, and choose the nodes with "
+                "queue, or with --requires in flux_extra"
+            )
         values = {
             "job-name": job.name,
             "bank": job.account,
@@ -273,6 +279,10 @@ class Flux(BatchSystem):
     def fit(self, jobs: Sequence[Job]) -> list[Job]:
         configuration = _configuration()
         return [self._fit(job, self._limits(job, configuration)) for job in jobs]
+
+    def takes_whole_node(self, job: Job) -> bool:
+        scheduler = (_configuration() or {}).get("sched-fluxion-resource", {})
+        return str(scheduler.get("match-policy")).endswith("nodex")
 
     def _fit(self, job: Job, limits: dict[str, Any]) -> Job:
         settings = self.given(job)

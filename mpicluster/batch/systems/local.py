@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,10 +17,17 @@ from ...base import files
 from ...base.errors import ClusterError, InvalidRequest, SubmissionRefused, Unanswered
 from ...base.processes import identity
 from ...base.states import Cause, JobState, JobStatus
+from ...base.units import format_clock
 from .. import launchers, runner
 from ..dependents import Waiting
 from ..job import Job
 from ..system import BatchSystem
+
+#: Tell the job's process what its id starts with, and with which file it is to end.
+ID_PREFIX, LASTS_AS_LONG_AS = "MPICLUSTER_LOCAL_PREFIX", "MPICLUSTER_LOCAL_FILE"
+#: That process touches its file so often, for other hosts, which doubt it after the first silence
+#: and take it for lost after the second. NFS can hide a touch for a minute.
+TOUCH_SECONDS, DOUBTED_AFTER, LOST_AFTER = 10.0, 90.0, 900.0
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
@@ -31,6 +39,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
     state: JobState
     reason: str
     cause: Cause | None = None
+    #: Its process touches this file, and obeys `cancel_path`. That of release 5c0969c does not.
+    serves_other_hosts: bool = False
 
     def __str__(self) -> str:
         return json.dumps(msgspec.to_builtins(self)) + "\n"
@@ -38,6 +48,10 @@ class Entry(msgspec.Struct, omit_defaults=True):
 
 def entry_path(job_id: str) -> Path:
     return files.home() / "local" / f"{job_id}.json"
+
+
+def cancel_path(job_id: str) -> Path:
+    return entry_path(job_id).with_name(f".{job_id}.cancel")
 
 
 def _entry(job_id: str) -> Entry | None:
@@ -48,12 +62,28 @@ def _entry(job_id: str) -> Entry | None:
         raise ClusterError(f"{entry_path(job_id)} is damaged: {error}") from None
 
 
+def _from_another_host(job_id: str, entry: Entry) -> JobStatus:
+    unknown = JobStatus(JobState.UNKNOWN, reason=f"it runs on {entry.host}", mark=entry.token)
+    if not entry.serves_other_hosts:
+        return unknown
+    with suppress(OSError):
+        silence = time.time() - entry_path(job_id).stat().st_mtime
+        if silence < DOUBTED_AFTER:
+            return unknown._replace(state=entry.state, reason=entry.reason)
+        unknown = unknown._replace(
+            reason=f"{entry.host} has been silent for {format_clock(silence)}"
+        )
+        if silence > LOST_AFTER:
+            return unknown._replace(state=JobState.ENDED, cause=Cause.NODE_FAILURE)
+    return unknown
+
+
 def look(job_id: str) -> JobStatus | None:
     if (entry := _entry(job_id)) is None:
         return None
     if entry.state is not JobState.ENDED:
         if entry.host != os.uname().nodename:
-            return JobStatus(JobState.UNKNOWN, reason=f"it runs on {entry.host}", mark=entry.token)
+            return _from_another_host(job_id, entry)
         if identity(entry.pid) != entry.identity:
             entry = _entry(job_id) or entry  # it may have just ended well
             if entry.state is not JobState.ENDED:
@@ -92,6 +122,9 @@ class Local(BatchSystem):
                     raise SubmissionRefused(f"after: there is no local job {parent!r}")
         return list(jobs)
 
+    def job_environment(self, job: Job) -> dict[str, str]:
+        return runner.environment() | {"MPICLUSTER_HOME": str(files.home())}
+
     def submit(self, job: Job, script: Path) -> str:
         assert job.folder and job.log
         entry_path("").parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -102,7 +135,7 @@ class Local(BatchSystem):
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=runner.environment() | {"MPICLUSTER_HOME": str(files.home())},
+                env=self.job_environment(job),
                 start_new_session=True,
                 text=True,
             )
@@ -116,15 +149,20 @@ class Local(BatchSystem):
         return {id: seen for id in ids if (seen := look(id))}
 
     def marks(self) -> dict[str, str]:
-        return {id: entry.token for id, entry in _entries().items()}
+        return {id: entry.token for id, entry in _entries().items() if id.isdigit() == self.submits}
 
     def cancel(self, job_id: str) -> None:
         entry = _entry(job_id)
         if entry is None or entry.state == JobState.ENDED:
             return
         if entry.host != os.uname().nodename:
-            raise Unanswered(f"it runs on {entry.host}, and can only be cancelled there")
-        if identity(entry.pid) == entry.identity:
+            if not entry.serves_other_hosts:
+                raise Unanswered(f"it runs on {entry.host}, and can only be cancelled there")
+            try:
+                files.claim(cancel_path(job_id), "")
+            except OSError as error:
+                raise Unanswered(f"{entry.host} cannot be told: {error}") from None
+        elif identity(entry.pid) == entry.identity:
             with suppress(ProcessLookupError):
                 os.kill(entry.pid, signal.SIGTERM)
 
@@ -135,6 +173,7 @@ class Local(BatchSystem):
     def forget(self, job_id: str, token: str) -> None:
         if (seen := look(job_id)) and seen.mark == token:
             entry_path(job_id).unlink(missing_ok=True)
+            cancel_path(job_id).unlink(missing_ok=True)
 
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
         from dask.system import CPU_COUNT

@@ -68,7 +68,7 @@ def parse_size(text: str, unit: str) -> int | None:
 def _site_settings() -> dict[str, str] | None:
     with suppress(ClusterError):
         if text := files.read_text(Path(os.environ.get("LSF_ENVDIR", "/etc"), "lsf.conf")):
-            return dict(re.findall(r"^\s*(\w+)=\"?(\w*)", text, re.M))
+            return dict(re.findall(r"^\s*(\w+)=\"?(\w+(?: +\w+)*)", text, re.M))
     return None
 
 
@@ -149,6 +149,8 @@ def parse_history(out: str, token: str) -> JobStatus | None:
 class Queue(NamedTuple):
     is_default: bool
     longest: int | None
+    #: Hosts and groups of them. Empty for all.
+    hosts: tuple[str, ...] = ()
 
 
 def _queues() -> dict[str, Queue]:
@@ -160,8 +162,23 @@ def _queues() -> dict[str, Queue]:
         limits = block.rpartition("MAXIMUM LIMITS")[2]
         minutes = re.search(r"^ *RUNLIMIT *\n *([0-9]+(?:\.[0-9]+)?) min", limits, re.M)
         longest = int(float(minutes[1]) * 60) if minutes else None
-        queues[block.partition("\n")[0].strip()] = Queue("is the default queue" in block, longest)
+        listed = "".join(re.findall(r"^HOSTS: *(.*)", block, re.M))
+        hosts = re.findall(r"(?<!\S)(?!all\b|others\b)\w[\w.-]*", listed)
+        is_default = "is the default queue" in block
+        queues[block.partition("\n")[0].strip()] = Queue(is_default, longest, tuple(hosts))
     return queues
+
+
+def _usual_slots(queues: Collection[Queue]) -> int | None:
+    """Of the commonest kind of host that serves them."""
+    hosts = [host for queue in queues for host in queue.hosts if all(q.hosts for q in queues)]
+    with suppress(Unanswered):
+        rows = [
+            line.split() for line in _query("bhosts", "-X", "-w", *hosts).checked().splitlines()
+        ]
+        if slots := [int(row[3]) for row in rows if row[3:] and row[3].isdigit() and int(row[3])]:
+            return max(sorted(set(slots)), key=slots.count)
+    return None
 
 
 def _split(expression: str, operator: str) -> list[str]:
@@ -213,6 +230,7 @@ class Lsf(BatchSystem):
     launcher = staticmethod(launchers.lsf)
     lost_reply = r"LSF is down|Cannot connect to LSF|not responding|[Tt]imed? ?out|LSF library call"
     passing_refusal = r"[Pp]ending (job|slot)s? threshold"
+    size_options = r"-(n|x|M|hl|gpu|span|rusage)"
     #: A live job can be missing from one listing.
     settle_time = 30.0
 
@@ -231,8 +249,8 @@ class Lsf(BatchSystem):
                 yield _SAME_OPTION.get(option, option), value
 
     def own_directives(self, job: Job) -> list[str]:
-        # A slot is a CPU. A whole node needs only one, since -x keeps other jobs away.
         slots, minutes = job.cpus or 1, -(-job.walltime // 60)
+        model = f":gmodel={job.gpu_type}" if job.gpu_type else ""
         after = " && ".join(f"done({_number(job_id)})" for job_id in job.after)
         return directives.present(
             f"-J {legal_name(job.name)}",
@@ -243,7 +261,7 @@ class Lsf(BatchSystem):
             job.whole_nodes and "-x",
             job.memory and f'-R "rusage[mem={mebibytes(job.memory)}MB/host]"',
             *(self._memory_limit(job, None) if job.site is None else job.site),
-            job.gpus and f'-gpu "num={job.gpus}/host"',
+            job.gpus and f'-gpu "num={job.gpus}/host{model}"',
             f"-W {minutes // 60}:{minutes % 60:02}",
             after and f'-w "{after}" -ti',
             # The script keeps its own log; with no -o, LSF would send a report by mail.
@@ -253,30 +271,34 @@ class Lsf(BatchSystem):
         )
 
     def _memory_limit(self, job: Job, site: dict[str, str] | None) -> tuple[str, ...]:
-        """Where LSF itself enforces -M, it adds up all of a job's hosts."""
+        """Where LSF itself enforces -M, it adds up all of a job's hosts. Cgroups do not."""
         if job.memory is None:
             return ()
         keys = ("LSB_JOB_MEMLIMIT", "LSB_MEMLIMIT_ENFORCE")
         is_total = site is None or any(site.get(key, "").upper() == "Y" for key in keys)
+        is_total &= "memory" not in (site or {}).get("LSB_RESOURCE_ENFORCE", "").lower()
         return f"-M {mebibytes(job.memory) * (job.nodes if is_total else 1)}MB", "-hl"
 
-    def _longest(self, job: Job, queues: dict[str, Queue]) -> int | None:
+    def _serving(self, job: Job, queues: dict[str, Queue]) -> list[Queue]:
         named = self.given(job).get("-q") or job.queue
         names = (named or os.environ.get("LSB_DEFAULTQUEUE", "")).split()
         for name in names if queues and named else ():
             check_name(self.title, name, queues)
-        return longest(
-            [q.longest for n, q in queues.items() if (n in names if names else q.is_default)]
-        )
+        return [q for n, q in queues.items() if (n in names if names else q.is_default)]
 
     def max_walltime(self, job: Job) -> int | None:
-        return self._longest(job, _queues())
+        return longest([queue.longest for queue in self._serving(job, _queues())])
 
     def fit(self, jobs: Sequence[Job]) -> list[Job]:
         site, queues = _site_settings(), _queues()
-        fitted = [self._fit(job, site) for job in jobs]
-        for job in fitted:
-            check_limits(job, None, walltime=self._longest(job, queues))
+        fitted = []
+        for job in jobs:
+            serving = self._serving(job, queues)
+            if job.whole_nodes and not job.cpus and "-span" not in self.given(job):
+                # Even with -x, a site may bind a job to as many cores as it has slots.
+                job = job._replace(cpus=_usual_slots(serving), exclusive=True)
+            fitted.append(self._fit(job, site))
+            check_limits(fitted[-1], None, walltime=longest([queue.longest for queue in serving]))
         return fitted
 
     def _fit(self, job: Job, site: dict[str, str] | None) -> Job:

@@ -138,7 +138,7 @@ def test_one_query_tells_of_every_job_whatever_its_variables_hold():
         "job0-running": ("running", "", False),
         "job0-held": ("queued", "Held by the user", False),
         "job0-closed": ("queued", "Not Running: Queue not st", False),
-        "job0-impossible": ("queued", "Can Never Run: Insufficie", True),
+        "job0-impossible": ("queued", "Can Never Run: Insufficie", False),
         "job0-child": ("queued", "Dependency", False),
     }
     with REAL.playing("poll: unknown") as job_id:

@@ -218,7 +218,7 @@ def test_the_parents_of_any_dependency_are_those_that_are_still_awaited(terms, s
 def test_a_steps_memory_kill_explains_only_a_failure_of_our_own(state, killed_step, cause):
     out = f"5|{state}|00:20:00|00:01:07|/w/job0-a\n5.{killed_step}|OUT_OF_MEMORY||00:01:00|\n"
     seen = parse_history(out, "5", "job0-a")
-    assert (seen.cause, seen.time_limit, seen.time_left) == (cause, 1200, 1133)
+    assert (seen.cause, seen.time_limit, seen.time_used) == (cause, 1200, 67)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from ...system import BatchSystem
 from . import requests
 from .replies import job_details, mark, own_jobs, parse_ending, parse_records, parse_state
 from .requests import checked_id
-from .resources import Fitting, Site
+from .resources import GPUS, MEMORY, Fitting, Site
 
 
 class GridEngine(BatchSystem):
@@ -31,12 +31,18 @@ class GridEngine(BatchSystem):
     )
     passing_refusal = r"[Oo]nly [0-9]+ jobs are allowed"
     passing_launch = lost_reply
+    size_options = "|".join(["-pe", "excl(usive)?", *MEMORY, *GPUS])
     #: Accounting is written every 15 s by default.
     settle_time = 20.0
 
     def own_directives(self, job: Job) -> list[str]:
         if found := re.search(r"\$(HOME|USER|HOSTNAME|JOB_ID|JOB_NAME|TASK_ID)", str(job.folder)):
             raise InvalidRequest(f"workdir: Grid Engine would expand the {found[0]} in its path")
+        if job.gpu_type:
+            raise InvalidRequest(
+                "gpus: Grid Engine has no types of GPU. Give just their number, and the site's own "
+                "request for the type in gridengine_extra"
+            )
         requests.one_word("account", job.account or "")
         return directives.present(
             f"-N {requests.legal_name(job.name)}",
@@ -84,6 +90,12 @@ class GridEngine(BatchSystem):
             )
             return jobs
         return fitted
+
+    def blocks(self, running: Job, waiting: Job) -> str | None:
+        with suppress(Unanswered):
+            if re.search(r"^maxujobs +1$", Site().qconf("-ssconf"), re.M):
+                return "Grid Engine allows you one job at a time"
+        return None
 
     def _checked(self, job: Job) -> Job:
         self.own_directives(job)

@@ -77,7 +77,8 @@ def parse_state(letters: str, details: dict[str, str]) -> JobStatus:
         reason = "; ".join(line for line in why[:3] if not line.startswith("(Collecting"))
         if "h" in letters:
             reason = "Dependency" if details.get("jid_predecessor_list") else "held"
-        return seen._replace(state=JobState.QUEUED, reason=reason)
+        is_over_quota = "because of user limitations" in details.get("scheduling info", "")
+        return seen._replace(state=JobState.QUEUED, reason=reason, is_over_quota=is_over_quota)
     if set(letters) & set("rtsST"):
         reason = "suspended" if set(letters) & set("sST") else ""
         return seen._replace(state=JobState.RUNNING, reason=reason, is_suspended=bool(reason))

@@ -14,10 +14,10 @@ from ...limits import check_limits, check_name, longest
 from .replies import job_details, mark, qstat
 
 #: What sites account memory in. Resident sizes first, since they are what `memory` means.
-_MEMORY = ("m_mem_free", "mem", "mem_free", "ram_free", "h_rss", "virtual_free", "h_data", "h_vmem")
+MEMORY = ("m_mem_free", "mem", "mem_free", "ram_free", "h_rss", "virtual_free", "h_data", "h_vmem")
 #: What a job's processes map and never touch, which h_vmem counts: for a node, and for each CPU.
 _UNUSED_PER_NODE, _UNUSED_PER_CPU = 1024 * MIB, 256 * MIB
-_GPUS = ("gpu", "gpus", "ngpus", "gpu_card", "cuda")
+GPUS = ("gpu", "gpus", "ngpus", "gpu_card", "cuda")
 
 
 def parse_size(text: str) -> int | None:
@@ -246,14 +246,14 @@ class Fitting:
             return (max(size - unused, size // 2) if name == "h_vmem" else size) or None
 
         unused = _UNUSED_PER_NODE + cpus * _UNUSED_PER_CPU
-        counted = self._site.consumables(_MEMORY)
+        counted = self._site.consumables(MEMORY)
         # One with a default would bite if we left it out.
         names = [item.name for item in counted[:1]] + [
             item.name
             for item in counted[1:]
             if item.requestable == "FORCED" or parse_size(item.default)
         ] or ["mem_free"]
-        given = [name for name in _MEMORY if name in self._given.keys() & self._site.resources]
+        given = [name for name in MEMORY if name in self._given.keys() & self._site.resources]
         memory = self._job.memory
         if given and (memory is None or names[0] in given):
             memory = usable(given[0], self._given[given[0]])
@@ -268,9 +268,9 @@ class Fitting:
 
     def _gpus(self, slots: int) -> list[str]:
         job = self._job
-        if not job.gpus or self._given.keys() & set(_GPUS):
+        if not job.gpus or self._given.keys() & set(GPUS):
             return []
-        for item in self._site.consumables(_GPUS)[:1]:
+        for item in self._site.consumables(GPUS)[:1]:
             share = job.gpus / (slots if item.consumable == "YES" else 1)
             if item.consumable == "JOB" and job.nodes > 1:
                 problem = f"{item.name} is counted on a job's first node only"
@@ -280,7 +280,7 @@ class Fitting:
                 return [f"-l {item.name}={share:g}"]
             break
         else:
-            problem = f"it counts none of the resources {', '.join(_GPUS)}"
+            problem = f"it counts none of the resources {', '.join(GPUS)}"
         raise SubmissionRefused(
             f"gpus={job.gpus} cannot be asked of this Grid Engine: {problem}. Leave gpus out, "
             "and give the site's own request in gridengine_extra."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ....base.errors import InvalidRequest
 from ....base.states import Cause, JobState, JobStatus
-from ....base.units import format_hms, mebibytes
+from ....base.units import format_hms
 from ... import directives, launchers, runner
 from ...dependents import Waiting
 from ...job import Job
@@ -26,6 +26,8 @@ class PBS(BatchSystem):
     launcher = staticmethod(launchers.pbs)
     lost_reply = r"cannot connect to server|End of File|Premature end|Protocol failure|timed out"
     passing_refusal = r"would exceed .*limit(?! on resource)|Maximum number of jobs"
+    size_options = r"select|place|ncpus|ngpus|v?mem|mpiprocs"
+    other_forms = (("select",), ("-A",), ("select", "-A"))
     log_signs = (
         (Cause.OUT_OF_MEMORY, r"PBS: job killed: v?mem .* exceeded limit"),
         (Cause.OUT_OF_MEMORY, r"Cgroup mem(sw|ory)? limit exceeded"),
@@ -34,21 +36,14 @@ class PBS(BatchSystem):
     )
 
     def own_directives(self, job: Job) -> list[str]:
-        skipped = self.options_in(*job.skip)
-        chunk = {
-            "ncpus": job.cpus,
-            "mpiprocs": 1,
-            "mem": job.memory and f"{mebibytes(job.memory)}mb",
-            "ngpus": job.gpus,
-        }
-        resources = [f"{key}={n}" for key, n in chunk.items() if n and key not in skipped]
+        skipped = self.skipped(job)
         after = ":".join(map(checked_id, job.after))
         return directives.present(
             f"-N {requests.legal_name(job.name)}",
             job.account and f"-A {shlex.quote(job.account)}",
+            job.account and "-A" in skipped and f"-P {shlex.quote(job.account)}",
             job.queue and f"-q {shlex.quote(job.queue)}",
-            "-l select=" + ":".join([str(job.nodes), *resources]),
-            "-l place=scatter" + (":exclhost" if job.whole_nodes else ""),
+            *requests.resources(job, self.given(job), skipped),
             f"-l walltime={format_hms(job.walltime)}",
             after and f"-W depend=afterok:{after}",
             "-j oe",
@@ -81,6 +76,14 @@ class PBS(BatchSystem):
         site = Site()
         return [site.fit(job, self.given(job)) for job in jobs]
 
+    def takes_whole_node(self, job: Job) -> bool:
+        return Site().gives_whole_nodes(job, self.given(job))
+
+    def blocks(self, running: Job, waiting: Job) -> str | None:
+        site = Site()
+        own, theirs = (site.one_job_rules(job, self.given(job)) for job in (running, waiting))
+        return next((f"{owner} allows you one job at a time" for owner in own & theirs), None)
+
     def submit(self, job: Job, script: Path) -> str:
         env = runner.environment(("PBS_DPREFIX",))
         if job.folder:
@@ -104,7 +107,7 @@ class PBS(BatchSystem):
         return {id: parse_state(job).mark or "" for id, job in own_jobs().items()}
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
-        reply = runner.run(["qstat", "-x", "-f", "-w", checked_id(job_id)])
+        reply = replies.qstat("-x", "-f", "-w", checked_id(job_id))
         if "not configured to maintain job history" in reply.err:
             return None
         seen = parse_state(replies.parse_jobs(reply).get(short_id(job_id), {}))

@@ -25,7 +25,11 @@ _EXIT_STATUSES = {
 }
 _DELETED_SUBSTATE = "91"
 _HOLDS = {"u": "Held by the user", "o": "Held by an operator", "s": "Held by the system"}
-_NEVER_STARTS = r"Can Never Run|job held, too many failed attempts"
+#: Not "Can Never Run", which PBS judges by the nodes that it has just now.
+_NEVER_STARTS = r"job held, too many failed attempts"
+_OVER_QUOTA = r"Not Running: .*(running job|per-user|per-project) limit"
+#: Seconds by which a running job's `resources_used` may be behind.
+_USAGE_LAG = 120
 GONE = r"Unknown Job Id|Job has finished"
 TOKEN = "MPICLUSTER_PBS_TOKEN"
 
@@ -58,24 +62,31 @@ def parse_records(out: str) -> dict[str, dict[str, str]]:
         if match := re.fullmatch(r"(?:Job Id: |Queue: |Server: )?(\S+)", line):
             record = records[match[1]] = {}
         elif match := re.fullmatch(r" +(\S+) = (.*)", line):
-            record[match[1]] = match[2]
+            is_next_limit = match[2].startswith("[") and match[1] in record  # a line for each
+            record[match[1]] = (record[match[1]] if is_next_limit else "") + match[2]
     return records
 
 
 def parse_jobs(reply: runner.Reply) -> dict[str, dict[str, str]]:
-    """qstat fails if any one job is gone, but still shows the others."""
-    complaints = reply.err.strip().splitlines()
-    if reply.status and not (complaints and all(re.search(GONE, line) for line in complaints)):
+    """qstat fails if any one job is gone, but still shows the others. A site's cache in front of it
+    complains on stdout."""
+    complaints = reply.err.strip().splitlines() + re.findall(r"^qstat: .*", reply.out, re.M)
+    are_gone = complaints and all(re.search(GONE, line) for line in complaints)
+    if reply.status and not are_gone:
         raise Unanswered(reply.complaint)
     jobs = {id: job for id, job in parse_records(reply.out).items() if "job_state" in job}
-    if not jobs and not reply.status:  # such as the qstat of another batch system
+    if not jobs and not are_gone:  # such as the qstat of another batch system
         raise Unanswered(f"qstat showed no job, and no error: {reply.complaint[:200]}")
     return {short_id(id): job for id, job in jobs.items()}
 
 
+def qstat(*arguments: str) -> runner.Reply:
+    """Past a site's cache, which would not yet know a job that has just been submitted."""
+    return runner.run(["qstat", *arguments], env=runner.environment() | {"QSCACHE_BYPASS": "true"})
+
+
 def listed_jobs(ids: Sequence[str], *options: str) -> dict[str, dict[str, str]]:
-    command = ["qstat", *options, "-f", "-w", *map(checked_id, ids)]
-    return parse_jobs(runner.run(command)) if ids else {}
+    return parse_jobs(qstat(*options, "-f", "-w", *map(checked_id, ids))) if ids else {}
 
 
 def own_jobs(*options: str) -> dict[str, dict[str, str]]:
@@ -130,14 +141,16 @@ def parse_state(job: Attributes) -> JobStatus:
             hold = job.get("Hold_Types", "")[:1]
             comment = "Dependency" if hold == "s" and parents_of(job) else _HOLDS.get(hold, "Held")
         seen = JobStatus(state, None, comment, never_starts, _expected_start(job))
+        seen = seen._replace(is_over_quota=bool(re.match(_OVER_QUOTA, comment)))
     else:
         words = {"R": "", "S": "Suspended", "U": "Suspended", "E": "Exiting"}
         seen = JobStatus(state, reason=words.get(letter, f"state {letter}"))
     token = re.search(rf"(?:^|(?<!\\),){TOKEN}=([\w-]+)", job.get("Variable_List", ""))
+    used = directives.seconds(job.get("resources_used.walltime", ""))
     return seen._replace(
         mark=token[1] if token else "",
         time_limit=directives.seconds(job.get("Resource_List.walltime", "")),
-        time_used=directives.seconds(job.get("resources_used.walltime", "")),
+        time_used=used if used is None or letter != "R" else used + _USAGE_LAG,
         is_suspended=letter in ("S", "U"),
     )
 

@@ -1,9 +1,10 @@
 """What we write to PBS, and what the user's own directives mean."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from ....base.errors import InvalidRequest
+from ....base.units import mebibytes
 from ... import directives
 from ...directives import integer
 from ...job import Job
@@ -36,12 +37,38 @@ def settings(directive: str) -> Iterator[tuple[str, str]]:
             yield name.strip(), value
 
 
+def resources(job: Job, given: Mapping[str, str], skipped: Collection[str]) -> list[str]:
+    """A chunk for each node, or the job's totals where the site or the user wants those: PBS takes
+    only one of the two forms."""
+    is_total = "select" in skipped or given.keys() & {"ncpus", "mem", "ngpus"}
+    times = job.nodes if is_total else 1
+    amounts = {
+        "ncpus": job.cpus and times * job.cpus,
+        "mpiprocs": not is_total and 1,
+        "mem": job.memory and f"{times * mebibytes(job.memory)}mb",
+        "ngpus": job.gpus and times * job.gpus,
+    }
+    asked = [f"{key}={amount}" for key, amount in amounts.items() if amount and key not in skipped]
+    asked += job.site or ([f"gpu_type={job.gpu_type}"] if job.gpu_type else [])
+    if is_total:
+        return [f"-l {resource}" for resource in asked]
+    return [
+        "-l select=" + ":".join([str(job.nodes), *asked]),
+        "-l place=scatter" + (":exclhost" if job.whole_nodes else ""),
+    ]
+
+
 def as_overridden(job: Job, settings: Mapping[str, str]) -> Job:
     if "-J" in settings or "-I" in settings:
         raise InvalidRequest("pbs_extra: a cluster cannot be an array or an interactive job")
     job = job._replace(walltime=directives.seconds(settings.get("walltime", "")) or job.walltime)
     if "select" not in settings:
-        return job
+        cpus, gpus = (integer(settings.get(key)) or 0 for key in ("ncpus", "ngpus"))
+        return job._replace(
+            cpus=cpus // job.nodes or job.cpus,
+            memory=(parse_size(settings.get("mem", "")) or 0) // job.nodes or job.memory,
+            gpus=gpus // job.nodes or job.gpus,
+        )
     chunks = [chunk.split(":") for chunk in settings["select"].split("+")]
     if sum(integer(chunk[0]) or 1 for chunk in chunks) != job.nodes:
         raise InvalidRequest(

@@ -1,0 +1,122 @@
+"""The job that the caller is already in. A cluster there is a local job with the enclosing system's
+launcher, so that it can be ended while the allocation goes on.
+
+Its id is the enclosing system's name, the enclosing job's id and a number, joined by commas.
+"""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from ....base.errors import InvalidRequest, SubmissionRefused, Unanswered
+from ....base.states import Cause, JobState, JobStatus
+from ....base.units import YEAR, count, format_memory
+from ... import get, names, runner
+from ...job import Job
+from ...launchers import Launcher, Mpi
+from ...system import BatchSystem
+from ..local import ID_PREFIX, LASTS_AS_LONG_AS, Local
+from . import enclosing
+
+#: Those that describe the job. The others describe a step or its tasks, and srun would obey them.
+_SLURMS_TO_KEEP = r"SLURM_(JOB_?(ID|_\w+)|NODELIST|CONF\w*|JWT|MEM_PER_\w+|MPI_TYPE|TASKS_PER_NODE)"
+
+
+def enclosing_system(job: Job) -> BatchSystem:
+    assert job.site
+    return get(job.site[0])
+
+
+def _end_of_enclosing(job_id: str) -> JobStatus | None:
+    name, outer, _ = job_id.split(",")
+    system = get(name)
+    with suppress(Unanswered):
+        seen = system.poll([outer]).get(outer) or system.history(outer, "")
+        if seen and seen.state in (JobState.ENDING, JobState.ENDED):
+            is_vague = seen.cause in (None, Cause.FINISHED, Cause.CRASH)
+            reason = f"the enclosing job has ended ({seen.reason or seen.cause})"
+            return JobStatus(JobState.ENDED, Cause.CANCELLED if is_vague else seen.cause, reason)
+    return None
+
+
+class Allocation(Local):
+    name = "allocation"
+    remote = True
+    submits = False
+
+    def own_directives(self, job: Job) -> list[str]:
+        return []
+
+    def fit(self, jobs: Sequence[Job]) -> list[Job]:
+        found = enclosing.find()
+        return [self._fit(job, found) for job in jobs]
+
+    def _fit(self, job: Job, found: enclosing.Enclosing) -> Job:
+        excess = None
+        if job.nodes > found.nodes:
+            excess = f"nworkers={job.nodes}", count(found.nodes, "node")
+        elif job.cpus and found.cpus and job.cpus > found.cpus:
+            excess = f"cpus_per_task={job.cpus}", f"{count(found.cpus, 'CPU')} on a node"
+        elif job.memory and found.memory and job.memory > found.memory:
+            excess = f"memory={format_memory(job.memory)}", format_memory(found.memory)
+        if excess:
+            raise SubmissionRefused(f"{excess[0]} is more than job {found.job_id} has, {excess[1]}")
+        if job.gpu_type:
+            raise InvalidRequest("gpus: the allocation has its GPUs already; give just a number")
+        return job._replace(
+            cpus=job.cpus or found.cpus,
+            memory=job.memory or found.memory,
+            walltime=max(1, int(min(job.walltime, found.time_left or YEAR))),
+            site=(found.system, found.job_id, found.lasts_as_long_as),
+        )
+
+    def job_environment(self, job: Job) -> dict[str, str]:
+        assert job.site
+        env = {
+            name: value
+            for name, value in super().job_environment(job).items()
+            if not name.startswith("SLURM_") or re.fullmatch(_SLURMS_TO_KEEP, name)
+        }
+        if job.site[0] == "slurm":  # the caller may be a step, which holds the job's CPUs
+            env |= {"SLURM_OVERLAP": "1", "SLURM_EXPORT_ENV": "ALL"}
+        return env | {ID_PREFIX: f"{job.site[0]},{job.site[1]},", LASTS_AS_LONG_AS: job.site[2]}
+
+    def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
+        """The enclosing system is asked only about a job that has fallen silent."""
+        statuses = super().poll(ids)
+        for job_id, seen in statuses.items():
+            if seen.state is JobState.UNKNOWN and (end := _end_of_enclosing(job_id)):
+                statuses[job_id] = end._replace(mark=seen.mark)
+        return statuses
+
+    def history(self, job_id: str, token: str) -> JobStatus | None:
+        return _end_of_enclosing(job_id)
+
+    def plain_id(self, job_id: str) -> str:
+        return job_id.split(",")[1]
+
+    def sign_in_log(self, lines: Sequence[str]) -> tuple[Cause, list[str]] | None:
+        return next(filter(None, (get(name).sign_in_log(lines) for name in names())), None)
+
+    @staticmethod
+    def launcher(job: Job, mpi: Mpi) -> Launcher:
+        own = enclosing_system(job).launcher(job, mpi)
+        if own.command[0] == "srun":
+            return own._replace(command=[*own.command, f"--nodes={job.nodes}", "--whole"])
+        return own
+
+    def allocation(self, job: Job) -> tuple[int | None, int | None]:
+        cpus, memory = enclosing_system(job).allocation(job)
+        return job.cpus or cpus, memory
+
+    def gpus(self, job: Job) -> int | None:
+        lists = (os.environ.get(name) for name in runner.GPU_VARIABLES)
+        return (
+            len(ids.split(","))
+            if job.gpus is None and (ids := next(filter(None, lists), ""))
+            else job.gpus
+        )
+
+
+SYSTEM = Allocation()

@@ -1,0 +1,130 @@
+"""Finds the job that this process is in, and what that job was given."""
+
+import os
+import re
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ....base import files
+from ....base.errors import InvalidRequest, Unanswered
+from ....base.units import clock_seconds
+from ... import directives, runner
+
+
+class Enclosing(NamedTuple):
+    system: str
+    job_id: str
+    nodes: int
+    time_left: float | None
+    #: Of its smallest node. None where each rank can tell for itself, or nobody can.
+    cpus: int | None = None
+    memory: int | None = None
+    #: A file that the system removes at the job's end, when it may overlook a detached process.
+    lasts_as_long_as: str = ""
+
+
+def _has_ended(variable: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{variable} names job {os.environ[variable]}, which is not running. Call "
+        "MPICluster.allocation() while the job runs"
+    )
+
+
+def _flux() -> Enclosing | None:
+    from ..flux import parse_submission
+
+    def ask(*question: str) -> str:
+        return runner.run(["flux", *question]).checked()
+
+    if "FLUX_URI" not in os.environ:
+        return None
+    if job_id := parse_submission(runner.run(["flux", "getattr", "jobid"]).out):
+        nodes, cores = map(int, re.findall("[0-9]+", ask("resource", "info"))[:2])
+        return Enclosing("flux", job_id, nodes, float(ask("job", "timeleft")), cores // nodes)
+    if "FLUX_JOB_ID" in os.environ:
+        raise InvalidRequest(
+            "A job of `flux run` or `flux submit` cannot start more ranks. Call "
+            "MPICluster.allocation() under `flux alloc` or `flux batch`"
+        )
+    return None
+
+
+def _slurm() -> Enclosing | None:
+    from ..slurm.replies import GONE, query
+
+    if not (number := os.environ.get("SLURM_JOB_ID")):
+        return None
+    reply = query("squeue", "--noheader", f"--jobs={number}", "--format=%A %i %T %D %L")
+    for line in reply.checked(GONE).splitlines():
+        match line.split():
+            case [own, job_id, "RUNNING", nodes, left] if own == number:
+                return Enclosing("slurm", job_id, int(nodes), clock_seconds(left))
+    raise _has_ended("SLURM_JOB_ID")
+
+
+def _pbs() -> Enclosing | None:
+    from ..pbs.replies import listed_jobs, parse_size, short_id
+
+    job_id, node_file = os.environ.get("PBS_JOBID"), os.environ.get("PBS_NODEFILE")
+    if not (job_id and node_file):
+        return None
+    job = listed_jobs([job_id]).get(short_id(job_id), {})
+    if job.get("job_state") != "R":
+        raise _has_ended("PBS_JOBID")
+    cpus: Counter[str] = Counter()
+    memory: Counter[str] = Counter()
+    chunks = re.findall(r"\((.*?)\)", job["exec_vnode"])
+    for place, chunk in zip(job["exec_host"].split("+"), chunks, strict=True):
+        host = place.partition("/")[0]
+        cpus[host] += sum(map(int, re.findall(r":ncpus=([0-9]+)", chunk)))
+        memory[host] += sum(parse_size(size) or 0 for size in re.findall(r":mem=(\w+)", chunk))
+    sizes = min(cpus.values()) or None, min(memory.values()) or None
+    limit = directives.seconds(job.get("Resource_List.walltime", ""))
+    left = limit and limit - (time.time() - os.path.getmtime(node_file))  # qstat's count lags
+    return Enclosing("pbs", job_id, len(cpus), left, *sizes, node_file)
+
+
+def _gridengine() -> Enclosing | None:
+    from ...launchers import gridengine_slots
+    from ..gridengine.resources import parse_size
+
+    job_id, spool = os.environ.get("JOB_ID"), os.environ.get("SGE_JOB_SPOOL_DIR")
+    if not (job_id and spool):
+        return None
+    if (text := files.read_text(path := Path(spool, "config"))) is None:
+        raise _has_ended("JOB_ID")
+    limits, slots = dict(re.findall(r"^(h_\w+)=(.*)", text, re.M)), gridengine_slots()
+    limit = directives.seconds(limits.get("h_rt", "").partition(".")[0])
+    left = limit and limit - (time.time() - path.stat().st_mtime)
+    memory = parse_size(limits.get("h_rss", ""))
+    return Enclosing("gridengine", job_id, len(slots), left, min(slots.values()), memory, str(path))
+
+
+def _lsf() -> Enclosing | None:
+    from ..lsf import SYSTEM
+
+    job_id, hosts = os.environ.get("LSB_JOBID"), os.environ.get("LSB_MCPU_HOSTS", "").split()
+    if not (job_id and hosts):
+        return None
+    left = None
+    with suppress(Unanswered):  # then the job's end comes unannounced
+        if (seen := SYSTEM.poll([job_id]).get(job_id)) is None or seen.cause:
+            raise _has_ended("LSB_JOBID")
+        left = seen.time_limit and seen.time_limit - (seen.time_used or 0)
+    slots, host_file = list(map(int, hosts[1::2])), os.environ.get("LSB_DJOB_HOSTFILE", "")
+    return Enclosing("lsf", job_id, len(slots), left, min(slots), None, host_file)
+
+
+def find() -> Enclosing:
+    """Flux comes first, since it is often run inside another system's job."""
+    for look in (_flux, _slurm, _pbs, _gridengine, _lsf):
+        if found := look():
+            return found
+    raise InvalidRequest(
+        "This process is not inside a batch job, so there is no allocation to use. Call it under "
+        "salloc, qsub -I or the like, or in a batch script; or submit a job with "
+        "MPICluster.slurm() or another system's constructor"
+    )

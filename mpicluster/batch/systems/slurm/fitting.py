@@ -1,0 +1,196 @@
+"""Finds the form in which a site takes one job, by asking `sbatch --test-only`. That passes through
+the site's filter, and tells the partition, but heeds few limits: those are read from `Site`."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ....base.errors import InvalidRequest, SubmissionRefused, Unanswered
+from ....base.units import GIB, MIB, clock_seconds, count
+from ... import runner
+from ...job import Job
+from ...limits import check_limits, check_name
+from ...system import BatchSystem
+from . import requests
+from .requests import ALL_MEMORY
+from .resources import JOB_COUNTS, NODES_AT_ONCE, Limit, Row, Site, number
+
+#: Slurm says this after the filter has passed a job, also while the nodes are only down.
+_NO_NODES = r"node configuration is not available"
+_NOT_NOW = r"not available \((down|inactive)|nodes are busy|test-only"
+#: A job of one CPU may be given all the threads of its core.
+_THREADS = 8
+
+
+class _Answer(NamedTuple):
+    #: Empty if the site takes the job, or may later, or does not say.
+    refusal: str = ""
+    partition: str = ""
+    cpus: int = 0
+
+    @property
+    def is_filtered_out(self) -> bool:
+        return bool(self.refusal) and not re.search(_NO_NODES, self.refusal)
+
+
+class Fitting:
+    def __init__(self, system: BatchSystem, job: Job) -> None:
+        self._system, self._site, self._given = system, Site(), system.given(job)
+        given = self._given
+        if given.get("nodes", str(job.nodes)) != str(job.nodes) or "array" in given:
+            raise InvalidRequest("slurm_extra: set the number of nodes with nworkers")
+        self._job = job._replace(
+            walltime=clock_seconds(given.get("time", "")) or job.walltime,
+            memory=None if "mem" in given else job.memory,  # the ranks ask what they were given
+        )
+        self._qos = given.get("qos") or os.environ.get("SBATCH_QOS")
+        self._named = given.get("partition") or job.queue or os.environ.get("SBATCH_PARTITION")
+        is_elsewhere = "clusters" in given or "SLURM_CLUSTERS" in os.environ
+        self._partitions = {} if is_elsewhere else self._site.partitions
+        if self._named and self._partitions:
+            self._resolve_queue(self._named)
+
+    def _resolve_queue(self, queue: str) -> None:
+        if all(name in self._partitions for name in queue.split(",")):
+            return
+        may_be_qos = queue == self._job.queue and not self._given.keys() & {"partition", "qos"}
+        qos_names = self._site.qos if may_be_qos else {}
+        if queue.lower() in qos_names:
+            self._qos, self._named = queue.lower(), os.environ.get("SBATCH_PARTITION")
+            self._job = self._job._replace(site=("qos",))
+            return
+        for name in queue.split(","):
+            check_name(
+                "Slurm", name, [*self._partitions, *(q for q in qos_names if "," not in queue)]
+            )
+
+    def _ask(self, job: Job) -> _Answer:
+        if not self._site.partitions:  # Slurm does not answer
+            return _Answer()
+        job = job._replace(folder=None, token="", after=())
+        script = "\n".join(["#!/bin/bash", *self._system.directives(job), "true", ""])
+        env = requests.environment(self._system.options_sent(job))
+        try:
+            reply = runner.run(["sbatch", "--test-only"], env=env, stdin=script)
+        except Unanswered:
+            return _Answer()
+        undecided = f"{_NOT_NOW}|{self._system.lost_reply}|{self._system.passing_refusal}"
+        if reply.status > 0 and not re.search(undecided, reply.complaint):
+            return _Answer(
+                "\n".join(filter(None, [reply.out.strip(), reply.err.strip()])) or reply.complaint
+            )
+        found = re.search(r"using ([0-9]+) processors.* in partition (\S+)", reply.err)
+        return _Answer("", found[2], int(found[1])) if found else _Answer()
+
+    def _partition(self, answer: _Answer) -> Row:
+        """Empty if it cannot be known, or the job has several."""
+        if "," in (self._named or ""):
+            return {}
+        if name := answer.partition or self._named:
+            return self._partitions.get(name, {})
+        defaults = (row for row in self._partitions.values() if row.get("Default") == "YES")
+        return {} if not self._partitions or self._site.has_filter else next(defaults, {})
+
+    def _limits(self, answer: _Answer, *, guessing: bool) -> list[tuple[str, Limit]]:
+        if not self._partitions:
+            return []
+        account = self._given.get("account") or self._job.account or os.getenv("SBATCH_ACCOUNT")
+        return self._site.limits(self._partition(answer), self._qos, account, guessing=guessing)
+
+    def _sized(self, left_out: tuple[str, ...], answer: _Answer) -> Job:
+        job = self._job._replace(skip=(*self._job.skip, *left_out))
+        if self._asks_all_memory(job):  # above the partition's limit, it would be held for ever
+            return job._replace(memory=number(self._partition(answer), "MaxMemPerNode", unit=MIB))
+        return job
+
+    def _asks_all_memory(self, job: Job) -> bool:
+        return f"{self._system.prefix} {ALL_MEMORY}" in self._system.directives(job)
+
+    def _omissions(self) -> Iterator[tuple[str, ...]]:
+        """What may be left out, the least harmful first."""
+        job, sent = self._job, self._system.options_sent(self._job)
+        memory = (ALL_MEMORY,) if self._asks_all_memory(job) else ()
+        if job.memory and "mem" in sent:
+            memory = ("--mem",)
+        if memory:
+            yield memory
+        if job.exclusive is None and "exclusive" in sent - self._given.keys():
+            both = [(*memory, "--exclusive"), ("--exclusive",)]
+            yield from dict.fromkeys(reversed(both) if job.memory else both)
+
+    def _takes_other_amount(self, job: Job) -> bool:
+        """Then it is the user's amount that is refused, which must not be passed over."""
+        other = GIB if job.memory != GIB else 2 * GIB
+        skip = tuple(option for option in job.skip if option != "--mem")
+        return not self._ask(job._replace(memory=other, skip=skip)).is_filtered_out
+
+    def _negotiate(self) -> tuple[Job, _Answer]:
+        """If no form is taken, the answer holds all that the site has said."""
+        first = self._ask(self._sized((), _Answer()))
+        refusals = [first.refusal]
+        for left_out in self._omissions() if first.is_filtered_out else ():
+            answer = self._ask(job := self._sized(left_out, _Answer()))
+            if answer.is_filtered_out:
+                refusals += [answer.refusal]
+            elif "--mem" not in left_out or not self._takes_other_amount(job):
+                return self._sized(left_out, answer), answer
+        return self._sized((), first), first._replace(refusal="\n".join(dict.fromkeys(refusals)))
+
+    def job(self, *, is_next: bool) -> Job:
+        """`is_next`: it is about to be submitted, and sbatch tells better than the test whether
+        its nodes do not exist or are only down."""
+        job, answer = self._negotiate()
+        name = self._partition(answer).get("PartitionName", "")
+        try:
+            if name and (job.cpus or job.memory):
+                check_limits(job, name, **self._site.largest_node(name))
+            for key, (most, source) in self._limits(answer, guessing=False):
+                if key not in (*JOB_COUNTS, NODES_AT_ONCE):
+                    kind, _, owner = source.partition(" ")
+                    check_limits(job, owner, kind, **{key: most})
+        except SubmissionRefused as error:
+            words = f"\nSlurm says:\n{answer.refusal}" if answer.is_filtered_out else ""
+            raise SubmissionRefused(f"{error}{words}") from None
+        if answer.is_filtered_out and is_next:
+            raise SubmissionRefused(f"Slurm refused the job:\n{answer.refusal}")
+        if answer.is_filtered_out or (
+            answer.refusal and not is_next and self._site.usable_nodes(name) >= job.nodes
+        ):
+            own = self._system.own_directives(job)
+            asked = [line for line in own if re.match("--(mem|cpus|gpus|time|part|qos)", line)]
+            raise SubmissionRefused(f"Slurm refuses {' '.join(asked)}:\n{answer.refusal}")
+        return job
+
+    def _routed(self) -> _Answer:
+        """Where the job would go, or one like it that is not too long."""
+        answer = self._negotiate()[1]
+        if answer.refusal and not self._named and "time" not in self._given:
+            return self._ask(self._sized(("--mem", "--exclusive"), answer)._replace(walltime=60))
+        return answer
+
+    def max_walltime(self) -> int | None:
+        limits = self._limits(self._routed(), guessing=True)
+        return min((limit.most for key, limit in limits if key == "walltime"), default=None)
+
+    def takes_whole_node(self) -> bool:
+        answer = self._routed()
+        is_exclusive = self._partition(answer).get("OverSubscribe") == "EXCLUSIVE"
+        return is_exclusive or answer.cpus > _THREADS * (self._job.cpus or 1)
+
+    def blocks(self, waiting: "Fitting") -> str | None:
+        own, theirs = self._routed(), waiting._routed()
+        limits = waiting._limits(theirs, guessing=True)
+        nodes = self._job.nodes + waiting._job.nodes
+        for key, (most, source) in set(limits) & set(self._limits(own, guessing=True)):
+            if key in JOB_COUNTS and most < 2:
+                return f"{source} allows you one job at a time"
+            if key == NODES_AT_ONCE and most < nodes:
+                return f"{source} allows you {count(most, 'node')} at a time"
+        partition = waiting._partition(theirs)
+        is_apart = waiting._job.whole_nodes or partition.get("OverSubscribe") == "EXCLUSIVE"
+        if is_apart and partition.get("Nodes", "") == self._partition(own).get("Nodes"):
+            total = number(partition, "TotalNodes") or nodes
+            if total < nodes:
+                return f"queue {partition['PartitionName']} has only {count(total, 'node')}"
+        return None
