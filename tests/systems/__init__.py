@@ -3,6 +3,7 @@
     is_available()                   whether this host can submit to it
     submit_plain(script, after)      a job that is not ours, which starts once `after` has ended
                                      in any way; returns its id
+    submit_two_nodes(script)         a job with one CPU on each of two nodes; returns its id
     has_job(job_id)                  whether the system's own command shows it as waiting or running
     cancel(job_id)                   as a user would
 

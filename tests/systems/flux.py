@@ -30,3 +30,8 @@ def has_job(job_id):
 
 def cancel(job_id):
     flux("cancel", job_id)
+
+
+def submit_two_nodes(script):
+    options = ["--nodes=2", "--nslots=2", "--time-limit=10m", "--output=/dev/null"]
+    return flux("batch", *options, stdin=f"#!/bin/sh\n{script}\n")

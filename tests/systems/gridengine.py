@@ -39,3 +39,7 @@ def cancel(job_id):
     except AssertionError:
         if has_job(job_id):
             raise
+
+
+def submit_two_nodes(script):
+    return qsub(script, "-V", "-pe", "mpi", "2")

@@ -28,3 +28,7 @@ def has_job(job_id):
 
 def cancel(job_id):
     output("qdel", job_id)
+
+
+def submit_two_nodes(script):
+    return qsub(script, "-V", "-l", "select=2:ncpus=1:mem=2gb", "-l", "place=scatter")

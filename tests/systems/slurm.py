@@ -34,3 +34,7 @@ def has_job(job_id):
 
 def cancel(job_id):
     output("scancel", job_id)
+
+
+def submit_two_nodes(script):
+    return sbatch(script, "--nodes=2", "--mem=2G")

@@ -89,6 +89,7 @@ def _pbs() -> Enclosing | None:
 
 def _gridengine() -> Enclosing | None:
     from ...launchers import gridengine_slots
+    from ..gridengine.replies import job_details
     from ..gridengine.resources import parse_size
 
     job_id, spool = os.environ.get("JOB_ID"), os.environ.get("SGE_JOB_SPOOL_DIR")
@@ -96,10 +97,15 @@ def _gridengine() -> Enclosing | None:
         return None
     if (text := files.read_text(path := Path(spool, "config"))) is None:
         raise _has_ended("JOB_ID")
-    limits, slots = dict(re.findall(r"^(h_\w+)=(.*)", text, re.M)), gridengine_slots()
-    limit = directives.seconds(limits.get("h_rt", "").partition(".")[0])
+    asked = job_details([job_id]).get(job_id, {}).get("hard resource_list", "")
+    queue = runner.run(["qconf", "-sq", os.environ.get("QUEUE", "")]).out
+    times = re.findall(r"\bh_rt[= ]+([0-9:]+)", f"{asked} {queue}")
+    limit, slots = (
+        min(filter(None, map(directives.seconds, times)), default=None),
+        gridengine_slots(),
+    )
     left = limit and limit - (time.time() - path.stat().st_mtime)
-    memory = parse_size(limits.get("h_rss", ""))
+    memory = parse_size("".join(re.findall(r"^h_rss=(.*)", text, re.M)))
     return Enclosing("gridengine", job_id, len(slots), left, min(slots.values()), memory, str(path))
 
 

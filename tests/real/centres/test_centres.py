@@ -1,0 +1,146 @@
+"""The ordinary uses, under the rules of each kind of centre in tests/site/centres."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+import tasks
+from distributed import Client
+from support import ended, until
+from systems import output
+
+from mpicluster import ClusterFailed, MPICluster, SubmissionRefused
+
+everywhere, only_at = pytest.mark.centres, pytest.mark.centres.with_args
+#: The queue with the strictest rules.
+STRICT = {"whole-nodes": "debug", "diskless": "short", "qos-queues": "debug", "no-memory": "normal"}
+
+
+@pytest.fixture
+def start(centre):
+    """With no more than an account, a queue, and what the site's guide demands of every job."""
+    demanded = {"slurm_extra": "-C cpu"} if centre == "qos-queues" else {}
+    return lambda queue=STRICT[centre], **more: MPICluster.slurm("ab1234", queue, **demanded | more)
+
+
+def directives(cluster):
+    return re.findall(r"^#SBATCH (.*)", cluster.job_script, re.M)
+
+
+def queue():
+    return output("squeue", "--noheader", "--states=pending,running", "--format=%i").split()
+
+
+@everywhere
+def test_two_arguments_are_enough(centre, start, slurm, notices):
+    cluster = start(name="plain")
+    spill = Client(cluster).run(lambda dask_worker: dask_worker.local_directory)
+    assert (cluster.info().cores, len(cluster.info().jobs)) == (48, 1)
+    assert start(name="plain", reuse=True).job_id == cluster.job_id
+    if centre == "no-memory":
+        assert notices().count("left out") == 1
+    else:
+        assert "the default walltime is cut" in notices()
+    assert all(place.startswith("/tmp/") != (centre == "diskless") for place in spill.values())
+
+    job_id = cluster.job_id
+    cluster.close()
+    assert (cluster.info().cause, queue()) == ("stopped", [])
+    if centre == "whole-nodes":
+        assert slurm.state(job_id) == "COMPLETING"
+
+
+@everywhere
+def test_a_ladder_is_climbed_though_only_one_job_may_run(start, notices):
+    cluster = start(cpus_per_task=1, memory=["500M", "1500M"])
+    assert "the head runs on this host" in notices()
+    client = Client(cluster)
+    small = client.map(abs, range(-3, 0))
+    assert client.gather(small) == [3, 2, 1]
+    assert client.submit(tasks.fill_memory, 450).result(timeout=100) == 450
+    assert client.submit(tasks.fill_memory, 1100).result(timeout=100) == 1100
+    assert client.gather(small) == [3, 2, 1]
+    assert [attempt.cause for attempt in cluster.attempts] == ["out of memory", None]
+
+
+@everywhere
+def test_adapt_grows_from_nothing_and_shrinks_again(start):
+    cluster = start(nworkers=0, cpus_per_task=1)
+    cluster.adapt(0, 2)
+    with Client(cluster) as client:
+        assert client.gather(client.map(abs, range(-50, 0)))[0] == 50
+    until(lambda: not queue())
+    assert cluster.status == "R"
+
+
+@only_at("whole-nodes", "diskless")
+def test_a_head_that_blocks_its_workers_is_obeyed_and_named(start, notices):
+    cluster = start(head="job", cpus_per_task=1)
+    assert re.search(r"keep its workers from starting: QOS \w+ allows you one job", notices())
+    with pytest.raises(ClusterFailed, match=r'(?s)allows you one job.*head="here"'):
+        cluster.wait()
+    ended(cluster)
+
+
+@only_at("whole-nodes")
+def test_the_limits_of_a_qos_count_and_the_head_gets_a_walltime_within_them(start):
+    with pytest.raises(SubmissionRefused, match="above the limit of QOS debug, 00:30:00"):
+        start(walltime=["10m", "40m"])
+    with pytest.raises(SubmissionRefused, match="above the limit of QOS standard, 02:00:00"):
+        start(None, walltime="3h")
+    assert "--time=02:00:00" in directives(start("batch", head="job", submit=False))
+
+
+@only_at("diskless", "qos-queues")
+def test_the_head_has_a_job_of_its_own_where_nodes_are_shared(centre, start):
+    shared = {"diskless": "serial", "qos-queues": "shared"}[centre]
+    for keywords in ({"queue": shared, "cpus_per_task": 1}, {"head_options": {"queue": shared}}):
+        head = directives(start(memory=["1G", "2G"], submit=False, **keywords))
+        assert {"--cpus-per-task=1", "--mem=2048M"} < set(head)
+        assert {f"--partition={shared}", f"--qos={shared}"} & set(head)
+
+
+@only_at("diskless")
+def test_a_home_folder_that_the_nodes_lack_is_named(start, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/home") as home:
+        monkeypatch.setenv("HOME", home)
+        for keywords in ({"workdir": f"{home}/run"}, {"python": f"{home}/env/bin/python"}):
+            cluster = start("serial", cpus_per_task=1, **keywords)
+            with pytest.raises(ClusterFailed, match=f"lack your home folder, {home}. Set MPIC"):
+                cluster.wait()
+            cluster.close()
+
+
+@only_at("qos-queues")
+def test_the_filter_chooses_the_partition_and_its_refusals_are_shown(start):
+    assert "--time=00:20:00" in directives(start(None, walltime="20m", submit=False))
+    assert "--time=01:00:00" in directives(start("regular", submit=False))
+    for keywords, words in [
+        ({"slurm_extra": []}, "Name the kind of node, with -C cpu."),
+        ({"slurm_extra": [], "head": "here"}, "Name the kind of node, with -C cpu."),
+        ({"queue": ["regular", "interactive"]}, "The interactive queue takes no batch jobs."),
+        ({"queue": "shared", "nworkers": 2}, "above the limit of QOS shared, 1 node"),
+        ({"queue": "regualr"}, "did you mean regular?"),
+    ]:
+        with pytest.raises(SubmissionRefused, match=re.escape(words)):
+            start(**keywords)
+    assert (queue(), list(Path("home").rglob("*.json"))) == ([], [])
+
+
+@only_at("qos-queues")
+def test_a_queue_that_takes_no_scripts_is_used_through_an_allocation(centre):
+    Path("work.py").write_text(
+        "from distributed import Client; print(Client().submit(abs, -7).result())"
+    )
+    salloc = ["salloc", "-A", "ab1234", "--qos=interactive", "-C", "cpu", "--time=10"]
+    assert output(*salloc, "mpicluster", "run", "--system=allocation", "work.py") == "7"
+
+
+@only_at("no-memory")
+def test_a_refusal_on_a_node_shows_all_of_the_sites_words(start):
+    cluster = start()
+    cluster.wait()
+    cluster.scale(2)
+    with pytest.raises(ClusterFailed, match=r'(?s)login hosts only.*user guide.*head="here"'):
+        cluster.wait()
