@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -32,8 +33,8 @@ def _seconds(_: click.Context, __: click.Parameter, value: str) -> float:
 
 
 @contextmanager
-def _examination(spec_path: str | None, given: dict[str, Any]) -> Iterator["Examination"]:
-    from ..doctor.examination import Examination, other_systems
+def _request(spec_path: str | None, given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    from ..doctor.examination import other_systems
     from ..request.spec import read
 
     with ExitStack() as stack:
@@ -45,7 +46,7 @@ def _examination(spec_path: str | None, given: dict[str, Any]) -> Iterator["Exam
         system = merged.pop("system", None)
         for name in () if system else other_systems():
             _say(f"testing {batch.LOCAL}, but {name} answers here: test it with --system {name}")
-        yield Examination(system or batch.LOCAL, merged, given.get("nworkers"))
+        yield system or batch.LOCAL, merged
 
 
 def _print_report(examination: "Examination") -> None:
@@ -67,6 +68,21 @@ def _print_report(examination: "Examination") -> None:
         click.echo(f"\n{results.count('FAILED')} failed, {results.count('skipped')} not checked.")
 
 
+def _save(system: str, examined: list["Examination"], taken_over: dict[str, Any]) -> bool:
+    """Of several pools, what they have in common."""
+    from ..doctor import saving
+
+    first, *others = worked = [examination.what_worked() or {} for examination in examined]
+    if not all(worked):
+        click.echo("Nothing was saved. Mend what failed, and run this again.")
+        return False
+    settings = taken_over | {k: v for k, v in first.items() if all(own[k] == v for own in others)}
+    path = saving.save(system, settings)
+    click.echo(f"\nSaved in {path}, so that MPICluster.{system}() needs no arguments:\n")
+    click.echo(saving.updated("", system, settings), nl=False)
+    return True
+
+
 @click.command("doctor")
 @click.argument("spec", required=False)
 @click.option(
@@ -76,8 +92,9 @@ def _print_report(examination: "Examination") -> None:
     callback=_seconds,
     help="Give up after this long, the wait in the queue included.",
 )
+@click.option("--save", is_flag=True, help="Store what worked as your defaults for this system.")
 @cluster_flags
-def doctor_command(spec: str | None, timeout: float, **flags: Any) -> None:
+def doctor_command(spec: str | None, timeout: float, save: bool, **flags: Any) -> None:
     """Test the workdir, Python, MPI and the network with a tiny real job.
 
     Give it the spec or the flags of the cluster that you want. It asks for two nodes, and unless
@@ -85,10 +102,23 @@ def doctor_command(spec: str | None, timeout: float, **flags: Any) -> None:
     """
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda caught, _: sys.exit(128 + caught))
-    with _examination(spec, keywords(flags)) as examination:
-        try:
-            examination.run(timeout, _say)
-        finally:
-            if examination.has_findings():
-                _print_report(examination)
-    sys.exit(0 if examination.is_healthy() else 1)
+    from ..doctor.examination import examinations
+    from ..request import defaults
+
+    given, deadline = keywords(flags), time.monotonic() + timeout
+    with _request(spec, given) as (system, merged):
+        taken_over = (
+            defaults.from_jobqueue(system) if save and not defaults.configured(system) else {}
+        )
+        pools = examinations(system, taken_over | merged, given.get("nworkers"))
+        for index, (pool, examination) in enumerate(pools.items()):
+            try:
+                examination.run(deadline - time.monotonic() if index else timeout, _say)
+            finally:
+                if len(pools) > 1:
+                    click.echo(click.style("\n" * bool(index) + f"Pool {pool}", bold=True))
+                if examination.has_findings():
+                    _print_report(examination)
+    if save:
+        sys.exit(0 if _save(system, list(pools.values()), taken_over) else 1)
+    sys.exit(0 if all(examination.is_healthy() for examination in pools.values()) else 1)

@@ -1,12 +1,13 @@
-"""Judges what the probe found. Pure. A check returns None if it has nothing to go on."""
+"""Judges what the probe found. A check returns None if it has nothing to go on."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..base.states import StrEnum
 from ..base.units import count
+from .findings import Findings, Problems, Survey
 
-Findings = Mapping[str, Any]
 #: Dask's protocol and our own files differ between versions of these.
 _MUST_MATCH = ("Python", "mpicluster", "dask", "distributed")
 SLOW_IMPORT = 60.0
@@ -38,8 +39,8 @@ def _names(names: Iterable[str]) -> str:
     return ", ".join(sorted(names))
 
 
-def _nodes(found: Findings, having: str = "host") -> dict[str, Any]:
-    return {host: node for host, node in sorted(found.get("nodes", {}).items()) if having in node}
+def _nodes(found: Findings) -> dict[str, Survey]:
+    return dict(sorted(found.nodes.items()))
 
 
 def _failed_if(is_essential: bool) -> Result:
@@ -49,11 +50,13 @@ def _failed_if(is_essential: bool) -> Result:
 def workdir(found: Findings, place: str, cwd: str) -> Check | None:
     if not (nodes := _nodes(found)):
         return None
-    if problems := {host: node["workdir"] for host, node in nodes.items() if node["workdir"]}:
+    if problems := {host: node.workdir for host, node in nodes.items() if node.workdir}:
         summary = f"{place} {next(iter(problems.values()))} {_names(problems)}"
-        return Check(Result.FAILED, summary, (), WORKDIR_REMEDY)
+        in_home = os.path.commonpath([place, home := os.path.expanduser("~")]) == home
+        lines = [f"it is in your home folder, {home}, which the nodes may lack"] * in_home
+        return Check(Result.FAILED, summary, lines, WORKDIR_REMEDY)
     summary = f"{place} can be written from {_names(nodes)}"
-    if blind := [host for host, node in nodes.items() if not node["sees_cwd"]]:
+    if blind := [host for host, node in nodes.items() if not node.sees_cwd]:
         summary += f", but the current folder, {cwd}, is not seen from {_names(blind)}"
         remedy = "Start from a shared folder if your tasks need its modules or relative paths."
         return Check(Result.WARNING, summary, (), remedy)
@@ -61,8 +64,10 @@ def workdir(found: Findings, place: str, cwd: str) -> Check | None:
 
 
 def python(found: Findings, own: Mapping[str, str | None]) -> Check | None:
-    nodes, imports = _nodes(found), found.get("imports", {})
-    if errors := [f"{h}: {i['import_error']}" for h, i in imports.items() if "import_error" in i]:
+    nodes, imports = _nodes(found), found.imports
+    if error := found.errors.get("python"):
+        return Check(Result.FAILED, error.removeprefix("python: "), (), PYTHON_REMEDY)
+    if errors := [f"{host}: {own.error}" for host, own in imports.items() if own.error]:
         return Check(Result.FAILED, "Dask cannot be imported", sorted(errors), PYTHON_REMEDY)
     if not nodes:
         return None
@@ -70,7 +75,7 @@ def python(found: Findings, own: Mapping[str, str | None]) -> Check | None:
         (name, version, theirs, host)
         for host, node in nodes.items()
         for name, version in own.items()
-        if (theirs := node["versions"].get(name)) != version
+        if (theirs := node.versions.get(name)) != version
     ]
     if differences:
         is_essential = any(_is_incompatible(*difference[:3]) for difference in differences)
@@ -81,8 +86,8 @@ def python(found: Findings, own: Mapping[str, str | None]) -> Check | None:
         return Check(_failed_if(is_essential), "the versions differ", lines, PYTHON_REMEDY)
     if not imports:
         return None
-    seconds = max(answer["import_seconds"] for answer in imports.values())
-    summary = f"{next(iter(nodes.values()))['python']} imports Dask in {seconds:.0f} s"
+    seconds = max(answer.seconds for answer in imports.values())
+    summary = f"{next(iter(nodes.values())).python} imports Dask in {seconds:.0f} s"
     lines = ["as here: " + ", ".join(f"{name} {own[name]}" for name in _MUST_MATCH)]
     if seconds > SLOW_IMPORT:
         return Check(Result.WARNING, summary, lines, "Put it on a faster file system.")
@@ -96,37 +101,44 @@ def _is_incompatible(name: str, ours: str | None, theirs: str | None) -> bool:
 
 
 def mpi(found: Findings, ranks: int) -> Check | None:
-    tried = found.get("given") or found.get("own")
-    if error := found.get("mpi_error") or (not tried and found.get("launcher_error")):
+    tried = found.given or found.own
+    if error := found.errors.get("mpi") or (None if tried else found.errors.get("launcher")):
         summary, _, remedy = error.rpartition(". ") if ". " in error else (error, "", "")
         return Check(Result.FAILED, summary, (), remedy and f"{remedy}.")
-    if not tried:
+    if not tried or not found.mpi:
         return None
-    if not tried["problem"]:
-        summary = f"{found['mpi']} made a world of {count(ranks, 'rank')}"
-        return Check(Result.OK, summary, [f"launcher: {tried['command']}"])
+    if not tried.problem:
+        summary = f"{found.mpi} made a world of {count(ranks, 'rank')}"
+        return Check(Result.OK, summary, [f"launcher: {tried.command}"])
     remedy = (
         "Load the site's MPI with --job-extra, and build mpi4py for it (the mpich wheel hides "
         "it); or name a launcher that fits this MPI with --launcher."
     )
-    if "own" in found and not found["own"]["problem"]:
-        remedy = f"Leave out --launcher: the default works, `{found['own']['command']}`."
-    summary = f"with {found['mpi']}, `{tried['command']}` {tried['problem']}"
-    return Check(Result.FAILED, summary, tried["lines"], remedy)
+    if found.own and not found.own.problem:
+        remedy = f"Leave out --launcher: the default works, `{found.own.command}`."
+    summary = f"with {found.mpi}, `{tried.command}` {tried.problem}"
+    return Check(Result.FAILED, summary, tried.lines, remedy)
+
+
+def working_interfaces(found: Findings) -> list[str]:
+    problems = [node.to_head for node in found.nodes.values() if node.to_head is not None]
+    return [
+        e.interface for e in found.endpoints if not any(own.get(e.interface) for own in problems)
+    ]
 
 
 def interfaces(found: Findings, wanted: str | None) -> Check | None:
     if not (nodes := _nodes(found)):
         return None
     lines = [
-        f"{host}: " + ", ".join(map(" ".join, node["interfaces"].items()))
+        f"{host}: " + ", ".join(map(" ".join, node.interfaces.items()))
         for host, node in nodes.items()
     ]
-    offered = [endpoint["interface"] for endpoint in found["endpoints"]]
-    callers = _nodes(found, "to_head")
-    working = [n for n in offered if all(not node["to_head"].get(n) for node in callers.values())]
-    common = [n for n in offered if all(n in node["interfaces"] for node in nodes.values())]
-    if lacking := [h for h, node in nodes.items() if wanted and wanted not in node["interfaces"]]:
+    offered = [endpoint.interface for endpoint in found.endpoints]
+    callers = {host: node.to_head for host, node in nodes.items() if node.to_head is not None}
+    working = working_interfaces(found)
+    common = [n for n in offered if all(n in node.interfaces for node in nodes.values())]
+    if lacking := [h for h, node in nodes.items() if wanted and wanted not in node.interfaces]:
         remedy = "Leave out --interface" + (f", or use {working[0]}." if working else ".")
         summary = f"there is no interface {wanted!r} on {_names(lacking)}"
         return Check(Result.FAILED, summary, lines, remedy)
@@ -139,8 +151,8 @@ def interfaces(found: Findings, wanted: str | None) -> Check | None:
         )
     lines = [
         f"{host} to {problem}"
-        for host, node in callers.items()
-        if (problem := node["to_head"].get(chosen))
+        for host, problems in callers.items()
+        if (problem := problems.get(chosen))
     ]
     remedy = "Ask the site to let a job's nodes connect to each other over TCP."
     if working:
@@ -148,11 +160,11 @@ def interfaces(found: Findings, wanted: str | None) -> Check | None:
     return Check(Result.FAILED, f"the scheduler is not reached over {chosen}", lines, remedy)
 
 
-def _reached(problems: Mapping[str, str | None]) -> list[str]:
+def _reached(problems: Problems) -> list[str]:
     return [name for name, problem in problems.items() if problem is None]
 
 
-def client(from_login: Mapping[str, str | None] | None, head: str) -> Check | None:
+def client(from_login: Problems | None, head: str) -> Check | None:
     if from_login is None:
         return None
     if reached := _reached(from_login):
@@ -167,27 +179,28 @@ def client(from_login: Mapping[str, str | None] | None, head: str) -> Check | No
 
 
 def way_back(found: Findings, head: str) -> Check | None:
-    if not (nodes := _nodes(found, "to_login")):
+    nodes = {host: own.to_login for host, own in _nodes(found).items() if own.to_login is not None}
+    if not nodes:
         return None
-    if not (cut_off := [host for host, node in nodes.items() if not _reached(node["to_login"])]):
+    if not (cut_off := [host for host, problems in nodes.items() if not _reached(problems)]):
         return Check(Result.OK, f'this host is reached from {_names(nodes)}, as head="here" needs')
     return Check(
         _failed_if(head == "here"),
         f"this host cannot be reached from {_names(cut_off)}",
-        [str(problem) for problem in nodes[cut_off[0]]["to_login"].values()],
+        [str(problem) for problem in nodes[cut_off[0]].values()],
         'Only head="here" needs this; keep the head in a job.',
     )
 
 
 def submitting(found: Findings, head: str) -> Check | None:
-    if "submitted" in found:
+    if found.has_submitted:
         return Check(Result.OK, "a job may submit and cancel jobs, as retries and scaling need")
-    if "submitted_error" not in found:
+    if "submitting" not in found.errors:
         return None
     return Check(
         _failed_if(head == "job"),
         "a job may not submit or cancel jobs",
-        found["submitted_error"].splitlines(),
+        found.errors["submitting"].splitlines(),
         'For retries, pools, scale and adapt, use head="here", which runs the head on this host.',
     )
 

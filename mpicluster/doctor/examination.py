@@ -22,6 +22,7 @@ from ..manage import creation
 from ..request import DEFAULT_POOL, Request, Resources, defaults, options
 from . import checks, ranks
 from .checks import Check, Result
+from .findings import Findings
 from .trial import Trial
 
 NAME = "mpicluster-doctor"
@@ -64,27 +65,50 @@ def _lines(error: object) -> list[str]:
     return str(error).splitlines()
 
 
+def examinations(
+    system: str, keywords: Mapping[str, Any], nodes: object
+) -> dict[str, "Examination"]:
+    """One for each pool. Raises InvalidRequest as `start` would, but not for what only the site
+    refuses."""
+    batch.get(system)
+    given = options.parse(keywords, options.CLUSTER_OPTIONS, system)
+    unsaid = [("account", None), ("queue", (None,))]
+    values = defaults.configured(system) | dict(i for i in given.items() if i not in unsaid)
+    wanted, refusal = request.build(system, values), []
+    try:
+        wanted = creation.create(system, keywords, dry_run=True).record.request
+    except SubmissionRefused as error:
+        refusal = _lines(error)
+    return {pool: Examination(wanted, pool, values, nodes, refusal) for pool in wanted.pools}
+
+
 class Examination:
-    def __init__(self, system: str, keywords: Mapping[str, Any], nodes: object = None) -> None:
-        """Raises InvalidRequest as `start` would, but not for what only the site refuses."""
-        batch.get(system)
-        given = options.parse(keywords, options.CLUSTER_OPTIONS, system)
-        unsaid = [("account", None), ("queue", (None,))]
-        values = defaults.configured(system) | dict(i for i in given.items() if i not in unsaid)
-        wanted = request.build(system, values)
-        self._system, self._head = system, wanted.head
+    def __init__(
+        self,
+        wanted: Request,
+        pool: str,
+        values: Mapping[str, Any],
+        nodes: object,
+        refusal: list[str],
+    ) -> None:
+        self._system, self._head = wanted.system, wanted.head
         self._checks: dict[str, Check] = {}
         self._refusals: dict[tuple[Resources, int], list[str]] = {}
         self._silent: Check | None = None
-        try:
-            creation.create(system, keywords, dry_run=True)
-        except SubmissionRefused as error:
-            self._refuse_request(_lines(error))
+        if refusal:
+            self._refuse_request(refusal)
+        self._named_head = values.get("head")
+        #: The trial that got far enough.
+        self._trial: Trial | None = None
 
-        self._group = next(iter(wanted.pools.values()))._replace(processes=1, max_retries=0)
+        self._group = wanted.pools[pool]._replace(processes=1, max_retries=0)
+        self._has_queue_ladder = len({rung.queue for rung in self._group.ladder}) > 1
+        self._skipped = self._group.skip_directives
+        self._first_refusal: list[str] = []
+        self._other_forms = list(batch.get(wanted.system).other_forms)
         asked = self._group.rung(0)
-        small = SMALL._replace(queue=asked.queue, gpus=asked.gpus)
-        has_walltime = "walltime" in values or asked.walltime != Resources().walltime
+        small = SMALL._replace(queue=asked.queue, gpus=asked.gpus, gpu_type=asked.gpu_type)
+        has_walltime = "walltime" in {**values, **(values.get("pools", {}).get(pool) or {})}
         first = small._replace(
             cpus_per_task=asked.cpus_per_task or small.cpus_per_task,
             memory=asked.memory or small.memory,
@@ -93,7 +117,7 @@ class Examination:
         most = max(1, options.whole(0)(nodes)) if nodes else 2
         #: These two list what is being tried, and then what to fall back on.
         self._sizes = list(dict.fromkeys((size, n) for n in (most, 1) for size in (first, small)))
-        self._first_size = self._sizes[0]
+        self._all_sizes = self._sizes.copy()
         self._place = Path(
             os.path.abspath(os.path.expanduser(values.get("workdir") or files.home()))
         )
@@ -112,6 +136,42 @@ class Examination:
     def is_healthy(self) -> bool:
         results = [check.result for check in self.report().values()]
         return Result.FAILED not in results and Result.SKIPPED not in results
+
+    def what_worked(self) -> dict[str, Any] | None:
+        """The keywords with which a cluster can run, or None if the trials have found none."""
+        if self._trial is None or (found := self._trial.findings) is None:
+            return None
+        group, report = self._trial.launch.group, self.report()
+        faults = {
+            t for t, check in report.items() if check.result in (Result.FAILED, Result.SKIPPED)
+        }
+        faults -= {"request"} if self._first_refusal else set()
+        head, launcher, interface = self._named_head, group.launcher, group.interface
+        if "mpi" in faults and found.own and not found.own.problem and found.mpi:
+            faults, launcher = faults - {"mpi"}, ()
+        if "interfaces" in faults and (working := checks.working_interfaces(found)):
+            faults, interface = faults - {"interfaces"}, working[0]
+        needs_here = {"client", "submitting"} & {
+            t for t in report if report[t].result is not Result.OK
+        }
+        if needs_here and report["way back"].result is Result.OK and head in (None, "here"):
+            faults, head = faults - needs_here, "here"
+        return (
+            None
+            if faults
+            else {
+                "account": group.account,
+                **({} if self._has_queue_ladder else {"queue": group.rung(0).queue}),
+                f"{self._system}_extra": group.extra,
+                "skip_directives": group.skip_directives,
+                "job_extra": group.job_extra,
+                "env": group.env,
+                "python": None if group.python == sys.executable else group.python,
+                "head": head,
+                "launcher": launcher,
+                "interface": interface,
+            }
+        )
 
     def _note(self, topic: str, check: Check | None) -> None:
         """The first word counts: a later trial has worked around the fault."""
@@ -164,7 +224,7 @@ class Examination:
         if trial.verdict and not trial.launch.started():
             return self._explain_no_start(trial)
         if trial.findings:
-            self._judge_findings(trial)
+            self._judge_findings(trial, trial.findings)
         elif trial.verdict and trial.verdict.cause in (Cause.COULD_NOT_START, Cause.CRASH):
             return self._explain_no_probe(trial)
         self._judge_job(trial)
@@ -172,7 +232,16 @@ class Examination:
 
     def _ask_for_less(self, refusal: list[str]) -> bool:
         self._refusals[self._sizes.pop(0)] = refusal
-        if not self._sizes:
+        if not self._sizes and self._other_forms:
+            self._first_refusal = self._first_refusal or refusal
+            skipped = (*self._skipped, *self._other_forms.pop(0))
+            self._group, self._sizes = (
+                self._group._replace(skip_directives=skipped),
+                self._all_sizes.copy(),
+            )
+            self._refusals.clear()
+        elif not self._sizes:
+            refusal = self._first_refusal or refusal
             remedy = _REQUEST_REMEDY.format(system=self._system) if self._is_remote() else ""
             self._checks.pop("request", None)
             self._fail("job", f"{self._system} refuses even a tiny job", refusal, remedy)
@@ -246,7 +315,7 @@ class Examination:
             self._fail("job", f"{launch} {verdict.summary}", evidence, verdict.remedy)
         if self._silent and self.report()["workdir"].result is not Result.FAILED:
             self._note("job", self._silent)  # the workdir was not to blame after all
-        (size, nodes), (first_size, most) = self._sizes[0], self._first_size
+        (size, nodes), (first_size, most) = self._sizes[0], self._all_sizes[0]
         summary = f"{self._system} ran {launch} on {count(nodes, 'node')} ({size})"
         if size != first_size and (first_size, nodes) in self._refusals:
             self._refuse_request(self._refusals[first_size, nodes])
@@ -255,12 +324,22 @@ class Examination:
             remedy = "To test MPI across nodes, choose a queue that allows several."
             self._note("job", Check(Result.WARNING, summary, evidence, remedy))
         self._note("job", Check(Result.OK, summary))
-        if self._is_remote():
+        if self._is_remote() and launch.system.submits:
             self._note("accounting", checks.accounting(trial.is_accounted(self._deadline)))
         self._note("accounting", Check(Result.OK, f"not needed on {self._system}"))
 
-    def _judge_findings(self, trial: Trial) -> None:
-        found, head = trial.findings, self._head
+    def _judge_findings(self, trial: Trial, found: Findings) -> None:
+        self._trial, head = trial, self._head
+        if self._first_refusal:
+            flags = " ".join(f"--skip-directives={name}" for name in self._group.skip_directives)
+            self._fail(
+                "request",
+                "a job is refused as we write it",
+                self._first_refusal,
+                f"Use {flags}, which works.",
+            )
+        if not trial.launch.system.submits:
+            self._note("submitting", Check(Result.OK, f"not needed on {self._system}"))
         self._note_script(trial)
         self._note("workdir", checks.workdir(found, str(self._place), os.getcwd()))
         self._note("python", checks.python(found, ranks.versions()))

@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 from .. import batch
 from ..base import files, records
@@ -20,8 +19,10 @@ from ..base.states import Cause, Verdict
 from ..base.units import format_clock, parse_timeout
 from ..batch import mpi_library
 from ..jobs import causes, submission
+from ..node import interpreter
 from ..store.record import Launch
 from . import ranks
+from .findings import Answer, Findings, Imports, Survey, Tried, World
 from .listener import Listener
 
 LAUNCH_TIMEOUT = "2m"
@@ -34,7 +35,7 @@ _NO_MPI = batch.Mpi("no MPI", "", None, False)
 class Probe:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._findings: dict[str, Any] = {}
+        self._findings = Findings()
         self._library = _NO_MPI
 
     def run(self) -> None:
@@ -43,17 +44,18 @@ class Probe:
             return
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
         launch.mark_up()
-        self._found(endpoints=Listener(launch).endpoints)
+        self._findings.endpoints = Listener(launch).endpoints
+        self._store()
         deadline = time.monotonic() + LOGIN_PATIENCE
         self._step("mpi", self._detect_mpi)
         self._step("launcher", self._try_launchers)
         self._step("first_node", self._survey_first_node)
-        self._step("submitted", self._submit_a_job)
+        if launch.system.submits:
+            self._step("submitting", self._submit_a_job)
         while time.monotonic() < deadline and not launch.record.orders().keys() & {"tried", "stop"}:
             time.sleep(0.1)
 
-    def _found(self, **findings: Any) -> None:
-        self._findings |= findings
+    def _store(self) -> None:
         files.replace(self._launch.folder / ranks.FINDINGS, records.to_json(self._findings))
 
     def _step(self, name: str, step: Callable[[], None]) -> None:
@@ -61,58 +63,61 @@ class Probe:
             step()
         except Exception as error:  # the next steps can still be made
             kind = "" if isinstance(error, ClusterError) else f"{type(error).__name__}: "
-            self._found(**{f"{name}_error": f"{kind}{error}"})
+            is_python = isinstance(error, interpreter.InterpreterFailed)
+            self._findings.errors["python" if is_python else name] = f"{kind}{error}"
+        self._store()
 
     def _detect_mpi(self) -> None:
-        self._library = mpi_library.detect()
-        self._found(mpi=f"{self._library.vendor} {self._library.version}")
+        self._library = interpreter.detect_mpi(self._launch)
+        self._findings.mpi = f"{self._library.vendor} {self._library.version}"
 
     def _try_launchers(self) -> None:
         """If the user's launcher fails, ours may both reach the nodes and be the remedy."""
         launch, group = self._launch, self._launch.group
         env = mpi_library.environment(self._library) | dict(os.environ)
-        if group.launcher and self._try("given", group.launcher, env):
-            return
+        if group.launcher:
+            self._findings.given = self._try(group.launcher, env)
+            if not self._findings.given.problem:
+                return
+            self._store()
         os.environ.update(env)  # a launcher may have to name each variable that it passes on
         own = launch.system.launcher(launch.job, self._library)
-        self._try("own", own.command, env | dict(own.env) | dict(group.env))
+        self._findings.own = self._try(own.command, env | dict(own.env) | dict(group.env))
 
-    def _try(self, whose: str, launcher: Sequence[str], env: Mapping[str, str]) -> bool:
+    def _try(self, launcher: Sequence[str], env: Mapping[str, str]) -> Tried:
         nodes = self._launch.nodes
         answers, problem, lines = self._start(launcher, env, "survey")
-        hosts = {answer["host"]: answer for answer in answers}
-        self._found(nodes=self._findings.get("nodes", {}) | hosts)
+        hosts = sorted({answer.host for answer in answers})
         if not problem and len(answers) != nodes:
             problem = f"started {len(answers)} of {nodes} ranks"
         elif not problem and self._launch.system.remote and len(hosts) < nodes:
             problem = f"put {nodes} ranks on {', '.join(hosts)}, not one on each node"
         if not problem and self._library is not _NO_MPI:
             answers, problem, lines = self._start(launcher, env, "world")
-            self._note_imports(answers)
-            sizes = [len(answer["met"]) for answer in answers if "met" in answer]
+            sizes = [answer.size for answer in answers if isinstance(answer, World)]
             if not problem and sizes != [nodes] * nodes:
                 problem = f"made a world of size {min(sizes, default=0)}, not {nodes}"
-        tried = {"command": shlex.join(launcher), "problem": problem, "lines": lines}
-        self._found(**{whose: tried})
-        return not problem
-
-    def _note_imports(self, answers: list[dict[str, Any]]) -> None:
-        imports = {answer["host"]: answer for answer in answers if "met" not in answer}
-        self._found(imports=self._findings.get("imports", {}) | imports)
+        return Tried(shlex.join(launcher), problem, lines)
 
     def _survey_first_node(self) -> None:
         """Whatever no launcher has brought back."""
-        if not self._findings.get("nodes"):
-            answers = self._start((), os.environ, "survey")[0]
-            self._found(nodes={answer["host"]: answer for answer in answers})
-        if not self._findings.get("imports"):
-            self._note_imports(self._start((), os.environ, "imports")[0])
+        if not self._findings.nodes:
+            self._start((), os.environ, "survey")
+        if not self._findings.imports:
+            self._start((), os.environ, "imports")
 
     def _start(
         self, launcher: Sequence[str], env: Mapping[str, str], role: str
-    ) -> tuple[list[dict[str, Any]], str | None, tuple[str, ...]]:
+    ) -> tuple[list[Answer], str | None, tuple[str, ...]]:
         """The ranks' answers, what went wrong, and the lines that show it."""
-        command = [*launcher, sys.executable, "-m", __package__, role, str(self._launch.folder)]
+        command = [
+            *launcher,
+            *interpreter.command(self._launch),
+            "-m",
+            __package__,
+            role,
+            str(self._launch.folder),
+        ]
         limit = parse_timeout(os.environ.get("MPICLUSTER_STARTUP_TIMEOUT", LAUNCH_TIMEOUT))
         with tempfile.TemporaryFile(dir=self._launch.folder) as output:
             try:
@@ -128,8 +133,11 @@ class Probe:
                 end_process(process)
             output.seek(0)
             lines = output.read().decode(errors="replace").splitlines()
-        others = [line for line in lines if ranks.MARK not in line]
-        return ranks.answers(lines), problem, causes.evidence_lines(others)
+        others, answers = [line for line in lines if ranks.MARK not in line], ranks.answers(lines)
+        self._findings.nodes |= {own.host: own for own in answers if isinstance(own, Survey)}
+        self._findings.imports |= {own.host: own for own in answers if isinstance(own, Imports)}
+        self._store()
+        return answers, problem, causes.evidence_lines(others)
 
     def _submit_a_job(self) -> None:
         """All that a head does with its groups. The job waits for ours, so it never starts."""
@@ -149,4 +157,4 @@ class Probe:
         child.declare(Verdict(Cause.STOPPED, "was only a test"))
         system.poll([job_id])
         system.cancel(job_id)
-        self._found(submitted=system.plain_id(job_id))
+        self._findings.has_submitted = True

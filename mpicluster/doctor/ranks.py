@@ -8,17 +8,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import Any
 
 from .. import __version__
-from ..base import files, records
+from ..base import records
 from ..base.errors import ClusterError
 from ..batch import mpi_library
 from ..net import network
-from ..store.formats import Endpoint
 from ..store.record import Launch
+from .findings import Answer, Findings, Imports, Survey, World
 from .listener import try_each
 
 #: In the job's folder: what the probe has found so far, and what its interpreter wrote to stderr.
@@ -27,19 +27,16 @@ MARK = "mpicluster-doctor: "
 _PACKAGES = ("dask", "distributed", "dask-mpi", "mpi4py", "cloudpickle", "msgpack", "tornado")
 
 
-def _answer(**facts: Any) -> None:
-    # In one write, so that the ranks' lines do not mix.
-    os.write(1, f"\n{MARK}{json.dumps({'host': os.uname().nodename, **facts})}\n".encode())
+def _tell(answer: Answer) -> None:
+    os.write(1, f"\n{MARK}{records.to_json(answer)}".encode())  # at once, or the ranks' lines mix
 
 
-def answers(lines: Iterable[str]) -> list[dict[str, Any]]:
-    """A launcher may put the rank's number before each line."""
-    found = []
+def answers(lines: Iterable[str]) -> list[Answer]:
+    """A launcher may put the rank's number before each line, and has output of its own."""
+    found: list[Answer] = []
     for line in lines:
-        try:
-            found.append(json.loads(line.partition(MARK)[2]))
-        except ValueError:
-            continue  # the launcher's or a library's own output
+        with suppress(ValueError, ClusterError):
+            found.append(records.check(json.loads(line.partition(MARK)[2]), Answer, "An answer"))
     return found
 
 
@@ -66,41 +63,33 @@ def _problem_with(folder: str) -> str | None:
 
 def survey(folder: Path) -> None:
     """All that needs no MPI."""
-    facts = {"python": sys.executable, "versions": versions(), "interfaces": network.interfaces()}
+    own = Survey(os.uname().nodename, sys.executable, versions(), network.interfaces())
     try:
         launch = Launch.open(folder)
     except ClusterError:
-        _answer(**facts, workdir="is not seen from")
-        return
-    brief = launch.record.stored.doctor
-    assert brief
-    endpoints = endpoints_in(files.read_json(folder / FINDINGS) or {})
-    _answer(
-        **facts,
-        workdir=_problem_with(brief.workdir),
-        sees_cwd=os.path.isdir(brief.cwd),
-        to_head=try_each(launch.record, endpoints),
-        to_login=try_each(launch.record, brief.endpoints),
-    )
+        own.workdir = "is not seen from"
+    else:
+        brief, found = launch.record.stored.doctor, records.read(folder / FINDINGS, Findings)
+        assert brief
+        own.workdir, own.sees_cwd = _problem_with(brief.workdir), os.path.isdir(brief.cwd)
+        own.to_head = try_each(launch.record, found.endpoints if found else [])
+        own.to_login = try_each(launch.record, brief.endpoints)
+    _tell(own)
 
 
 def imports(folder: Path) -> None:
-    began = time.monotonic()
+    began, host = time.monotonic(), os.uname().nodename
     try:
         import_module("mpicluster.node.rank")
     except Exception as error:  # a broken package can raise anything
-        _answer(import_error=f"{type(error).__name__}: {error}")
+        _tell(Imports(host, error=f"{type(error).__name__}: {error}"))
     else:
-        _answer(import_seconds=time.monotonic() - began)
+        _tell(Imports(host, time.monotonic() - began))
 
 
 def world(folder: Path) -> None:
     """In a rank's own order, since some MPIs fail only once Dask has been imported."""
     imports(folder)
     library = mpi_library.start()
-    _answer(met=library.COMM_WORLD.allgather(os.uname().nodename))
+    _tell(World(host := os.uname().nodename, len(library.COMM_WORLD.allgather(host))))
     library.Finalize()
-
-
-def endpoints_in(findings: dict[str, Any]) -> list[Endpoint]:
-    return records.check(findings.get("endpoints", []), list[Endpoint], FINDINGS)

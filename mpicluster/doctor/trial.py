@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from ..base import files
+from ..base import files, records
 from ..base.errors import ClusterError, InvalidOption, StopFailed
 from ..base.states import JobState, Verdict
 from ..jobs import acting, causes, scripts, snapshot
@@ -18,8 +17,9 @@ from ..manage.stopping import Stop, caller, stopped_by
 from ..request import Request
 from ..show import display
 from ..store.formats import DoctorBrief, Order
+from .findings import Findings, Problems
 from .listener import Listener, try_each
-from .ranks import FINDINGS, PROBE_LOG, endpoints_in
+from .ranks import FINDINGS, PROBE_LOG
 
 ACCOUNTING_PATIENCE = 10.0
 _CLUSTER_COMMAND = "-m mpicluster.node launch"
@@ -31,7 +31,9 @@ class Trial:
     def __init__(self, request: Request, place: Path, workdir: Path | None) -> None:
         """It works in a new folder in `place`. The nodes look for `workdir`, or else for that."""
         folder = place / f"doctor-{os.urandom(4).hex()}"
-        self.launch = creation._plan(site_rules.fit(request, {"walltime": None}), folder, None, ())
+        self.launch = creation._plan(
+            site_rules.fit(request, {"walltime": "its own"}), folder, None, ()
+        )
         self._record = record = self.launch.record
         script = scripts.render(self.launch)
         if _CLUSTER_COMMAND not in script:
@@ -46,9 +48,9 @@ class Trial:
         #: None if the time ran out first.
         self.verdict: Verdict | None = None
         self.state = ""
-        self.findings: dict[str, Any] = {}
+        self.findings: Findings | None = None
         #: As `try_each`, from this host to the job's first node.
-        self.from_login: dict[str, str | None] | None = None
+        self.from_login: Problems | None = None
 
     def run(self, deadline: float, queue_patience: float, say: Callable[[str], None]) -> None:
         creation._submit(self.launch, {})
@@ -57,7 +59,9 @@ class Trial:
             observation = tracker.follow()
             self.verdict = observation.jobs[0].verdict
             if FINDINGS in files.names(self.launch.folder):
-                self.findings = files.read_json(self.launch.folder / FINDINGS) or self.findings
+                self.findings = (
+                    records.read(self.launch.folder / FINDINGS, Findings) or self.findings
+                )
             if self.verdict:
                 return
             state = f"{self.launch} is running"
@@ -69,7 +73,7 @@ class Trial:
             if now > deadline or (now - began > queue_patience and not self.launch.started()):
                 return
             if self.findings and self.from_login is None and not self.launch.exit():
-                self.from_login = try_each(self._record, endpoints_in(self.findings))
+                self.from_login = try_each(self._record, self.findings.endpoints)
                 self._record.store_order("tried", Order())
             time.sleep(min(1.0, 0.1 + (now - began) / 100))
 

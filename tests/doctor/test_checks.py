@@ -5,10 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpicluster import request
+from mpicluster.base.records import to_json
 from mpicluster.doctor import checks, ranks
+from mpicluster.doctor.findings import Findings, Imports, Survey, World
 from mpicluster.doctor.listener import Listener, try_each
 from mpicluster.manage import creation, site_rules
 from mpicluster.net import keys
+from mpicluster.store.formats import Endpoint
 
 OURS = {"Python": "3.11.7", "mpicluster": "1", "dask": "2", "distributed": "2", "tornado": "6.4"}
 BLOCKED = "10.1.0.1 (ib0): timed out"
@@ -18,17 +21,15 @@ def findings(**second_node):
     node = {
         "python": "/env/bin/python",
         "versions": OURS,
-        "workdir": None,
-        "sees_cwd": True,
         "interfaces": {"ib0": "10.1.0.1", "eth0": "10.0.0.1"},
         "to_head": {"ib0": None, "eth0": None},
         "to_login": {"eth0": None},
     }
-    return {
-        "endpoints": [{"interface": "ib0"}, {"interface": "eth0"}],
-        "nodes": {"a": {"host": "a", **node}, "b": {"host": "b", **node, **second_node}},
-        "imports": {"a": {"import_seconds": 1}},
-    }
+    return Findings(
+        endpoints=[Endpoint(name, host, 1) for name, host in node["interfaces"].items()],
+        nodes={"a": Survey("a", **node), "b": Survey("b", **node | second_node)},
+        imports={"a": Imports("a", 1)},
+    )
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,8 @@ def test_a_fabric_that_one_node_lacks_is_passed_over():
     ],
 )
 def test_a_closed_way_fails_only_where_the_head_needs_it(head, results):
-    found = findings(to_login={"eth0": BLOCKED}) | {"submitted_error": "denied"}
+    found = findings(to_login={"eth0": BLOCKED})
+    found.errors["submitting"] = "denied"
     made = [
         checks.client({"ib0": BLOCKED}, head),
         checks.way_back(found, head),
@@ -88,8 +90,8 @@ def test_the_node_that_lacks_a_folder_is_named():
 
 @given(st.lists(st.text()), st.sampled_from(["", "0: ", "[1,0]<stdout>:"]))
 def test_an_answer_is_found_among_a_launchers_own_output(noise, prefix):
-    lines = [*noise, f'{prefix}{ranks.MARK}{{"host": "a"}}', ranks.MARK + '{"cut', *noise]
-    assert ranks.answers(lines) == [{"host": "a"}]
+    lines = [*noise, prefix + ranks.MARK + to_json(World("a", 2)), ranks.MARK + '{"cut', *noise]
+    assert ranks.answers(lines) == [World("a", 2)]
 
 
 def test_the_listener_counts_as_reached_only_with_its_key_and_while_it_is_open(folder):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tasks
 from distributed import Client
-from support import ended, until
+from support import cli, ended, python, until
 from systems import output
 
 from mpicluster import ClusterFailed, MPICluster, SubmissionRefused
@@ -144,3 +144,19 @@ def test_a_refusal_on_a_node_shows_all_of_the_sites_words(start):
     cluster.scale(2)
     with pytest.raises(ClusterFailed, match=r'(?s)login hosts only.*user guide.*head="here"'):
         cluster.wait()
+
+
+@only_at("no-memory", "qos-queues")
+def test_after_the_doctor_has_saved_no_argument_is_needed(centre, folder, monkeypatch):
+    monkeypatch.setenv("DASK_CONFIG", str(folder / "dask"))
+    demanded = ["--slurm-extra=-C cpu"] if centre == "qos-queues" else []
+    out = cli("doctor", "--system=slurm", "--save", "-A", "ab1234", "-p", STRICT[centre], *demanded)
+    assert ('head: "here"' in out.stdout) == ('- "--mem"' in out.stdout) == (centre == "no-memory")
+    done = python("""
+        from mpicluster import MPICluster
+        with MPICluster.slurm() as cluster:
+            cluster.scale(2)
+            cluster.wait()
+            print(cluster.info().nodes)
+    """)
+    assert (done.stdout, "left out" in done.stderr) == ("2\n", False)

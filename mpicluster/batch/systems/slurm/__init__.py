@@ -10,6 +10,7 @@ from ....base.units import MIB, clock_seconds
 from ... import launchers, runner
 from ...dependents import Waiting
 from ...job import Job
+from ...launchers import Launcher, Mpi
 from ...system import BatchSystem
 from . import requests
 from .fitting import Fitting
@@ -32,7 +33,6 @@ class Slurm(BatchSystem):
     title = "Slurm"
     prefix = "#SBATCH"
     settings = staticmethod(requests.settings)
-    launcher = staticmethod(launchers.slurm)
     lost_reply = (
         r"Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted"
         r"|controller in standby mode"
@@ -126,12 +126,22 @@ class Slurm(BatchSystem):
     def plain_id(self, job_id: str) -> str:
         return job_id.partition(";")[0]
 
+    @staticmethod
+    def launcher(job: Job, mpi: Mpi) -> Launcher:
+        own = launchers.slurm(job, mpi)
+        if job.memory and "SLURM_MEM_PER_CPU" in os.environ and own.command[0] == "srun":
+            # --mem was left out. The step would get only its CPUs' part of what the job has.
+            return own._replace(command=[*own.command, "--mem=0"])
+        return own
+
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
         def number(name: str) -> int:
             return int(os.environ.get(name) or 0)
 
         on_node = number("SLURM_CPUS_ON_NODE")
-        given = number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * on_node
+        of_job = re.findall(r"(?<![x0-9])[0-9]+", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+        counted = min(map(int, of_job), default=on_node) if job.memory else on_node
+        given = number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * counted
         cpus = number("SLURM_CPUS_PER_TASK") or on_node or job.cpus
         return cpus, min(filter(None, [job.memory, given * MIB]), default=None)
 

@@ -1,0 +1,76 @@
+"""`doctor --save`, and what it does to the user's file."""
+
+from pathlib import Path
+
+import dask.config
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from support import cli, python
+
+from mpicluster import ClusterError
+from mpicluster.doctor import saving
+
+MINE = """\
+# my settings
+distributed:
+  worker:
+    memory: {target: 0.5}  # gentle
+mpicluster:
+  pbs:
+    account: 0123
+  slurm:
+    walltime: 12:00:00  # a night
+    skip-directives: [--exclusive]
+    launcher: mpirun
+"""
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_the_rest_of_the_file_stays_as_it_was_typed(ending):
+    settings = {"account": "0456", "skip_directives": ("--mem",), "launcher": ()}
+    text = saving.updated(
+        "\ufeff" * (ending != "\n") + MINE.replace("\n", ending), "slurm", settings
+    )
+    assert text.splitlines()[:9] == MINE.splitlines()[:9]
+    saved = yaml.safe_load(text)["mpicluster"]["slurm"]
+    assert saved == {"walltime": 43200, "skip-directives": ["--mem"], "account": "0456"}
+
+
+@given(st.sampled_from(["", "# only a comment", "mpicluster:\n", MINE]), st.text(min_size=1))
+def test_dask_reads_back_any_text(before, line):
+    text = saving.updated(before, "slurm", {"job_extra": [line]})
+    assert yaml.safe_load(text)["mpicluster"]["slurm"]["job_extra"] == [line]
+    assert text.startswith(before[:11])
+
+
+@pytest.mark.parametrize("text", ["mpicluster: [slurm]", "a: 1\na: 2"])
+def test_a_file_that_cannot_be_understood_is_left_alone(folder, monkeypatch, text):
+    monkeypatch.setattr(dask.config, "PATH", str(folder))
+    Path("mpicluster.yaml").write_text(text)
+    with pytest.raises(ClusterError, match="nothing was saved"):
+        saving.save("slurm", {"account": "a"})
+    assert Path("mpicluster.yaml").read_text() == text
+
+
+def test_every_pool_is_tried_and_what_they_share_is_saved_with_its_remedies(
+    slurm, folder, monkeypatch
+):
+    monkeypatch.setenv("DASK_CONFIG", str(folder / "dask"))
+    Path("my.yaml").write_text(
+        "system: slurm\naccount: ab1234\ninterface: ib9\nlauncher: /no/mpiexec\n"
+        "pools: {a: {queue: compute}, b: {queue: express}}"
+    )
+    out = cli("doctor", "my.yaml", "--save", "--nworkers=1").stdout
+    assert out.count("slurm ran job") == 2
+    assert out.endswith(text := Path("dask/mpicluster.yaml").read_text())
+    assert yaml.safe_load(text)["mpicluster"]["slurm"] == {"account": "ab1234", "interface": "eth0"}
+    script = python(
+        "import mpicluster; print(mpicluster.MPICluster.slurm(submit=False).job_script)"
+    )
+    assert "--account=ab1234" in script.stdout
+
+    failed = cli("doctor", "--system=slurm", "--save", "-p", "comptue", status=1)
+    assert "Nothing was saved" in failed.stdout
+    assert Path("dask/mpicluster.yaml").read_text() == text
