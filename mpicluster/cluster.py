@@ -401,15 +401,17 @@ class MPICluster:
             return
         if self._watcher:
             self._watcher.report_end()
-            self._watcher.stop()
+            self._watcher.keep_quiet()
         observation = self._tracker.look().settle()
         if not workflow.runs_in(self._record):
             clients.close(clients.of(self._record))
         act = Stop(caller(by))
         workflow.run_stop(act, [observation], dependents)
         workflow.report_left(act)
-        act.raise_problems()
+        act.raise_problems()  # the watcher then goes on trying
         self._is_closed = True
+        if self._watcher:
+            self._watcher.stop()
 
     def close_when_done(self) -> None:
         """Hand this process's unfinished futures to the head, which ends the cluster after the

@@ -18,7 +18,7 @@ from support import BASE
 import mpicluster
 from mpicluster import MPICluster, batch
 from mpicluster.engine import clients
-from mpicluster.jobs import looking, poller
+from mpicluster.jobs import poller
 
 settings.register_profile(
     "seeded",
@@ -195,7 +195,6 @@ def in_memory(folder, no_site, monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("mpicluster.") and getattr(module, "time", None) is time:
             monkeypatch.setattr(module, "time", system.clock)
-    monkeypatch.setattr(looking, "_judged", {})
     monkeypatch.setattr("mpicluster.driver.watcher.Watcher", lambda *_: None)  # it has threads
     system.cluster = lambda **keywords: MPICluster.slurm(**SMALL | keywords)
     yield system

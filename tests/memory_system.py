@@ -21,6 +21,9 @@ class Clock:
     def time(self):
         return self._epoch + self.elapsed
 
+    def thread_time(self):
+        return 0
+
     def sleep(self, seconds):
         self.elapsed += seconds
 
@@ -92,7 +95,7 @@ class MemorySystem(Slurm):
     def end(self, job_id, cause, *, status=None, signal="-", log=""):
         """With no status it leaves no exit record, and with no cause it leaves the listing."""
         folder = self.jobs[job_id].folder
-        if (folder / "started").exists():
+        if (folder / "started").exists() and not (folder / "exit").exists():
             (folder / "log").write_text(log)
             seconds = self.clock.time() - float((folder / "started").read_text().split()[2])
             if status is not None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import ClusterError
+from .passing import past_hiccups
 
 
 def home() -> Path:
@@ -27,6 +28,7 @@ def _temporary(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.urandom(6).hex()}")
 
 
+@past_hiccups
 def replace(path: Path, content: str | bytes) -> None:
     """Readers get the old content or the new, never a part. Only the owner can read it."""
     temporary = _temporary(path)
@@ -37,6 +39,7 @@ def replace(path: Path, content: str | bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
+@past_hiccups
 def claim(path: Path, content: str | bytes) -> bool:
     """Create the file, whole, unless it exists. Of several that try, one gets True."""
     temporary = _temporary(path)
@@ -56,6 +59,7 @@ def claim(path: Path, content: str | bytes) -> bool:
     return True
 
 
+@past_hiccups
 def names(folder: Path) -> list[str]:
     """Listing also makes an NFS client forget that a name did not exist."""
     try:
@@ -66,8 +70,7 @@ def names(folder: Path) -> list[str]:
 
 def read_text(path: Path) -> str | None:
     try:
-        with open(path, "rb") as file:
-            return file.read().decode(errors="surrogateescape")
+        return past_hiccups(Path.read_bytes)(path).decode(errors="surrogateescape")
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
             return None
@@ -91,6 +94,7 @@ def to_json(content: object) -> str:
     return json.dumps(content, default=str) + "\n"
 
 
+@past_hiccups
 def tail(path: Path, size: int = 256 * 1024) -> list[str]:
     with suppress(FileNotFoundError), open(path, "rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - size))

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import lru_cache
 
 
 class _ToStderr(logging.Handler):
@@ -20,6 +21,12 @@ logger.setLevel(logger.level or logging.INFO)
 if not logger.handlers:
     logger.addHandler(_handler)
     logger.propagate = False
+
+
+@lru_cache(maxsize=1000)
+def warn_once(text: str) -> None:
+    """For a fault that every turn of a loop meets again."""
+    logger.warning(text)
 
 
 def go_to_stderr() -> bool:

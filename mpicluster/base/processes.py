@@ -3,10 +3,13 @@
 import os
 import resource
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 from . import files
+
+_PR_SET_CHILD_SUBREAPER = 36
 
 _OPEN_FILES = 2**17
 
@@ -42,3 +45,15 @@ def end_process(process: "subprocess.Popen[bytes]", patience: float = 0) -> None
         with suppress(subprocess.TimeoutExpired):
             process.wait(seconds)
             return
+
+
+def prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes our child, so that we can still end it."""
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)

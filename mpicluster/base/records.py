@@ -9,6 +9,8 @@ import msgspec
 
 from . import files
 from .errors import ClusterError
+from .notices import warn_once
+from .passing import is_passing
 
 T = TypeVar("T")
 #: A record as JSON holds it, before it is checked.
@@ -47,6 +49,17 @@ def read(path: Path, kind: type[T]) -> T | None:
         return check(json.loads(text), kind, path)
     except ValueError as error:
         raise ClusterError(f"{path} is damaged: {error}") from error
+
+
+def read_or_skip(path: Path, kind: type[T]) -> T | None:
+    """For a file that one can do without, and whose damage must not keep a job from being ended."""
+    try:
+        return read(path, kind)
+    except ClusterError as error:
+        if is_passing(error):
+            raise
+        warn_once(f"skipped: {error}")
+    return None
 
 
 def plain(record: object) -> Any:

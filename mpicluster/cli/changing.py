@@ -1,5 +1,7 @@
 """`scale`, `stop` and `clean`."""
 
+from pathlib import Path
+
 import click
 
 from ..base import files
@@ -7,7 +9,7 @@ from ..base.states import JobState
 from ..base.units import count
 from ..cluster import MPICluster
 from ..jobs import tracker
-from ..manage import selection, workdirs, workflow
+from ..manage import selection, unreadable, workdirs, workflow
 from ..manage.stopping import Stop, caller
 from ..store import registry
 
@@ -58,25 +60,27 @@ def stop_command(
         )
     own = [workflow.current().folder] if here else []
     observations = selection.select([*targets, *own], tags, everything, pool, dry_run)
-    if not observations:
-        click.echo("Nothing matched.")
-        return
     act = Stop(caller("`mpicluster stop`"), pool=pool, dry_run=dry_run)
+    verb, has_matched = "Would stop" if dry_run else "Stopped", bool(observations)
+    for cluster in selection.select_unreadable(targets, tags, everything) if pool is None else ():
+        if (found := act.run_unreadable(cluster, dependents)) and cluster.id not in act.unfinished:
+            has_matched, name = True, unreadable.info(cluster).name
+            click.echo(f"{verb} {name} (job {', job '.join(found)}). {cluster.problem}")
+    if not (has_matched or act.problems):
+        click.echo("Nothing matched.")
     workflow.run_stop(act, observations, dependents)
     for job_id in act.dependents_cancelled:
         click.echo(f"{'Would cancel' if dry_run else 'Cancelled'} the dependent job {job_id}")
     for job_id in act.dependents_left:
         click.echo(f"Left job {job_id}, which can still run through another branch")
-    for record, views, _ in observations:
+    for record, views, *_ in observations:
         if record.id not in act.unfinished:
             jobs = [
                 v.launch for v in views if v.state is not JobState.ENDED and act.concerns(v.launch)
             ]
             what = record.request.name if pool is None else f"pool {pool} of {record.request.name}"
             ids = ", ".join(map(str, jobs)) or "no job"
-            click.echo(
-                f"{'Would stop' if dry_run else 'Stopped'} {what} ({ids}) in {record.workdir}"
-            )
+            click.echo(f"{verb} {what} ({ids}) in {record.workdir}")
     act.raise_problems()
 
 
@@ -92,9 +96,13 @@ def clean_command(dry_run: bool) -> None:
         kept = " (the folder stays)" if not dry_run and record.workdir.exists() else ""
         verb = "Would remove" if dry_run else "Removed"
         click.echo(f"{verb} {record.request.name} in {record.workdir}{kept}")
-    for cluster_id, folder in registry.entries(ended_too=True).items():
+    running = [cluster.id for cluster in registry.read_all()[1] if unreadable.jobs_of(cluster)]
+    for cluster_id, entry in registry.entries(ended_too=True).items():
+        folder = Path(entry.folder)
         # With no sign of the folder's parent, its file system may just not be mounted here.
-        if not dry_run and not folder.exists() and files.names(folder.parent.parent):
+        if not (dry_run or folder.exists() or cluster_id in running) and files.names(
+            folder.parent.parent
+        ):
             registry.forget(cluster_id)
     if not ended:
         click.echo("Nothing to clean.")

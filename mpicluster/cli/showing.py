@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 
 import click
 
@@ -43,15 +45,12 @@ def status_command(cluster: str | None, as_json: bool) -> None:
     click.echo(json.dumps(snapshot.to_plain(info), indent=2) if as_json else display.details(info))
 
 
-def _new_bytes(launch: Launch, offsets: dict[str, int]) -> bytes:
-    try:
-        with open(launch.log, "rb") as log:
-            log.seek(offsets.get(launch.token, 0))
-            data = log.read()
+def _new_bytes(launch: Launch, offsets: dict[str, int]) -> Iterator[bytes]:
+    with suppress(FileNotFoundError), open(launch.log, "rb") as log:
+        log.seek(offsets.get(launch.token, 0))
+        while data := log.read(2**20):
             offsets[launch.token] = log.tell()
-    except FileNotFoundError:
-        return b""
-    return data
+            yield data
 
 
 @click.command("logs")
@@ -61,15 +60,16 @@ def logs_command(cluster: str | None, follow: bool) -> None:
     """Print what a cluster's jobs have written."""
     watched = tracker.Tracker(selection.find(cluster, closed_too=True))
     offsets: dict[str, int] = {}
-    shown = None
+    shown, complete = None, set[Launch]()
     while True:
         observation = watched.look()
         for view in observation.jobs:
-            if data := _new_bytes(view.launch, offsets):
+            for data in () if view.launch in complete else _new_bytes(view.launch, offsets):
                 if len(observation.jobs) > 1 and view.launch is not shown:
                     click.echo(f"==> {view.launch} <==")
                 shown = view.launch
                 click.echo(data, nl=False)
+        complete.update(view.launch for view in observation.jobs if view.is_settled)
         if not follow or not observation.has_jobs:
             break
         time.sleep(0.5)

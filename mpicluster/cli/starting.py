@@ -74,8 +74,6 @@ def run_command(words: tuple[str, ...], detach: bool, **flags: Any) -> None:
     if not script or not os.path.isfile(script[0]):
         raise click.UsageError(f"There is no script {script[0]}" if script else "Name a script.")
     script[0] = os.path.abspath(script[0])
-    if detach and flags["reuse"]:
-        raise click.UsageError("--detach needs a new job to run in, so it cannot go with --reuse.")
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _exit_on_signal)
     beside = [os.path.dirname(script[0])]  # from which the workers import, as the script does

@@ -1,5 +1,6 @@
 """Waits for a cluster while watching both the batch system and the head."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -14,9 +15,7 @@ from ..show.progress import Progress
 from ..store.record import Record
 
 #: Between looks at all the files: short at first, when the job may start at any moment.
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 1.0
-#: Meanwhile, the head's report alone is checked so many times.
-GLANCES = 25
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 5.0
 Goal = Callable[[Observation, Info], bool]
 
 
@@ -60,9 +59,11 @@ def has_workers(number: int) -> Goal:
     return goal
 
 
-def _pause(record: Record, seconds: float, stamp: object) -> None:
-    for _ in range(GLANCES):
-        time.sleep(seconds / GLANCES)
+def _pause(record: Record, seconds: float, waited: float, stamp: object) -> None:
+    """Meanwhile the head's report alone is checked, often enough to add 1% to the wait."""
+    glances = math.ceil(seconds / max(0.01, waited / 100))
+    for _ in range(glances):
+        time.sleep(seconds / glances)
         if record.head_stamp() != stamp:
             return
 
@@ -92,4 +93,4 @@ def wait(
                 )
             progress.show(info, waited)
             seconds = min(max(FIRST_PAUSE, waited / 100), LONGEST_PAUSE, timeout - waited)
-            _pause(tracker.record, seconds, stamp)
+            _pause(tracker.record, seconds, waited, stamp)

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from ..base.errors import ClusterError, ClusterFailed, Unanswered
 from ..base.notices import logger
@@ -18,7 +19,8 @@ from ..jobs.tracker import Observation, Tracker
 from ..net import control
 from ..store.record import Record, lease_period
 
-PERIOD = 1.0
+#: Between looks at the files: at first, and once the handle is some minutes old.
+PERIOD, LONGEST_PERIOD = 1.0, 5.0
 #: At exit, how long we wait for the reason why a client has just lost its scheduler.
 REPORT_END_SECONDS = 20.0
 _watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
@@ -33,18 +35,29 @@ class Watcher:
         self._last_notice = max((n for n, _ in self._record.head().notices), default=0)
         self._complaints: set[str] = set()
         self._waits = 0
-        self._is_head_gone = False
+        self._is_head_gone = self._is_head_silent = self._has_told = False
+        self._clients: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_relaying = True
         weakref.finalize(owner, self._done.set).atexit = False
         _watchers.add(self)
-        self._repeat(self._look, PERIOD)
+        began = time.monotonic()
+        self._repeat(
+            self._look, lambda: min(LONGEST_PERIOD, PERIOD + (time.monotonic() - began) / 200)
+        )
         # In a thread of its own, so that a slow controller cannot make the lease lapse.
         if grace := self._record.request.grace:
-            self._guarded(self._record.renew_lease)
-            self._repeat(self._record.renew_lease, lease_period(grace))
+            self._guarded(self._renew_lease)
+            self._repeat(self._renew_lease, lambda: lease_period(grace))
+
+    def _renew_lease(self) -> None:
+        control.renew_lease(self._record)
 
     def stop(self) -> None:
         self._done.set()
+
+    def keep_quiet(self) -> None:
+        """The user knows of the end. We stay until no job is left, to cancel any that needs it."""
+        self._has_told = True
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -54,14 +67,14 @@ class Watcher:
             yield
         except ClusterFailed:
             if self._record.launches()[0].outcome() or self._record.launches()[0].verdict():
-                self.stop()
+                self.keep_quiet()
             raise
         finally:
             self._waits -= 1
 
-    def _repeat(self, routine: Callable[[], None], period: float) -> None:
+    def _repeat(self, routine: Callable[[], None], period: Callable[[], float]) -> None:
         def loop() -> None:
-            while not self._done.wait(period):
+            while not self._done.wait(period()):
                 self._guarded(routine)
 
         threading.Thread(target=loop, name="mpicluster", daemon=True).start()
@@ -82,8 +95,16 @@ class Watcher:
                 return
             self._tracker.doubt = self._is_head_gone or _has_lost_scheduler(self._record)
             observation = self._tracker.look().settle()
+            info = snapshot.take(observation)
+            self._clients.update(clients.of(self._record))
             self.relay(observation)
-            self._tell_of_end(snapshot.take(observation))
+            if observation.is_silent and not self._is_head_silent:
+                logger.warning(f"{observation.jobs[0].launch}: {info.reason}")
+            self._is_head_silent = observation.is_silent
+            if info.status not in ("Q", "R") and not (self._done.is_set() or self._waits):
+                self._tell_of_end(info)
+                if not observation.has_jobs:
+                    self.stop()
 
     def relay(self, observation: Observation) -> None:
         """The head itself tells a connected client."""
@@ -96,24 +117,27 @@ class Watcher:
                     logger.warning(text)
 
     def _tell_of_end(self, info: Info) -> None:
-        if info.status in ("Q", "R") or self._done.is_set() or self._waits:
-            return
         orphans = clients.of(self._record)
-        if info.error or self._is_head_gone or orphans:
+        if not self._has_told and (info.error or self._is_head_gone or orphans):
             logger.warning(info.error or info.reason)
         clients.close(orphans)
-        self.stop()
+        clients.explain_end(self._clients, info.error or f"The cluster has ended: {info.reason}.")
+        self._has_told = True
 
     def report_end(self, *, is_suspicious: bool = False) -> None:
         """A script dies of its cancelled futures sooner than the cause is known."""
-        if self._done.is_set() or not (is_suspicious or _has_lost_scheduler(self._record)):
+        if (
+            self._done.is_set()
+            or self._has_told
+            or not (is_suspicious or _has_lost_scheduler(self._record))
+        ):
             return
         with suppress(Unanswered):
             control.reachable(self._record, self._record.head().endpoints, timeout=2)
             return
         self._is_head_gone = True
         deadline = time.monotonic() + REPORT_END_SECONDS
-        while time.monotonic() < deadline and not self._done.is_set():
+        while time.monotonic() < deadline and not (self._done.is_set() or self._has_told):
             self._guarded(self._look)
             self._done.wait(0.2)
 

@@ -5,8 +5,9 @@ import os
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
+from ..base.errors import ClusterFailed
 from ..base.notices import logger
 from ..store.record import Record
 
@@ -99,3 +100,14 @@ def close(clients: Iterable[Any]) -> None:
             except Exception as error:  # which must not keep the job from being stopped
                 if client.status != "closed":  # else its owner has closed it at the same moment
                     logger.warning(f"a client did not close: {error!r}")
+
+
+def explain_end(clients: Iterable[Any], cause: str) -> None:
+    """A closed client's futures would only say that its loop is closed."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise ClusterFailed(cause)
+
+    for client in clients:
+        if client.status == "closed" and not client.asynchronous:
+            client.sync = refuse

@@ -7,7 +7,8 @@ from pkgutil import resolve_name
 from ..base.errors import ClusterError
 
 _NEEDED = {
-    "distributed:Scheduler": "_reschedule check_idle_saturated client_desires_keys client_send "
+    "distributed:Scheduler": "_reschedule check_idle_saturated check_worker_ttl "
+    "client_desires_keys client_send "
     "client_releases_keys gather_on_worker handle_task_erred handle_worker_status_change "
     "request_remove_replicas start_http_server start_unsafe transition transitions worker_send",
     "distributed:Worker": "_instances execute start_http_server trigger_profile",

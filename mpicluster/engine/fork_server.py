@@ -15,6 +15,7 @@ import dask
 import distributed.utils
 
 from ..base.notices import logger
+from ..base.processes import adopt_orphans
 
 CONFIG_PATHS = tuple(dask.config.paths)
 _FORK_SERVER_STATE = {"_forkserver_address", "_forkserver_alive_fd", "_forkserver_pid"}
@@ -49,6 +50,8 @@ def start(on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
             try:
                 os.close(alive_write)
                 on_start()
+                adopt_orphans()  # programs that tasks have left, which the server then collects
+                warnings.filterwarnings("ignore", "forkserver: waitpid returned unexpected pid")
                 dask.config.paths.clear()  # each worker would read them, and then get its Nanny's
                 keywords: dict[str, Any] = {"authkey_r": _pipe_holding(key)} if key else {}
                 multiprocessing.forkserver.main(listener.detach(), alive_read, [], **keywords)

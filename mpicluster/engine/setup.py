@@ -11,6 +11,7 @@ from distributed import Client, Worker
 from distributed.core import Status
 
 from ..base.notices import logger
+from ..net.keys import TCP_TIMEOUT
 from . import compatibility, tls
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -30,6 +31,7 @@ def _is_no_closing_noise(entry: logging.LogRecord) -> bool:
 @cache
 def _in_any_process() -> None:
     tls.guard_streams()
+    dask.config.update_defaults({"distributed": {"comm": {"timeouts": {"tcp": TCP_TIMEOUT}}}})
     for name in ("distributed.client", "distributed.worker", "tornado.application"):
         logging.getLogger(name).addFilter(_is_no_closing_noise)
 

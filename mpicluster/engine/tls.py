@@ -1,9 +1,11 @@
 """Patches of Tornado that make TLS safe when a connection breaks, and cheaper inside a job. The
 protocol, the ciphers and the checks stay as they are."""
 
+import errno
 import ssl
 from typing import Any, ClassVar
 
+from distributed.comm import CommClosedError
 from distributed.security import Security
 from tornado import tcpserver
 from tornado.iostream import IOStream, SSLIOStream, StreamClosedError
@@ -96,3 +98,9 @@ def guard_streams() -> None:
 
     SSLIOStream.close_fd = close_fd  # type: ignore[method-assign, assignment]
     IOStream.start_tls = start_tls  # type: ignore[method-assign]
+
+
+def has_timed_out(error: CommClosedError) -> bool:
+    """The network stayed down. A peer that ends, even by SIGKILL, closes the connection instead."""
+    origin = getattr(error.__cause__, "real_error", None)
+    return getattr(origin, "errno", 0) in (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)

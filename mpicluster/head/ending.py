@@ -24,10 +24,6 @@ NAMED_FAILURES = 100
 _HELD = "fire-and-forget"
 
 
-def _is_driver(client: str) -> bool:
-    return client.startswith("Client") and not client.startswith("Client-worker")
-
-
 class Ending:
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
         self._scheduler, self._request = scheduler, request
@@ -46,16 +42,25 @@ class Ending:
         self._callers_done_at: float | None = None
 
     def saw_lease(self, lease: str | None) -> None:
-        if lease and lease != self._lease and self._request.grace:
-            self._lease_until = time.monotonic() + 1.5 * lease_period(self._request.grace)
+        if lease and lease != self._lease:
+            self.renew_lease()
         self._lease = lease
+
+    def renew_lease(self) -> None:
+        self._lease_until = time.monotonic() + 1.5 * lease_period(self._request.grace or 0)
+
+    def forgive(self, pause: float) -> None:
+        self._driver_at += pause
+        self._used_at += pause
 
     def _has_driver(self, now: float) -> bool:
         clients = self._scheduler.clients
         # Dask never drops a frozen client, so one counts only while its heartbeats come.
         heard_since = time.time() - 2.5 * 10 * heartbeat_interval(len(clients))
         return now < self._lease_until or any(
-            _is_driver(name) and client.last_seen > heard_since for name, client in clients.items()
+            name in clients and clients[name].last_seen > heard_since
+            for name in self._scheduler.client_comms
+            if not name.startswith("Client-worker")  # made by a task
         )
 
     def next_end(self, now: float, runnable: int, is_ready: bool) -> lifetime.End | None:

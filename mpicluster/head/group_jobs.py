@@ -1,45 +1,61 @@
-"""The head's dealings with its groups' jobs. Commands and files are kept off the event loop."""
+"""The head's dealings with its groups' jobs."""
 
 import asyncio
+import math
 import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from distributed.comm import Comm, CommClosedError
 from distributed.scheduler import WorkerState
 
 from ..base import files, records
-from ..base.errors import ClusterError, InvalidRequest, Unanswered
+from ..base.errors import ClusterError, SubmissionRefused, Unanswered
 from ..base.notices import logger
-from ..base.states import Cause, JobState, Verdict
-from ..engine import detours
-from ..jobs import acting, looking, scripts, submission
+from ..base.passing import Backoff, is_passing
+from ..base.states import Cause, JobState, JobStatus, Verdict
+from ..engine import detours, tls
+from ..jobs import acting, looking, poller, scripts, submission
+from ..jobs.faults import cut_off
 from ..jobs.looking import JobView
+from ..jobs.tracker import DOUBTFUL_SILENCE
 from ..net.messages import ExitRank, FromRank, Hello, NodeUsage
-from ..store.record import Launch
+from ..store.record import ENDED_BATCH, Launch
+from .chores import Chores, until_set
 from .groups import GroupState, Rank
-from .policy import Phase
 
-T = TypeVar("T")
 #: A job that has not left this long after it was let go, or lost a rank, is cancelled.
 LEAVE_SECONDS = 30.0
 #: How long the ranks get to report and close when the cluster ends.
 WIND_UP_SECONDS = 1.5
+#: How often the head asks whether its own time limit has changed, until that limit is near.
+OWN_CHECK_SECONDS = 300.0
+_UNWANTED = Verdict(Cause.STOPPED, "was no longer wanted")
 _SUBMIT_REMEDY = (
     'If jobs may not submit jobs at this site, use head="here", which runs the head on the login '
     "host."
 )
 
 
-class GroupJobs:
+class GroupJobs(Chores):
     def __init__(
-        self, own: Launch, wake: Callable[[], None], crash: Callable[[BaseException], None]
+        self,
+        own: Launch,
+        wake: Callable[[], None],
+        announce: Callable[[str], None],
+        crash: Callable[[BaseException], None],
     ) -> None:
+        super().__init__(announce, crash)
         self._own, self._record = own, own.record
-        self._wake, self._crash = wake, crash
-        self._threads = ThreadPoolExecutor(16, "mpicluster")
-        self._routines: set[asyncio.Task[Any]] = set()
+        self._wake = wake
+        #: Pulsed when a submission that was put off should be looked at again.
+        self._try_again = asyncio.Event()
+        self._archived = 0
+        #: The head's own job, and when the batch system is next asked about it.
+        self.own = GroupState(own, own.rung)
+        self.own.began(own.time_left())
+        self.own_check_at = time.monotonic() + OWN_CHECK_SECONDS
         self._cancel_after: dict[int, float] = {}
         self.submitting: dict[int, asyncio.Task[Any]] = {}
         self.groups: dict[int, GroupState] = {}
@@ -47,23 +63,7 @@ class GroupJobs:
         self._detours: dict[str, str] = {}
         detours.follow(self._detours)
         if own.pool is not None:
-            self.groups[own.number] = GroupState(own, own.rung)
-
-    async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
-
-    def spawn(self, routine: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        """A chore that fails ends the cluster: unsupervised, it might never end."""
-
-        def done(task: "asyncio.Task[Any]") -> None:
-            self._routines.discard(task)
-            if not task.cancelled() and (error := task.exception()):
-                self._crash(error)
-
-        task = asyncio.ensure_future(routine)
-        self._routines.add(task)
-        task.add_done_callback(done)
-        return task
+            self.groups[own.number] = self.own
 
     def group_of(self, worker: WorkerState) -> GroupState | None:
         """None for a worker that the user attached."""
@@ -82,9 +82,34 @@ class GroupJobs:
         self.submitting[number] = self.spawn(self._submit(group))
         return group
 
+    def _pulse(self) -> None:
+        self._try_again.set()
+        self._try_again = asyncio.Event()
+
     async def _submit(self, group: GroupState) -> None:
-        refusal = await self.in_thread(self._submit_now, group)
+        backoff, refusal = Backoff(), None
+        while not (self.is_closed or group.released_at):
+            try_again = self._try_again
+            try:
+                refusal = await self.in_thread(self._submit_now, group)
+                group.view = None
+                break
+            except (ClusterError, OSError) as error:
+                if (pause := backoff.pause_after(error)) is None:
+                    refusal = self._refusal(error)
+                    break
+                reason = f"it cannot be submitted yet: {' '.join(str(error).split())}"
+                if backoff.failures == 1:
+                    self.announce(f"A job cannot be submitted yet, and is tried again. {error}")
+                waiting = JobStatus(JobState.QUEUED, reason=reason)
+                group.view = JobView(group.launch, JobState.QUEUED, seen=waiting)
+                group.is_deferred = True
+            await until_set(try_again, pause)
+        else:
+            refusal = _UNWANTED
+        group.is_deferred = False
         if refusal:
+            await self.in_thread(group.launch.conclude, refusal)
             group.view = JobView(group.launch, JobState.ENDED, refusal)
         del self.submitting[group.number]
         self._wake()
@@ -92,32 +117,30 @@ class GroupJobs:
     def _submit_now(self, group: GroupState) -> Verdict | None:
         launch = group.launch
         try:
-            try:
-                fitted = launch.system.fit([launch.job])[0]
-                launch = group.launch = submission.plan(
-                    self._record,
-                    launch.number,
-                    launch.pool,
-                    launch.rung,
-                    fitted,
-                    launch.system.name,
-                )
-            finally:
-                submission.store(launch)
-            files.replace(launch.script, scripts.render(launch))
-            if self.is_closed or group.released_at or self._record.stop_order():
-                verdict = Verdict(Cause.STOPPED, "was no longer wanted")
-            else:
-                submission.submit(launch)
-                return None
-        except Unanswered:
-            return None  # it is declared as not accepted, and is watched until it is surely gone
-        except (InvalidRequest, OSError) as error:
-            summary = f"could not be submitted from {self._own}: {str(error).splitlines()[-1]}"
-            remedy = "" if self._record.request.head == "here" else _SUBMIT_REMEDY
-            verdict = Verdict(Cause.REFUSED, summary.rstrip("."), (), remedy)
-        launch.conclude(verdict)
-        return verdict
+            fitted = launch.system.fit([launch.job])[0]
+            place = launch.number, launch.pool, launch.rung
+            launch = group.launch = submission.plan(
+                self._record, *place, fitted, launch.system.name
+            )
+        finally:
+            submission.store(launch)
+        files.replace(launch.script, scripts.render(launch))
+        if self.is_closed or group.released_at or self._record.stop_order() or launch.outcome():
+            return _UNWANTED
+        with suppress(Unanswered):  # it is declared as not accepted, and watched until it is gone
+            submission.submit(launch)
+        return None
+
+    def _refusal(self, error: Exception) -> Verdict:
+        """With all of the site's words."""
+        lines = str(error).splitlines()
+        summary = f"could not be submitted from {self._own}: {lines[-1].rstrip('.')}"
+        has_worked = any(g.launch.plan.job_id for g in self.groups.values() if g is not self.own)
+        is_the_place = isinstance(error, SubmissionRefused) and not (
+            has_worked or is_passing(error)
+        )
+        remedy = _SUBMIT_REMEDY if is_the_place and self._record.request.head != "here" else ""
+        return Verdict(Cause.REFUSED, summary, tuple(lines) if len(lines) > 1 else (), remedy)
 
     async def serve_rank(self, comm: Comm, hello: Hello) -> None:
         """For as long as the rank lives."""
@@ -126,7 +149,7 @@ class GroupJobs:
         rank = Rank(comm, hello.host, hello.cpus, hello.memory, hello.workers)
         group.ranks[hello.rank] = rank
         if hello.rank == 0:  # on the node whose clock stamped the job's start
-            group.deadline = time.monotonic() + hello.time_left
+            group.began(hello.time_left)
         try:
             if group.released_at or self.is_closed:
                 await comm.write(records.plain(ExitRank(0)))
@@ -136,8 +159,10 @@ class GroupJobs:
                 group.receive(rank, message)
                 if not isinstance(message, NodeUsage):
                     self._wake()
-        except CommClosedError:
+        except CommClosedError as error:
             comm.abort()
+            if tls.has_timed_out(error) and not (group.released_at or self.is_closed):
+                await self.in_thread(group.launch.declare, cut_off(rank.host))
         if not (group.released_at or group.silent_since or self.is_closed):
             logger.error(f"{group.launch} has lost its rank on {rank.host}")
             group.silent_since = time.monotonic()
@@ -146,6 +171,7 @@ class GroupJobs:
 
     async def release(self, group: GroupState, outcome: Verdict) -> None:
         group.released_at = time.monotonic()
+        self._pulse()
         if group.number in self.submitting:
             await asyncio.wait([self.submitting[group.number]])
         await self.in_thread(group.launch.declare, outcome)
@@ -168,25 +194,46 @@ class GroupJobs:
             groups = [
                 group
                 for group in self.groups.values()
-                if not (
-                    group.has_ended or group.launch.holds_head or group.number in self.submitting
-                )
+                if not (group.has_ended or group is self.own or group.number in self.submitting)
             ]
             if groups:
-                views = await self.in_thread(self._observe, groups)
+                views = await self.patiently("follow its jobs", self._observe, groups)
                 for group, view in zip(groups, views, strict=True):
                     group.view = view
+                    group.follow_limit(view.seen)
                     if group.has_ended:
                         group.ended_at = time.time()
+                        self._pulse()
                         self._wake()
+                await self._archive()
+            if time.monotonic() > self.own_check_at or self.own.check_interval() < math.inf:
+                self.own_check_at = time.monotonic() + OWN_CHECK_SECONDS
+                self.own.follow_limit(await self.patiently("follow its job", self._own_status))
             is_changing = any(group.silent_since or group.released_at for group in groups)
             await asyncio.sleep(0.2 if is_changing else 1)
 
+    def _own_status(self) -> JobStatus | None:
+        source, job_id = poller.of(self._own.system), self._own.job_id() or ""
+        source.refresh([job_id], healthy=True, longest=self.own.check_interval())
+        return source.answer(job_id)
+
+    async def _archive(self) -> None:
+        settled = [group.launch for group in self.groups.values() if group.launch.is_settled]
+        if len(settled) >= self._archived + ENDED_BATCH:
+            self._archived = len(settled)
+            await self.patiently("write its files", self._record.store_ended, settled)
+
     def _observe(self, groups: list[GroupState]) -> list[JobView]:
-        launches = [group.launch for group in groups]
-        doubted = [(g.launch.token, "quiet") for g in groups if g.silent_since or g.released_at]
-        trusted = {g.launch.token for g in groups if g.phase in (Phase.STARTING, Phase.RUNNING)}
-        views = looking.observe(launches, trusted=trusted, doubted=doubted, longest=60)
+        launches, now = [group.launch for group in groups], time.monotonic()
+        heard = [group for group in groups if now - group.heard_at < DOUBTFUL_SILENCE]
+        trusted = {g.launch.token for g in heard if not (g.silent_since or g.released_at)}
+        doubted = [
+            (g.launch.token, g.silent_since or g.released_at or g.heard_at)
+            for g in groups
+            if g.launch.token not in trusted and (g.ranks or g.released_at)
+        ]
+        longest = min(group.check_interval() for group in groups)
+        views = looking.observe(launches, trusted=trusted, doubted=doubted, longest=longest)
         views = acting.settle(views)
         for group, view in zip(groups, views, strict=True):
             self._cancel_if_overdue(group, view)
@@ -200,8 +247,7 @@ class GroupJobs:
         if now >= self._cancel_after.get(group.number, since + patience):
             self._cancel_after[group.number] = now + LEAVE_SECONDS
             lost = Verdict(Cause.NODE_FAILURE, "lost a node, and had to be cancelled")
-            unwanted = Verdict(Cause.STOPPED, "was no longer wanted")
             try:
-                acting.cancel(view, unwanted if group.released_at else lost)
+                acting.cancel(view, _UNWANTED if group.released_at else lost)
             except ClusterError as error:
                 logger.warning(f"{group.launch} could not be cancelled yet: {error}")

@@ -12,7 +12,7 @@ from distributed.comm import Comm, CommClosedError
 from distributed.scheduler import WorkerState
 
 from ..base import records
-from ..base.states import Cause, JobState
+from ..base.states import Cause, JobState, JobStatus
 from ..jobs.looking import JobView
 from ..net.messages import FromRank, NodeUsage, ToRank, WorkerDied, WorkerOutOfMemory
 from ..store.formats import GroupReport
@@ -42,6 +42,8 @@ class Loss(NamedTuple):
     limit: int
     #: The tasks that were probably running on it.
     tasks: list[Key]
+    #: Those against which Dask has counted it.
+    charged: list[Key]
 
 
 @dataclass(eq=False)
@@ -52,13 +54,18 @@ class GroupState:
     view: JobView | None = None
     ranks: dict[int, Rank] = field(default_factory=dict)
     workers: dict[str, WorkerState] = field(default_factory=dict)
+    #: When its job started, when it will reach its time limit, and when a rank last spoke.
+    started_at: float = math.inf
     deadline: float = math.inf
+    heard_at: float = -math.inf
+    #: The batch system does not take its job yet.
+    is_deferred: bool = False
     is_up: bool = False
     #: When it lost a rank, and when we let it go.
     silent_since: float | None = None
     released_at: float | None = None
     ended_at: float | None = None
-    active_at: float = field(default_factory=time.monotonic)
+    active_at: float = field(default_factory=lambda: time.monotonic())
     #: Tasks given to it, against its `tasks_max`.
     assigned: int = 0
     is_spent: bool = False
@@ -108,7 +115,27 @@ class GroupState:
     def is_complete(self) -> bool:
         return len(self.ranks) == self.launch.nodes and len(self.workers) >= self.workers_wanted
 
+    @property
+    def is_suspended(self) -> bool:
+        return bool(self.view and self.view.seen and self.view.seen.is_suspended)
+
+    def began(self, time_left: float) -> None:
+        self.heard_at = time.monotonic()
+        self.deadline = self.heard_at + time_left
+        self.started_at = self.deadline - self.launch.job.walltime
+
+    def follow_limit(self, seen: JobStatus | None) -> None:
+        now = time.monotonic()
+        if seen and seen.state is JobState.RUNNING and seen.time_limit and self.started_at <= now:
+            self.deadline = now + seen.time_left(self.launch.job.walltime, now - self.started_at)
+
+    def check_interval(self) -> float:
+        """Just before its time limit, we must know soon if that is extended."""
+        left = self.deadline - time.monotonic()
+        return max(5.0, left / 4) if -60 < left < 300 else math.inf
+
     def receive(self, rank: Rank, message: FromRank) -> None:
+        self.heard_at = time.monotonic()
         match message:
             case NodeUsage(cpu, peak):
                 rank.cpu_seconds, rank.peak_memory = cpu, max(rank.peak_memory, peak)
@@ -124,6 +151,8 @@ class GroupState:
         if self.has_ended:
             assert self.view and self.view.verdict
             cause = self.view.verdict.cause
+            if cause is Cause.HEAD_LOST and self.ranks:  # the head is here, so it was the network
+                self.cause = cause = Cause.NODE_FAILURE
             return True, Cause.OUT_OF_MEMORY if for_memory and cause is Cause.CRASH else cause
         if not self.losses or self.phase is Phase.SILENT:
             return False, None

@@ -12,6 +12,7 @@ from ..base.notices import logger
 from ..jobs.tracker import HEARTBEAT
 from ..store.formats import HeadReport
 from ..store.record import Record
+from .chores import until_set
 from .group_jobs import GroupJobs
 
 KEPT_NOTICES = 50
@@ -30,6 +31,7 @@ class Reporter:
         self._scheduler, self._record, self._group_jobs = scheduler, record, group_jobs
         self._describe = describe
         self._notices: deque[tuple[int, str]] = deque(maxlen=KEPT_NOTICES)
+        self._told: set[str] = set()
         self._beat = 0
         self._gist: object = None
         self._workers, self._written_at = 0, 0.0
@@ -44,6 +46,18 @@ class Reporter:
             {"args": (f"mpicluster: {text}",), "file": 2, "flush": True, "mpicluster": text},
         )
         self._urgent.set()
+
+    def _announce_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self.announce(text)
+
+    def fault(self, error: Exception) -> None:
+        """For an exception in a plugin of ours, of which Dask would hardly leave a trace."""
+        text = f"mpicluster met an internal error ({type(error).__name__}), and may misjudge tasks"
+        if f"{text}: see cluster.logs()" not in self._told:
+            logger.error(text, exc_info=error)
+        self._announce_once(f"{text}: see cluster.logs()")
 
     def note(self, gist: object) -> None:
         """Write soon if this differs from last time. The rest waits for the heartbeat."""
@@ -67,15 +81,13 @@ class Reporter:
             except OSError as error:
                 if self._beat == 1:
                     raise
-                logger.warning(f"Cannot write head.json: {error}")  # the work can go on
+                self._announce_once(f"The head cannot write its report: {error.strerror}")
 
     def _store(self, state: HeadReport) -> None:
         files.replace(self._record.folder / "head.json", records.to_json(state))
 
     async def keep_writing(self) -> None:
         while True:
-            urgent = asyncio.ensure_future(self._urgent.wait())
-            await asyncio.wait([urgent], timeout=HEARTBEAT)
-            urgent.cancel()
+            await until_set(self._urgent, HEARTBEAT)
             await self.write()
             await asyncio.sleep(GAP)

@@ -79,6 +79,10 @@ class Head(Scheduler):
             address, stimulus_id=stimulus_id, expected=expected, close=close
         )
 
+    async def check_worker_ttl(self) -> None:
+        self.supervisor.notice_pause()
+        await super().check_worker_ttl()
+
     def handle_worker_status_change(self, status: Any, worker: Any, stimulus_id: str) -> None:
         state = self.workers.get(worker) if isinstance(worker, str) else worker
         if (

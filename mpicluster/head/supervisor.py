@@ -13,7 +13,7 @@ from distributed.scheduler import TaskState
 
 from ..base import files, records
 from ..base.errors import ClusterError, ClusterFailed
-from ..base.notices import logger
+from ..base.notices import logger, warn_once
 from ..base.records import Fields
 from ..base.states import Cause, Verdict
 from ..base.units import format_clock
@@ -24,17 +24,20 @@ from ..net.messages import Delivery, FromDriver, Hello
 from ..store.formats import Endpoint, HeadReport, Order, SizeOrder, StopOrder, order_kind
 from ..store.record import SCHEDULER_FILE, Launch, lease_period
 from . import handover, lifetime, policy
+from .chores import until_set
 from .demand import nodes_for
 from .ending import Ending
 from .group_jobs import GroupJobs
 from .pools import Context, Pool
 from .reporter import Reporter
 from .tasks import TaskWatch
+from .watchdog import Watchdog
 from .workers import Workers
 
 STEP_SECONDS = 0.25
 #: The supervisor takes at most about one part in so many of the scheduler's time.
 SHARE_OF_LOOP = 20
+PAUSE_SECONDS = 15.0
 
 
 class Supervisor:
@@ -42,21 +45,24 @@ class Supervisor:
         self._scheduler, self._launch, self._record = scheduler, launch, launch.record
         self._request = request = launch.record.request
         self._woken = asyncio.Event()
-        self.group_jobs = GroupJobs(launch, self._woken.set, self._crash)
+        self.group_jobs = GroupJobs(launch, self._woken.set, self._announce, self._crash)
         self.reporter = Reporter(scheduler, self._record, self.group_jobs, self._describe)
         self.ending = Ending(scheduler, request)
         self.pools: dict[str, Pool] = {}
         self.workers = workers = Workers(scheduler, self.group_jobs, self.pools, self._woken.set)
-        self.tasks = TaskWatch(scheduler, request.pools, workers.update, self.ending.task_erred)
+        self.tasks = TaskWatch(
+            scheduler, request.pools, workers.update, self.ending.task_erred, self.reporter.fault
+        )
         context = Context(scheduler, self.group_jobs, self.reporter.announce, workers.recipients)
         self.pools |= {name: Pool(name, group, context) for name, group in request.pools.items()}
         if any(rung.tasks_max for pool in request.pools.values() for rung in pool.ladder):
             self.tasks.hooks.append(workers.count_assignment)
+        self._watchdog = Watchdog(scheduler, self.pools, self._announce)
+        self._stepped_at = time.monotonic()
         #: The exit status of the head's process.
         self.status = 0
         self._endpoints: list[Endpoint] = []
-        self._deadline = time.monotonic() + launch.time_left()
-        self._is_ready = self._is_warned = False
+        self._is_ready, self._warn_after = False, 0.0
         self._next_end: lifetime.End | None = None
         self._stamps: dict[str, str] = {}
         self._seen_stamps: set[str] = set()
@@ -71,12 +77,14 @@ class Supervisor:
         # A login host is more likely to share the ordinary network than the fabric.
         ordinary = min(endpoints, key=lambda endpoint: network.is_fabric(endpoint.interface))
         identity = {"type": "Scheduler", "id": self._scheduler.id, "address": ordinary.address}
-        files.replace(self._record.workdir / SCHEDULER_FILE, records.to_json(identity))
+        path = self._record.workdir / SCHEDULER_FILE
+        await self.group_jobs.in_thread(files.replace, path, records.to_json(identity))
+        await self.group_jobs.in_thread(str, self._launch)  # which reads its id once and for all
         await self._read_orders()
         if self._launch.pool is None:
             await self._name_failed_lines(self._launch)
             await self.reporter.write()  # before any group looks for the address
-            self._launch.mark_up()
+            await self.group_jobs.in_thread(self._launch.mark_up)
         for routine in (
             self._keep_stepping,
             self._keep_reading,
@@ -84,6 +92,9 @@ class Supervisor:
             self.reporter.keep_writing,
         ):
             self.group_jobs.spawn(routine())
+
+    def _announce(self, text: str) -> None:
+        self.reporter.announce(text)
 
     async def _serve_rank(self, comm: Comm, hello: Fields) -> Status:
         rank: Hello = records.check(hello, Hello, "A rank's hello")
@@ -115,7 +126,7 @@ class Supervisor:
                 lambda: (record.orders(), record.lease())
             )
         except (ClusterError, OSError) as error:  # the file system may come back
-            logger.warning(error)
+            warn_once(str(error))
             self.ending.restart_grace()
             return
         self.ending.saw_lease(lease)
@@ -123,6 +134,8 @@ class Supervisor:
             await self._apply_order(name, order)
 
     async def _apply_order(self, name: str, order: Order) -> None:
+        if name == "lease":  # from a driver that cannot write the file
+            return self.ending.renew_lease()
         if order.stamp in self._seen_stamps:
             return
         self._seen_stamps.add(order.stamp)
@@ -136,6 +149,7 @@ class Supervisor:
         elif name == "finish":
             self.ending.close_when_done = True
         elif isinstance(order, SizeOrder):
+            self._seen_stamps.update(order.replaces)
             pool = self.pools[name.removeprefix("size-")]
             pool.resize(order.minimum, order.maximum, order.stopped_by)
         self._stamps[name] = order.stamp
@@ -160,12 +174,21 @@ class Supervisor:
             began = time.thread_time()
             self.step(time.monotonic())
             await asyncio.sleep(min(5.0, SHARE_OF_LOOP * (time.thread_time() - began)))
-            woken = asyncio.ensure_future(self._woken.wait())
-            await asyncio.wait([woken], timeout=STEP_SECONDS)
-            woken.cancel()
+            await until_set(self._woken, STEP_SECONDS)
+
+    def notice_pause(self) -> None:
+        """While this process stood still, as in a suspension, nobody could be heard."""
+        pause, self._stepped_at = time.monotonic() - self._stepped_at, time.monotonic()
+        if pause > PAUSE_SECONDS:
+            self.ending.forgive(pause)
+            for worker in self._scheduler.workers.values():
+                worker.last_seen = time.time()
+            self.group_jobs.own_check_at = 0
+            self._warn_after = self._stepped_at + PAUSE_SECONDS  # its limit may have moved
 
     def step(self, now: float) -> None:
         """Linear in the workers, and independent of the number of tasks."""
+        self.notice_pause()
         runnable = self.tasks.runnable()
         self._mark_groups_up()
         if self.ending.stopped_by is None:
@@ -175,17 +198,20 @@ class Supervisor:
             self._is_ready or idle_pools or any(p.staying() for p in self.pools.values())
         )
         self._consider_ending(now, runnable)
+        self._watchdog.step(now, runnable)
         pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
         queue = [g.view and g.view.seen for p in self.pools.values() for g in p.groups.values()]
         because = self._next_end and self._next_end.because
-        self.reporter.note((pools, queue, because, dict(self._stamps)))
+        self.reporter.note((pools, queue, because, dict(self._stamps), self._watchdog.trouble))
 
     def _mark_groups_up(self) -> None:
         for pool in self.pools.values():
             for group in pool.groups.values():
                 if not group.is_up and group.is_complete:
                     group.is_up = True
-                    self.group_jobs.spawn(self.group_jobs.in_thread(group.launch.mark_up))
+                    self.group_jobs.spawn(
+                        self.group_jobs.patiently("write its files", group.launch.mark_up)
+                    )
                     if group.tasks_max:
                         pool.place_retried_tasks()
                         handover.unfence(self._scheduler, group.workers.values())
@@ -201,7 +227,11 @@ class Supervisor:
             own_work = bool(self.tasks.for_pool(pool.name))
             demand = nodes_for(pool, pools, workers_wanted, own_work, has_work) if adapts else 0
             pool.step(
-                now, has_work, demand, self._deadline - now, others or self._launch.pool is not None
+                now,
+                has_work,
+                demand,
+                self.group_jobs.own.deadline - now,
+                others or self._launch.pool is not None,
             )
             self._reject_tasks(pool.name, [pool])
         if for_any:
@@ -230,9 +260,9 @@ class Supervisor:
             self._end(self.ending.outcome(self._next_end.because))
         elif len(failures) == len(self.pools) and not self._is_ready:
             self._end(failures[0])
-        left = self._deadline - now
-        if not self._is_warned and left < policy.lead_time(self._launch.job.walltime):
-            self._is_warned = True
+        left = self.group_jobs.own.deadline - now
+        if now > self._warn_after and 0 < left < policy.lead_time(self._launch.job.walltime):
+            self._warn_after = now + left + 10  # again only if it was given more time
             self.reporter.announce(
                 f"{self._launch} reaches its walltime in {format_clock(left)}, and the cluster "
                 "ends with it. Save your results now."
@@ -264,11 +294,12 @@ class Supervisor:
             await group_jobs.in_thread(self._launch.declare, outcome)
         if self.ending.stopped_by:
             with suppress(OSError):
-                self._record.store_order("stop", StopOrder(self.ending.stopped_by, inside=True))
+                order = StopOrder(self.ending.stopped_by, inside=True)
+                await group_jobs.in_thread(self._record.store_order, "stop", order)
         await group_jobs.release_all()
         await self.reporter.write()
         with suppress(OSError):
-            os.unlink(self._record.workdir / SCHEDULER_FILE)
+            await group_jobs.in_thread(os.unlink, self._record.workdir / SCHEDULER_FILE)
 
     def _describe(self) -> HeadReport:
         scheduler, pools = self._scheduler, self.pools.values()
@@ -293,4 +324,5 @@ class Supervisor:
             ends=end
             and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
             failed_tasks=list(self.ending.failed),
+            trouble=self._watchdog.trouble,
         )

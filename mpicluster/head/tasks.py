@@ -28,25 +28,35 @@ class TaskWatch(SchedulerPlugin):
         pools: Iterable[str],
         on_workers: Callable[[str], None],
         on_error: Callable[[TaskState], None],
+        on_fault: Callable[[Exception], None],
     ) -> None:
         self._scheduler = scheduler
-        self._on_workers, self._on_error = on_workers, on_error
+        self._on_workers, self._on_error, self._on_fault = on_workers, on_error, on_fault
         self._runnable: dict[str, set[Key]] = {pool_resource(pool): set() for pool in pools}
         #: Called on every transition. Empty unless there is something to watch.
         self.hooks: list[Hook] = []
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        self._on_workers(worker)
+        try:
+            self._on_workers(worker)
+        except Exception as error:
+            self._on_fault(error)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._on_workers(worker)
+        self.add_worker(scheduler, worker)
 
     def restart(self, scheduler: Scheduler) -> None:
         for keys in self._runnable.values():
             keys.clear()
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        task = self._scheduler.tasks[key]
+        try:
+            self._note(self._scheduler.tasks[key], finish)
+        except Exception as error:
+            self._on_fault(error)
+
+    def _note(self, task: TaskState, finish: str) -> None:
+        key = task.key
         if task.resource_restrictions:
             for resource in task.resource_restrictions.keys() & self._runnable.keys():
                 keys = self._runnable[resource]

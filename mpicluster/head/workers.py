@@ -77,11 +77,15 @@ class Workers:
         group = self._group_of.get(worker.address)
         if self._group_jobs.is_closed or self.is_stopping or (group and group.released_at):
             return True
+        if group and group.is_suspended:  # Dask's worker-ttl has passed, through no task's fault
+            return True
         if group is None or worker.status in (Status.closing, Status.closed):
             return False
         pool, running = self._pool_of(group), retried_tasks.running_on(worker)
         keys = [task.key for task in running]
-        group.losses.append(Loss(worker.address, time.monotonic(), worker.memory_limit, keys))
+        charged = [] if pool.request.max_retries else [task.key for task in worker.processing]
+        loss = Loss(worker.address, time.monotonic(), worker.memory_limit, keys, charged)
+        group.losses.append(loss)
         if pool.request.max_retries:
             for task in running:
                 pool.retried_tasks.add(task)

@@ -8,7 +8,7 @@ from ..base import files
 from ..base.errors import Unanswered
 from ..base.states import JobState, JobStatus, Verdict
 from ..store import registry
-from . import poller
+from . import causes, poller
 from .looking import JobView, is_ours, lost_purpose
 
 
@@ -28,6 +28,9 @@ def cancel(view: JobView, outcome: Verdict) -> None:
     if seen and seen.state is JobState.UNKNOWN and seen.mark is None:
         raise Unanswered(seen.reason)
     if seen and seen.state is not JobState.ENDED and is_ours(launch, seen):
+        if launch.exit():  # or our cancel would pass for the cause of its end
+            is_requeued = seen.state is JobState.QUEUED
+            launch.declare(causes.REQUEUED if is_requeued else causes.judge(launch, None))
         launch.system.cancel(job_id)
     source.hurry((launch.token, "cancel"))
 
@@ -38,11 +41,14 @@ def _settle_one(view: JobView, views: Sequence[JobView]) -> JobView:
         launch.conclude(view.verdict)  # should the job turn up after all, it sees this and exits
         poller.of(launch.system).forget(launch.job_id() or "")
         return view._replace(verdict=launch.verdict() or view.verdict, is_settled=True)
-    if view.is_missing:
-        with suppress(OSError):  # this process then keeps the time by itself
+    with suppress(OSError):  # this process then keeps the time by itself
+        if view.is_missing and not view.was_missed:
             files.claim(launch.folder / "missed", str(time.time()))
+        elif view.was_missed and view.seen and view.seen.mark is not None:
+            (launch.folder / "missed").unlink()
     if why := lost_purpose(view, views):
-        outcome = why._replace(summary=f"{why.summary}, so it was cancelled")
+        launch.declare(why._replace(summary=f"{why.summary}, so it was cancelled"))
+        outcome = launch.outcome() or why
         try:
             cancel(view, outcome)
         except Unanswered as error:
@@ -55,9 +61,11 @@ def _settle_one(view: JobView, views: Sequence[JobView]) -> JobView:
 def settle(views: Sequence[JobView]) -> list[JobView]:
     """For some of one cluster's jobs, in their order: stores the verdicts on those that have ended,
     cancels those that have lost their purpose, and takes an ended cluster off the live list."""
+    if views and views[0].launch.holds_head and views[0].state is JobState.RUNNING:
+        return list(views)  # the head knows best, and settles its groups itself
     views = [_settle_one(view, views) for view in views]
     if views and all(view.state is JobState.ENDED for view in views):
         record = views[0].launch.record
         if len(record.launches()) == len(views):
-            registry.mark_ended(record)
+            registry.mark_ended(record.id)
     return list(views)

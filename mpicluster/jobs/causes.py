@@ -5,16 +5,25 @@ import re
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from ..base import files
 from ..base.errors import Unanswered
-from ..base.states import Cause, JobStatus, Verdict
+from ..base.states import Cause, JobState, JobStatus, Verdict
 from ..base.units import format_clock, format_hms, format_memory
 from ..store.record import Exit, Launch
 
 EVIDENCE_LINES = 12
 #: A job that dies this close to its walltime has met it.
 WALLTIME_SLACK = 3
+#: A job writes this to its log when the signs of an end that stand above it did not end it.
+OUTLIVED = "the job has outlived the errors above"
+REQUEUED = Verdict(
+    Cause.PREEMPTED,
+    "was requeued, and cannot take up its work again",
+    remedy="Submit it again.",
+)
+_RAN_BEFORE = "mpicluster: this job has run before"  # from our template
 _VAGUE = (None, Cause.FINISHED, Cause.CRASH)
 _NOISE = r"^\s*$| - (INFO|DEBUG) - |^\s*[\^~]+\s*$|^mpicluster: "
 _NO_HOME = r"^mpicluster: the home folder (.*) is not on "  # from our template
@@ -43,41 +52,51 @@ def history(launch: Launch) -> JobStatus | None:
     return None
 
 
+def signs(launch: Launch, log: Sequence[str]) -> tuple[Cause | None, list[str]]:
+    outlived = [number for number, line in enumerate(log) if line.endswith(OUTLIVED)]
+    return launch.system.sign_in_log(log[max(outlived, default=0) :]) or (None, [])
+
+
 def judge(launch: Launch, seen: JobStatus | None) -> Verdict:
     """`seen` is None for a job that the batch system has forgotten."""
     outcome = launch.outcome()
     if outcome and outcome.cause not in (Cause.COULD_NOT_START, Cause.CRASH):
         return outcome
     log, exit = files.tail(launch.log), launch.exit()
-    logged, signs = launch.system.sign_in_log(log) or (None, [])
-    if logged is not Cause.OUT_OF_MEMORY and (seen is None or seen.cause in _VAGUE):
+    if _RAN_BEFORE in log:
+        return REQUEUED
+    logged, lines = signs(launch, log)
+    if seen is None or (logged is None and seen.cause in _VAGUE):
         seen = history(launch) or seen
     reported, reason = (seen.cause, seen.reason) if seen else (None, "")
 
-    cause = logged if logged is Cause.OUT_OF_MEMORY or reported in _VAGUE else reported
+    cause = logged if reported in _VAGUE else reported
     if outcome and cause is not Cause.OUT_OF_MEMORY:
         return outcome
     if launch.record.is_legacy:
         cause = cause or reported or Cause.FINISHED
     elif cause in (None, Cause.COULD_NOT_START) and launch.started() is None:
         return _never_ran(launch, seen)
-    cause = cause or _from_own_record(launch, exit, reported)
+    cause = cause or _from_own_record(launch, exit, seen)
 
-    evidence = tuple(signs[:3]) if cause is logged else ()
+    evidence = tuple(lines[:3]) if cause is logged else ()
     if cause in (Cause.CRASH, Cause.COULD_NOT_START):
         evidence = evidence_lines(log)
     if reason and not evidence and cause.is_failure:
         evidence = (f"{launch.system.name}: {reason}",)
-    summary, remedy = _words(launch, cause, exit, evidence)
+    summary, remedy = _words(launch, cause, exit, evidence, seen and seen.time_limit)
     if cause is Cause.COULD_NOT_START and (lacking := re.search(_NO_HOME, "\n".join(log), re.M)):
         remedy = f"The nodes lack your home folder, {lacking[1]}. {_HOME_REMEDY} {remedy}"
     return Verdict(cause, summary, evidence, remedy)
 
 
-def _from_own_record(launch: Launch, exit: Exit | None, reported: Cause | None) -> Cause:
+def _from_own_record(launch: Launch, exit: Exit | None, seen: JobStatus | None) -> Cause:
+    seen = seen or JobStatus(JobState.ENDED)
     if exit is None:  # killed so hard that no trap ran
-        return reported or Cause.NODE_FAILURE
-    if exit.status and exit.seconds >= launch.job.walltime - WALLTIME_SLACK:
+        return seen.cause or Cause.NODE_FAILURE
+    left = seen.time_left(launch.job.walltime, exit.seconds)
+    # One that ran on for long had been given more time.
+    if exit.status and left <= WALLTIME_SLACK and (exit.signal or left > -60):
         return Cause.WALLTIME
     if exit.signal:
         return Cause.CANCELLED
@@ -86,10 +105,23 @@ def _from_own_record(launch: Launch, exit: Exit | None, reported: Cause | None) 
     return Cause.CRASH if exit.status else Cause.FINISHED
 
 
+def _is_full(folder: Path) -> bool:
+    with suppress(OSError):
+        room = os.statvfs(folder)
+        return bool((room.f_blocks and not room.f_bavail) or (room.f_files and not room.f_favail))
+    return False
+
+
 def _never_ran(launch: Launch, seen: JobStatus | None) -> Verdict:
     evidence = evidence_lines(files.tail(launch.log))
     if seen and seen.reason:
         evidence += (f"{launch.system.name}: {seen.reason}",)
+    if "started" in files.names(launch.folder) or _is_full(launch.folder):
+        summary = (
+            f"could not write to its workdir: the disk or quota of {launch.record.workdir} is full"
+        )
+        remedy = "Free some space there, or choose another workdir."
+        return Verdict(Cause.COULD_NOT_START, summary, evidence, remedy)
     hidden = f"the workdir {launch.record.workdir} is not visible from the nodes"
     remedy = "Choose a workdir on a shared file system; /tmp is usually private to each node."
     if launch.record.workdir.is_relative_to(home := os.path.expanduser("~")):
@@ -110,7 +142,11 @@ def _how(exit: Exit | None) -> str:
 
 
 def _words(
-    launch: Launch, cause: Cause, exit: Exit | None, evidence: Sequence[str]
+    launch: Launch,
+    cause: Cause,
+    exit: Exit | None,
+    evidence: Sequence[str],
+    time_limit: float | None,
 ) -> tuple[str, str]:
     job = launch.job
     after = f" after {format_clock(exit.seconds)}" if exit else ""
@@ -121,7 +157,9 @@ def _words(
         remedy = more_memory(job.memory) if launch.pool else 'Raise head_options={"memory": ...}.'
         return f"ran out of memory{where}{after}{limit}", remedy
     if cause is Cause.WALLTIME:
-        limit = "" if launch.record.is_legacy else f" of {format_hms(job.walltime)}"
+        limit = (
+            "" if launch.record.is_legacy else f" of {format_hms(int(time_limit or job.walltime))}"
+        )
         where = "walltime=, or a list of them to retry" if launch.pool else "head_options"
         return f"reached its walltime{limit}", f"Ask for longer with {where}."
     if cause is Cause.CANCELLED and job.after and launch.started() is None:

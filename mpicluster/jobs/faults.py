@@ -32,3 +32,9 @@ def declare_fault(launch: Launch, error: BaseException) -> None:
         launch.declare(
             Verdict(Cause.COULD_NOT_START, f"could not start: {problem}", tuple(evidence))
         )
+
+
+def cut_off(host: str) -> Verdict:
+    """Both ends of a connection that has timed out say this."""
+    summary = f"was lost, as the network between {host} and the head stayed down"
+    return Verdict(Cause.NODE_FAILURE, summary, remedy="Submit it again.")

@@ -12,8 +12,8 @@ from typing import Any
 from msgspec.structs import asdict
 
 from ..base import files
-from ..base.states import Cause, JobState, StrEnum, Verdict
-from ..base.units import count
+from ..base.states import Cause, JobState, JobStatus, StrEnum, Verdict
+from ..base.units import count, format_clock
 from ..request import Resources
 from ..store.formats import GroupReport, HeadReport, PoolReport
 from ..store.record import SCHEDULER_FILE, Record
@@ -147,6 +147,7 @@ def _attempt(view: JobView, head: HeadReport) -> Attempt:
     launch, verdict, reported = view.launch, view.verdict, _reported(view, head)
     waits = view.state in (JobState.QUEUED, JobState.UNKNOWN)
     reason = (waits and reported.reason) or (view.seen.reason if view.seen else "")
+    reason = f"{launch.system.name} no longer lists it" if view.is_missing else reason
     cause = verdict.cause if verdict else None
     if reported.cause and not (cause and cause.is_failure):
         cause = reported.cause  # replaced for a fault that the batch system never saw
@@ -226,6 +227,13 @@ def _progress(
         start = view.seen.expected_start if view.seen else None
         return State(view.state), attempts[0].reason, start
 
+    if observation.is_silent:
+        return (
+            State.UNKNOWN,
+            f"its head has been silent for {format_clock(observation.silence or 0)}",
+            None,
+        )
+
     is_ready = head.ready or (
         observation.record.is_legacy and SCHEDULER_FILE in files.names(observation.record.workdir)
     )
@@ -237,7 +245,7 @@ def _progress(
             reason += f": {attempt.reason}" if attempt.reason else ""
             start = _reported(other, head).expected_start
     failures = [pool.failure for pool in head.pools.values() if pool.failure]
-    reason = reason or (failures[0].splitlines()[0] if failures else "")
+    reason = reason or (failures[0].splitlines()[0] if failures else head.trouble or "")
     return state, reason, start
 
 
@@ -248,7 +256,9 @@ def _live(info: Info, observation: Observation) -> Info:
     info = replace(info, state=state, reason=reason, expected_start=start, job_id=info.jobs[0].job)
     info = replace(info, workers=head.workers, cores=head.cores, memory=head.memory)
     if info.time_used is not None:
-        left = max(0.0, observation.jobs[0].launch.job.walltime - info.time_used)
+        launch, seen = observation.jobs[0].launch, observation.jobs[0].seen
+        seen = seen or JobStatus(JobState.UNKNOWN)
+        left = max(0.0, seen.time_left(launch.job.walltime, info.time_used))
         at, why = head.ends or (None, "")
         ends = [(left, "walltime"), *([(max(0.0, at - time.time()), why)] if at else [])]
         info = replace(info, time_left=left, ends_in=min(ends)[0], ends_because=min(ends)[1])
@@ -257,7 +267,7 @@ def _live(info: Info, observation: Observation) -> Info:
 
 
 def take(observation: Observation) -> Info:
-    record, views, head = observation
+    record, views, head, _ = observation
     verdict = views[0].verdict if views else None
     pools = tuple(_pools(record, head, is_over=bool(verdict or not views)))
     info = Info(

@@ -1,11 +1,12 @@
 """Submits a cluster's jobs, and never one twice."""
 
+import os
 import time
 from contextlib import suppress
 
 from .. import batch
 from ..base import files, records
-from ..base.errors import SubmissionRefused, Unanswered
+from ..base.errors import ClusterError, SubmissionRefused, Unanswered
 from ..base.states import Cause, Verdict
 from ..batch.runner import CommandMissing
 from ..store.formats import Plan
@@ -24,13 +25,13 @@ def plan(
 ) -> Launch:
     fields = records.as_fields(job, "site")
     del fields["token"], fields["folder"]
-    planned = Plan(number, pool, rung, system, fields, time.time())
+    planned = Plan(number, pool, rung, system, fields, time.time(), host=os.uname().nodename)
     return Launch(record, record.launch_folder(number), planned)
 
 
 def store(launch: Launch) -> None:
     """Before the submission, so that a crash leaves no job that we do not know of."""
-    launch.folder.mkdir(mode=0o700)
+    launch.folder.mkdir(mode=0o700, exist_ok=True)
     files.replace(launch.folder / "plan.json", records.to_json(launch.plan))
 
 
@@ -46,6 +47,9 @@ def submit(launch: Launch) -> str:
     with suppress(OSError):  # on a full disk, others find the job by its token
         files.replace(launch.folder / "id", job_id)
     poller.of(launch.system).submitted(job_id)
+    with suppress(ClusterError):  # it would also exit as soon as it started
+        if launch.outcome() and not launch.started():  # a stop came while the job had no id
+            launch.system.cancel(job_id)
     return job_id
 
 
@@ -53,7 +57,7 @@ def _adopt(launch: Launch, error: Unanswered) -> str:
     listings = 0
     for pause in ADOPTION_PAUSES:
         time.sleep(pause)
-        with suppress(Unanswered):
+        with suppress(ClusterError):
             if job_id := launch.job_id() or launch.system.find(launch.token):
                 return job_id
             listings += 1

@@ -1,5 +1,6 @@
 """Follows clusters from outside: their jobs, and what their heads report."""
 
+import math
 import queue
 import threading
 import time
@@ -13,8 +14,10 @@ from ..store.record import Launch, Record
 from . import acting, looking
 from .looking import JobView
 
-#: The head reports at least this often. Three missed reports make us ask the batch system.
+#: The head reports at least this often.
 HEARTBEAT = 5.0
+#: After so long without a report we ask the batch system, and after so long we tell the user.
+DOUBTFUL_SILENCE, NOTABLE_SILENCE = 20.0, 45.0
 
 
 class Observation(NamedTuple):
@@ -24,6 +27,15 @@ class Observation(NamedTuple):
     #: The head's job comes first.
     jobs: list[JobView]
     head: HeadReport
+    #: Seconds since its head's job last gave a sign of life. None if that has not started.
+    silence: float | None = None
+
+    @property
+    def is_silent(self) -> bool:
+        """Its head's job runs, but no reports come any more."""
+        view = self.jobs[0]
+        is_at_work = view.state is JobState.RUNNING and not (view.seen and view.seen.is_suspended)
+        return is_at_work and bool(self.head.beat) and (self.silence or 0) > NOTABLE_SILENCE
 
     @property
     def has_jobs(self) -> bool:
@@ -45,7 +57,9 @@ class Tracker:
         self.record = record
         self._looking: queue.SimpleQueue[Observation | Exception] | None = None
         self._beat: object = None
-        self._beat_seen_at = time.monotonic()
+        #: The last report came between these two looks.
+        self._beat_between = (-math.inf, -math.inf)
+        self._looked_at = -math.inf
         #: Set by whoever has a hint that the head is gone.
         self.doubt: object = None
 
@@ -73,38 +87,47 @@ class Tracker:
         except Exception as error:
             results.put(error)
 
-    def _reports(self, head: HeadReport, launches: Sequence[Launch]) -> bool:
-        started = bool(launches and launches[0].started())
-        beat = (started, head.beat)
-        if beat != self._beat:
-            self._beat, self._beat_seen_at = beat, time.monotonic()
-        return started and time.monotonic() - self._beat_seen_at < 3 * HEARTBEAT
+    def _silence(self, head: HeadReport, launches: Sequence[Launch]) -> float | None:
+        """By the head's clock only as far as our own looks cannot tell, since clocks differ."""
+        started, now = launches and launches[0].started(), time.monotonic()
+        if (beat := (bool(started), head.beat)) != self._beat:
+            self._beat, self._beat_between = beat, (self._looked_at, now)
+        self._looked_at, (earliest, latest) = now, self._beat_between
+        if not started:
+            return None
+        return max(now - latest, min(time.time() - max(head.time, started.time), now - earliest))
 
 
 def look_at(
-    trackers: Sequence[Tracker], *, ask: bool = True, judge: bool = True
+    trackers: Sequence[Tracker], *, ask: bool = True, judge: bool = True, hint: object = None
 ) -> list[Observation]:
-    """With one query for all."""
+    """With one query for all. With a `hint`, all their jobs are expected to change soon."""
     launches = [tracker.record.launches() for tracker in trackers]
-    heads = [tracker.record.head() for tracker in trackers]
     trusted: set[str] = set()
-    doubted = []
-    for tracker, own, head in zip(trackers, launches, heads, strict=True):
-        if tracker._reports(head, own) and not tracker.doubt:
+    doubted: list[tuple[str, object]] = []
+    unlisted = []
+    for tracker, own in zip(trackers, launches, strict=True):
+        head = tracker.record.head()
+        silence = tracker._silence(head, own)
+        unlisted.append(Observation(tracker.record, [], head, silence))
+        reports = silence is not None and silence < DOUBTFUL_SILENCE and not own[0].exit()
+        if reports:
             trusted.update(launch.token for launch in own)
-        elif head.beat:
+        if head.beat and (tracker.doubt or not reports):
             doubted += [(launch.token, (tracker.doubt, tracker._beat)) for launch in own[:1]]
     everything = [launch for own in launches for launch in own]
+    doubted += [(launch.token, hint) for launch in everything if hint]
     views = iter(
         looking.observe(everything, ask=ask, judge=judge, trusted=trusted, doubted=doubted)
     )
 
     observations = []
-    for tracker, own, head in zip(trackers, launches, heads, strict=True):
-        own_views = [next(views) for _ in own]
-        if own and own_views[0].state is JobState.ENDED:
-            head = tracker.record.head()  # it may have written its last report since
-        observations.append(Observation(tracker.record, own_views, head))
+    for observation, own in zip(unlisted, launches, strict=True):
+        observation.jobs.extend(next(views) for _ in own)
+        if own and observation.jobs[0].state is JobState.ENDED:
+            # It may have written its last report since.
+            observation = observation._replace(head=observation.record.head())
+        observations.append(observation)
     return observations
 
 

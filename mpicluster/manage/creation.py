@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from .. import batch, request
 from ..base import files, records
 from ..base.errors import ClusterError, InvalidOption, SubmissionRefused
 from ..base.notices import logger
+from ..batch.runner import SUBMIT_TIMEOUT
 from ..jobs import scripts, submission, tracker
 from ..request import Request, defaults, notices, options
 from ..request.spec import Spec
@@ -146,25 +147,31 @@ def create(
     if values.get("reuse"):
         if "name" not in values:
             raise InvalidOption("reuse: needs a name, by which to find the cluster", ("reuse",))
-        if is_real and (record := _reusable(wanted, workdir)):
-            return Created(record, True)
-
-    fitted = site_rules.fit(wanted, values)
-    launch = _plan(fitted, workdir, spec, script)
-    record = launch.record
-    record.stored.asked = {} if fitted.request == wanted else wanted.to_fields()
-    for notice in fitted.notices:
-        logger.warning(notice)
-    record.context = context.capture(modules)
-    _check_templates(launch)
-    description = None
-    if not is_real:
-        description = records.to_json(_Description(record.stored, launch.plan)._asdict()).strip()
-    record.stored.job_script = scripts.render(launch, description)
-    if is_real:
-        _submit(launch, spec.documents(keywords, system) if spec else {})
-        if launch.system.submits:
-            logger.info(f"submitted {launch}, for {notices.size(fitted.request)}")
+        if script:
+            raise InvalidOption("reuse: cannot go with --detach, which needs a new job", ("reuse",))
+    with ExitStack() as stack:
+        if is_real and values.get("reuse"):
+            stack.enter_context(registry.starting(wanted.name, longest=2 * SUBMIT_TIMEOUT))
+            if record := _reusable(wanted, workdir):
+                return Created(record, True)
+        fitted = site_rules.fit(wanted, values)
+        launch = _plan(fitted, workdir, spec, script)
+        record = launch.record
+        record.stored.asked = {} if fitted.request == wanted else wanted.to_fields()
+        for notice in fitted.notices:
+            logger.warning(notice)
+        record.context = context.capture(modules)
+        _check_templates(launch)
+        description = None
+        if not is_real:
+            description = records.to_json(
+                _Description(record.stored, launch.plan)._asdict()
+            ).strip()
+        record.stored.job_script = scripts.render(launch, description)
+        if is_real:
+            _submit(launch, spec.documents(keywords, system) if spec else {})
+            if launch.system.submits:
+                logger.info(f"submitted {launch}, for {notices.size(fitted.request)}")
     return Created(record, is_real)
 
 

@@ -129,7 +129,9 @@ def select(
     targets, tags = list(targets), set(tags)
     if not (targets or tags or everything):
         raise InvalidRequest("Say what to stop: a spec, a name, a workdir or a tag, or else all.")
-    live = registry.records()
+    live, unreadable = registry.read_all()
+    skipped = [os.path.realpath(cluster.workdir) for cluster in unreadable]
+    targets = [t for t in targets if not (is_path(t) and os.path.realpath(t) in skipped)]
     chosen = [record for record in live if everything or tags & set(record.request.tags)]
     for target in targets:
         if not os.fspath(target):
@@ -142,6 +144,26 @@ def select(
         if observation.has_jobs
     ]
     return observations if pool is None else _with_pool(observations, pool)
+
+
+def select_unreadable(
+    targets: Iterable[Target], tags: Iterable[str], everything: bool
+) -> list[registry.Unreadable]:
+    """The same, for the clusters of which only their entry in the list is left."""
+
+    def is_meant(cluster: registry.Unreadable, target: Target) -> bool:
+        if is_path(target):
+            places = (str(cluster.workdir), cluster.entry.folder)
+            return os.path.realpath(Path(target).expanduser()) in map(os.path.realpath, places)
+        return cluster.entry.name == target or fnmatchcase(cluster.entry.name, str(target))
+
+    return [
+        cluster
+        for cluster in registry.read_all()[1]
+        if everything
+        or set(tags) & set(cluster.entry.tags)
+        or any(is_meant(cluster, target) for target in targets)
+    ]
 
 
 def _with_pool(observations: list[Observation], pool: str) -> list[Observation]:
@@ -180,18 +202,23 @@ def stop(
 
     Returns once the jobs are gone. Raises StopFailed, after trying all, if one is not.
     """
-    from . import stopping, workflow
+    from . import stopping, unreadable, workflow
 
     paths = [Path(path) for path in (*_several(spec), *_several(workdir))]
     # A name may look like a path, so those given as names are resolved here.
-    for pattern in _several(name):
-        paths += [record.folder for record in _named(str(pattern), registry.records())]
+    live, lost = registry.read_all()
+    for pattern in map(str, _several(name)):
+        paths += [record.folder for record in _named(pattern, live)]
+        paths += [other.workdir for other in lost if fnmatchcase(other.entry.name, pattern)]
     tags = list(map(str, _several(tag)))
     if name and not (targets or paths or tags or all):
         return Stopped(())
     observations = select([*targets, *paths], tags, all, pool, dry_run)
     before = tuple(map(snapshot.take, observations))
     act = stopping.Stop(stopping.caller("mpicluster.stop()"), pool=pool, dry_run=dry_run)
+    for cluster in select_unreadable([*targets, *paths], tags, all) if pool is None else ():
+        if act.run_unreadable(cluster, dependents):
+            before += (unreadable.info(cluster),)
     workflow.run_stop(act, observations, dependents)
     act.raise_problems()
     return Stopped(before, tuple(act.dependents_cancelled), tuple(act.dependents_left))

@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from .. import batch
 from ..base.errors import ClusterError, StopFailed, Unanswered
 from ..base.states import Cause, JobState, Verdict
-from ..jobs import acting, looking, tracker
+from ..jobs import acting, tracker
 from ..jobs.looking import JobView
 from ..net import control
 from ..store import registry
 from ..store.formats import Order, SizeOrder, StopOrder
 from ..store.record import Launch, Record
+from . import unreadable
 
 #: How long a running job gets to end by itself, and how long any job gets to leave the queue.
 OBEY_SECONDS = 5.0
@@ -44,12 +45,15 @@ class Stop:
         return self.pool is None or launch.pool == self.pool
 
     def cancel_dependents(self, views: Iterable[JobView]) -> None:
+        alive = [view.launch for view in views if view.state is not JobState.ENDED]
+        ids = [(launch.system, launch.job_id()) for launch in alive if self.concerns(launch)]
+        self._cancel_dependents_of([(system, job_id) for system, job_id in ids if job_id])
+
+    def _cancel_dependents_of(self, jobs: Iterable[tuple[batch.BatchSystem, str]]) -> None:
         """Raises if they cannot be listed: ending the parents then would let them start."""
         parents: dict[batch.BatchSystem, list[str]] = {}
-        for view in views:
-            job_id = view.launch.job_id()
-            if job_id and view.state is not JobState.ENDED and self.concerns(view.launch):
-                parents.setdefault(view.launch.system, []).append(job_id)
+        for system, job_id in jobs:
+            parents.setdefault(system, []).append(job_id)
         for system, ids in parents.items():
             try:
                 found = system.dependents(ids)
@@ -96,9 +100,36 @@ class Stop:
             list(threads.map(lambda record: control.deliver(record, name, order, 2), heads))
         self._confirm(records)
         for record in records:
-            tracker.Tracker(record).look(
-                ask=False
-            ).settle()  # takes it off the list of live clusters
+            tracker.Tracker(record).look(ask=False).settle()  # takes it off the live list
+        ours = {record.id for record in records if self.pool is None and not record.folder.exists()}
+        for cluster in registry.read_all()[1] if ours else ():
+            if cluster.id in ours:  # it may have groups that we never heard of
+                self.run_unreadable(cluster, dependents)
+
+    def run_unreadable(self, cluster: registry.Unreadable, dependents: bool) -> list[str]:
+        """Returns the ids of the jobs that it had."""
+        deadline = time.monotonic() + CONFIRM_SECONDS
+        jobs: list[tuple[batch.BatchSystem, str]] = []
+        try:
+            # Again and again, since its head may be submitting a group just now.
+            while left := unreadable.jobs_of(cluster):
+                new = [job for job in left if job not in jobs]
+                jobs += new
+                if dependents:
+                    self._cancel_dependents_of(new)
+                if self.dry_run:
+                    break
+                for system, job_id in new:
+                    system.cancel(job_id)
+                if time.monotonic() > deadline:
+                    raise Unanswered(f"job {left[0][1]} is still there")
+                time.sleep(1)
+            if jobs and not self.dry_run:
+                registry.mark_ended(cluster.id)
+        except Unanswered as error:
+            self.unfinished.add(cluster.id)
+            self.problems.append(f"The cluster in {cluster.workdir} could not be stopped: {error}")
+        return [system.plain_id(job_id) for system, job_id in jobs]
 
     def _order(self) -> tuple[str, Order]:
         if self.pool is None:
@@ -123,14 +154,15 @@ class Stop:
         return None
 
     def _confirm(self, records: Sequence[Record]) -> None:
-        began = time.monotonic()
+        began, trackers = time.monotonic(), list(map(tracker.Tracker, records))
         failures: dict[str, list[str]] = {}
         next_cancel: dict[str, float] = {}
         while True:
             # Listed afresh, since a head may have been submitting a group just then.
-            launches = [own for r in records for own in r.launches() if self.concerns(own)]
-            hints = [(launch.token, began) for launch in launches]
-            views = looking.observe(launches, doubted=hints, longest=1)
+            observations = tracker.look_at(trackers, hint=began)
+            views = [
+                view for seen in observations for view in seen.jobs if self.concerns(view.launch)
+            ]
             waited = time.monotonic() - began
             left = [view for view in views if not _is_gone(view)]
             hopeful = [v for v in left if len(failures.get(v.launch.token, ())) < CANCEL_TRIES]
@@ -143,7 +175,7 @@ class Stop:
                     next_cancel[token] = time.monotonic() - began + (1 if error else 20)
                     if error:
                         failures.setdefault(token, []).append(error)
-            time.sleep(0.05)
+            time.sleep(max(0.05, waited / 50))
         for view in left:
             self.unfinished.add(view.launch.record.id)
             errors = failures.get(view.launch.token)
@@ -160,7 +192,7 @@ def _is_gone(view: JobView) -> bool:
 
 
 def _patience(view: JobView) -> float:
-    """A job that has started reads the wish, and ends as completed."""
+    """A job that has started reads the order, and ends as completed."""
     if view.launch.exit():
         return 3 * OBEY_SECONDS
     can_obey = view.state is not JobState.QUEUED and not view.launch.record.is_legacy

@@ -21,7 +21,7 @@ _TOP_FILES = (SCHEDULER_FILE, SCRIPT, RECORD)
 _CLUSTER_FILES = {
     *_TOP_FILES,
     *(keys.CERTIFICATE, keys.KEY, keys.TOKEN, SPEC_AS_TYPED, SPEC_RESOLVED),
-    *(CONTEXT, "head.json", "lease", "superseded", "dashboard.json", "dashboard.log"),
+    *(CONTEXT, "head.json", "lease", "superseded", "ended.json", "dashboard.json", "dashboard.log"),
 }
 _JOB_FILES = {"plan.json", "job.sh", "id", "log", "started", "up", "exit", "missed"}
 _JOB_FILES |= {"outcome.json", "verdict.json", "environment", "probe.json", "probe.log"}

@@ -76,3 +76,12 @@ def deliver(record: Record, name: str, order: Order, timeout: float = 10) -> boo
         call(record, Delivery(name, records.plain(order)), timeout)
         return True
     return False
+
+
+def renew_lease(record: Record) -> None:
+    """By a call if the file cannot be written, as on a full disk."""
+    try:
+        record.renew_lease()
+    except OSError:
+        if not deliver(record, "lease", Order()):
+            raise

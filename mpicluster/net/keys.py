@@ -9,6 +9,8 @@ from ..base import files
 from ..store.record import Record
 
 CERTIFICATE, KEY, TOKEN = "tls.crt", "tls.key", "token"
+#: To outlast an outage of two minutes, after which TCP may wait 85 s more before it sends again.
+TCP_TIMEOUT = "240s"
 
 
 def create(folder: Path) -> None:
@@ -70,6 +72,7 @@ def client_environment(record: Record, address: str) -> dict[str, str]:
         "DASK_SCHEDULER_ADDRESS": address,
         "MPICLUSTER_CURRENT": str(record.folder),
         comm + "REQUIRE_ENCRYPTION": str(record.request.tls),
+        comm + "TIMEOUTS__TCP": os.environ.get(comm + "TIMEOUTS__TCP", TCP_TIMEOUT),
     }
     if record.request.tls:
         for key, path in _tls_files(record).items():

@@ -25,7 +25,7 @@ def _hold_lease(record: Record, renewed_at: float) -> float:
     if grace is None or time.monotonic() - renewed_at < lease_period(grace):
         return renewed_at
     with suppress(OSError):
-        record.renew_lease()
+        control.renew_lease(record)
     return time.monotonic()
 
 

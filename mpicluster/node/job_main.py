@@ -2,6 +2,7 @@
 job its exit status."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -9,15 +10,19 @@ import sys
 import time
 from contextlib import suppress
 
-from ..base.errors import ClusterError
+from ..base import files
+from ..base.errors import ClusterError, Unanswered
 from ..base.notices import logger
+from ..base.passing import Backoff
 from ..base.processes import end_process
 from ..base.states import Cause, JobState, Verdict
 from ..base.units import format_clock, parse_timeout
 from ..batch import mpi_library
 from ..batch.runner import RANK_VARIABLES
+from ..jobs import causes
 from ..store.record import Launch
 from . import interpreter
+from .job_watch import JobWatch
 
 STARTUP_TIMEOUT = "10m"
 #: Names the variables that look like a launcher's, but were set before it ran.
@@ -27,38 +32,62 @@ KEPT_VARIABLES = "MPICLUSTER_KEPT_VARIABLES"
 class JobMain:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._child: subprocess.Popen[bytes]
+        self._child: subprocess.Popen[bytes] | None = None
+        self._is_over = False
+        self._watch = JobWatch(launch)
 
     def run(self) -> int:
         if self._is_unwanted():
             return self._status(0)
-        command, env = self._command()
-        logger.info(shlex.join(command))
         try:
-            self._child = subprocess.Popen(command, env=env)
-        except OSError as error:
-            raise ClusterError(f"the launcher {command[0]} cannot be run: {error}") from None
-        signal.signal(signal.SIGTERM, lambda *_: self._child.terminate())
-        try:
-            self._await_start_up()
+            self._start()
             if self._launch.holds_head and self._launch.record.stored.script:
                 from .detached import run_script
 
                 if (status := run_script(self._launch, self._has_ended)) is not None:
-                    end_process(self._child, patience=10)
+                    self._end(patience=10)
                     return status
-            return self._status(self._child.wait())
+            while not self._has_ended(1):
+                pass
+            return self._status(self._launcher_status)
         finally:
-            end_process(self._child)
+            self._end()
             if self._launch.holds_head:
                 self._cancel_queued_groups()
 
+    def _on_sigterm(self, *_: object) -> None:
+        self._watch.is_ending = True
+        if self._child:
+            self._child.terminate()
+
+    def _start(self) -> None:
+        """Again and again, while the launcher fails only for want of the controller."""
+        command, env = self._command()
+        limit = parse_timeout(os.environ.get("MPICLUSTER_STARTUP_TIMEOUT", STARTUP_TIMEOUT))
+        backoff, launch = Backoff(limit), self._launch
+        while True:
+            logger.info(started := shlex.join(command))
+            try:
+                self._child, self._is_over = subprocess.Popen(command, env=env), False
+            except OSError as error:
+                raise ClusterError(f"the launcher {command[0]} cannot be run: {error}") from None
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+            self._await_start_up(limit)
+            if not self._is_over or self._watch.is_ending or launch.is_up() or launch.outcome():
+                return
+            said = "\n".join(files.tail(launch.log)).rpartition(started)[2]
+            complaint = re.search(launch.system.passing_launch, said)
+            if not complaint or (pause := backoff.pause_after(Unanswered(complaint[0]))) is None:
+                return
+            logger.warning(f"{launch.system.name} did not answer; trying again in {pause:.0f} s")
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(pause)
+
     def _is_unwanted(self) -> bool:
         launch, record = self._launch, self._launch.record
-        head = record.launches()[0]
         if order := record.stop_order():
             launch.declare(Verdict(Cause.STOPPED, f"was stopped by {order.by}"))
-        elif not launch.holds_head and (head.exit() or head.verdict() or head.outcome()):
+        elif not launch.holds_head and record.head_has_ended():
             launch.declare(Verdict(Cause.HEAD_LOST, "exited at once, as its head had ended"))
         if outcome := launch.outcome() or launch.verdict():
             logger.warning(f"there is nothing to do: this job {outcome.summary}")
@@ -80,21 +109,32 @@ class JobMain:
         launcher = launch.system.launcher(launch.job, library)
         return [*launcher.command, *command], env | dict(launcher.env) | dict(launch.group.env)
 
+    def _end(self, patience: float = 0) -> None:
+        if self._child:
+            end_process(self._child, patience)
+        self._is_over = True  # also if not even SIGKILL has ended it
+
+    @property
+    def _launcher_status(self) -> int:
+        return (
+            1 if self._child is None or self._child.returncode is None else self._child.returncode
+        )
+
     def _has_ended(self, seconds: float) -> bool:
+        assert self._child
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(seconds)
-        return self._child.returncode is not None
+        if self._child.returncode is not None or self._watch.is_overdue():
+            self._end()
+        return self._is_over
 
-    def _await_start_up(self) -> None:
-        limit = parse_timeout(os.environ.get("MPICLUSTER_STARTUP_TIMEOUT", STARTUP_TIMEOUT))
-        deadline = time.monotonic() + limit
+    def _await_start_up(self, limit: float) -> None:
+        waited = 0.0  # counted, so that a suspension does not use it up
         while not self._has_ended(0.25) and not self._launch.is_up():
+            waited += 0.25
             if self._launch.outcome():  # a rank has failed, and the others may wait for it
-                end_process(self._child, patience=1)
-            elif time.monotonic() > deadline:
-                from ..base import files
-                from ..jobs import causes
-
+                self._end(patience=1)
+            elif waited > limit:
                 summary = f"could not start: its workers had not joined after {format_clock(limit)}"
                 evidence = causes.evidence_lines(files.tail(self._launch.log))
                 remedy = (
@@ -102,7 +142,7 @@ class JobMain:
                     'system, allow more with env={"MPICLUSTER_STARTUP_TIMEOUT": "30m"}.'
                 )
                 self._launch.declare(Verdict(Cause.COULD_NOT_START, summary, evidence, remedy))
-                end_process(self._child)
+                self._end()
 
     def _status(self, launcher_status: int) -> int:
         status = 128 - launcher_status if launcher_status < 0 else launcher_status
@@ -111,7 +151,11 @@ class JobMain:
         return status or int(not self._launch.is_up())
 
     def _cancel_queued_groups(self) -> None:
-        groups = [launch for launch in self._launch.record.launches()[1:] if not launch.started()]
+        groups = [
+            launch
+            for launch in self._launch.record.launches()[1:]
+            if not (launch.is_settled or launch.started())
+        ]
         if not groups:
             return
         from ..jobs import acting, looking

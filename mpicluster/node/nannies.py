@@ -10,18 +10,19 @@ from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 import dask
-import psutil
 from distributed.comm import Comm, CommClosedError, connect
 from distributed.security import Security
 
 from ..base import records
 from ..base.states import Cause, Verdict
+from ..engine import tls
 from ..engine.detours import SECOND_HOST
 from ..engine.worker import QuietWorker, ReportingNanny
-from ..jobs.faults import declare_fault
-from ..net.messages import ExitRank, FromRank, Hello, NodeUsage, ToRank
+from ..jobs.faults import cut_off, declare_fault
+from ..net.messages import ExitRank, FromRank, Hello, NodeUsage, ToRank, WorkerDied
 from ..request import pool_resource
 from ..store.record import Launch
+from . import programs
 from .memory_kills import MemoryKills
 from .meter import Meter
 from .shares import Share
@@ -54,7 +55,7 @@ class Nannies:
     node: ClassVar[Node]
 
     def __init__(self, **_: Any) -> None:
-        self._nannies: list[ReportingNanny] = []
+        self._nannies: dict[int, ReportingNanny] = {}
         self._meter, self._memory_kills = Meter(), MemoryKills()
         self._outbox: asyncio.Queue[FromRank] = asyncio.Queue()
         self._comm: Comm
@@ -76,7 +77,7 @@ class Nannies:
             self._leave(status)
 
     def _leave(self, status: int) -> None:
-        self._kill_workers()
+        programs.kill(programs.below_rank())
         shutil.rmtree(self.node.scratch, ignore_errors=True)  # a signal also ends the fork server
         sys.stdout.flush()
         os._exit(status)
@@ -94,12 +95,11 @@ class Nannies:
         )
         await self._comm.write({"op": "mpicluster_rank", "reply": False, "hello": hello})
 
-        self._nannies = [self._nanny(index, address, host) for index in range(len(node.shares))]
+        keeping = [self._keep_worker(index, address, host) for index in range(len(node.shares))]
         orders = asyncio.ensure_future(self._obey())
-        routines = asyncio.gather(
-            self._send(), self._measure(), *(n.start() for n in self._nannies)
-        )
-        await asyncio.wait([orders, routines], return_when=asyncio.FIRST_COMPLETED)
+        routines = asyncio.gather(self._send(), self._measure(), *keeping)
+        both: list[asyncio.Future[Any]] = [orders, routines]
+        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
         if not orders.done():
             await asyncio.wait([orders], timeout=1)  # the head may be why a Nanny failed
         if not orders.done():
@@ -108,6 +108,14 @@ class Nannies:
         await asyncio.gather(routines, return_exceptions=True)  # moot, now that the job ends
         await self._close()
         return orders.result()
+
+    async def _keep_worker(self, index: int, address: str, host: str) -> None:
+        """A Nanny ends with a worker that closes cleanly, but we still hold the node."""
+        while True:
+            nanny = self._nannies[index] = self._nanny(index, address, host)
+            await nanny.start()
+            await nanny.finished()
+            await asyncio.sleep(1)  # in which an order to exit would come
 
     def _nanny(self, index: int, address: str, host: str) -> ReportingNanny:
         share = self.node.shares[index]
@@ -130,6 +138,8 @@ class Nannies:
         return nanny
 
     def _report(self, message: FromRank) -> None:
+        if isinstance(message, WorkerDied):
+            programs.kill(programs.left_by_workers())
         for own in self._memory_kills.explain(message, self.node.shares[0].memory):
             self._outbox.put_nowait(own)
 
@@ -140,11 +150,13 @@ class Nannies:
                 order: ToRank = records.check(await self._comm.read(), ToRank, "The head's order")
                 if isinstance(order, ExitRank):
                     return order.status
-                for nanny in self._nannies:
+                for nanny in self._nannies.values():
                     if nanny.worker_address == order.worker and nanny.pid:
                         os.kill(nanny.pid, signal.SIGKILL)
-        except CommClosedError:
-            if not self.node.launch.holds_head:
+        except CommClosedError as error:
+            if tls.has_timed_out(error):
+                self.node.launch.declare(cut_off(os.uname().nodename))
+            elif not self.node.launch.holds_head:
                 self.node.launch.declare(Verdict(Cause.HEAD_LOST, "exited, as its head was gone"))
             return 1
 
@@ -161,21 +173,13 @@ class Nannies:
             await asyncio.sleep(USAGE_PERIOD)
             self._outbox.put_nowait(self._usage())
 
-    def _pids(self) -> list[int]:
-        return [nanny.pid for nanny in self._nannies if nanny.pid]
-
     async def _close(self) -> None:
         with suppress(CommClosedError):
             await self._comm.write(records.plain(self._usage()))
-        closing = [asyncio.ensure_future(nanny.close(reason="job-ends")) for nanny in self._nannies]
+        closing = [
+            asyncio.ensure_future(nanny.close(reason="job-ends"))
+            for nanny in self._nannies.values()
+        ]
         await asyncio.wait(closing, timeout=CLOSE_SECONDS)
-        self._kill_workers()
+        programs.kill(programs.below_rank())
         self._comm.abort()
-
-    def _kill_workers(self) -> None:
-        for pid in self._pids():
-            with suppress(psutil.Error):
-                worker = psutil.Process(pid)
-                for process in (*worker.children(recursive=True), worker):
-                    with suppress(psutil.Error):
-                        process.kill()

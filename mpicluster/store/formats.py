@@ -5,7 +5,7 @@ import os
 from msgspec import UNSET, Struct, UnsetType, field
 
 from ..base.records import Fields
-from ..base.states import Cause
+from ..base.states import Cause, Verdict
 
 FORMAT = 1
 
@@ -80,6 +80,17 @@ class Plan(Struct):
     job: Fields
     created: float = 0
     job_id: str | None = None
+    #: Where it was submitted.
+    host: str = ""
+
+
+class EndedJob(Struct):
+    """An entry of ended.json, which spares a look the files of each job that has ended."""
+
+    plan: Plan
+    verdict: Verdict
+    #: Of its files `id`, `started` and `exit`.
+    texts: dict[str, str]
 
 
 class PoolReport(Struct):
@@ -128,6 +139,8 @@ class HeadReport(Struct):
     ends: tuple[float | None, str] | None = None
     notices: list[tuple[int, str]] = []
     failed_tasks: list[str] = []
+    #: Why work makes no progress just now.
+    trouble: str | None = None
     #: It can reach workers by a second address; see engine/detours.py.
     takes_detours: bool = False
 
@@ -152,6 +165,8 @@ class SizeOrder(Order):
     minimum: int
     maximum: int
     stopped_by: str | None = None
+    #: The stamps of the orders just before it, which a slow file system may still show.
+    replaces: list[str] = []
 
 
 def order_kind(name: str) -> type[Order]:
@@ -163,3 +178,7 @@ class ListEntry(Struct):
 
     folder: str
     format: int
+    #: So that the cluster can still be stopped when its folder is gone.
+    name: str = ""
+    tags: tuple[str, ...] = ()
+    system: str | None = None

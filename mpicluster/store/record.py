@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from .formats import (
     FORMAT,
     ClusterFile,
     Context,
+    EndedJob,
     HeadReport,
     Order,
     Plan,
@@ -28,6 +30,8 @@ from .formats import (
 FOLDER_PREFIX, SPILL_PREFIX = "mpicluster-", "mpicluster-spill-"
 RECORD, SCRIPT, SCHEDULER_FILE = "cluster.json", "scheduler.sh", "scheduler.json"
 CONTEXT = "context.json"
+#: The head adds jobs to ended.json so many at a time.
+ENDED_BATCH = 10
 
 
 class Started(NamedTuple):
@@ -45,7 +49,9 @@ class Exit(NamedTuple):
 class Launch:
     """One job of a cluster, and its folder."""
 
-    def __init__(self, record: "Record", folder: Path, plan: Plan) -> None:
+    def __init__(
+        self, record: "Record", folder: Path, plan: Plan, ended: EndedJob | None = None
+    ) -> None:
         self.record, self.folder, self.plan = record, folder, plan
         self.token = folder.name
         self.log = folder / "log"
@@ -55,6 +61,10 @@ class Launch:
         self.job: batch.Job = records.check(fields, batch.Job, folder / "plan.json")
         self.nodes: int = self.job.nodes
         self.holds_head = self.number == 0
+        self._declared: Verdict | None = None
+        # What can no longer change is read only once.
+        self._verdict = ended and ended.verdict
+        self._texts = ended.texts if ended else {}
 
     @classmethod
     def open(cls, folder: Path) -> "Launch":
@@ -86,7 +96,7 @@ class Launch:
         return self.record.workdir / SCRIPT if self.holds_head else self.folder / "job.sh"
 
     def job_id(self) -> str | None:
-        if known := self.plan.job_id or files.read_text(self.folder / "id"):
+        if known := self.plan.job_id or self._text("id"):
             return known
         started = self.started()
         return started.job_id if started else None
@@ -99,10 +109,19 @@ class Launch:
         job_id = self.plain_id()
         return f"job {job_id}" if job_id else "the job"
 
+    def _text(self, name: str, end: str = "") -> str:
+        """The shell writes in place, so its text counts only once it has its end."""
+        if name not in self._texts:
+            text = files.read_text(self.folder / name) or ""
+            text = text if text.endswith(end) else ""
+            if not (text or self._verdict):
+                return ""
+            self._texts[name] = text
+        return self._texts[name]
+
     def _words(self, name: str) -> list[str] | None:
-        """The shell writes these in place, so a line counts only once it is whole."""
-        text = files.read_text(self.folder / name) or ""
-        return text.split() if text.endswith("\n") and len(text.split()) == 3 else None
+        words = self._text(name, "\n").split()
+        return words if len(words) == 3 else None
 
     def started(self) -> Started | None:
         words = self._words("started")
@@ -131,14 +150,26 @@ class Launch:
 
     def outcome(self) -> Verdict | None:
         """Why it is ending, as said beforehand by whoever ends it. The first to speak counts."""
-        return records.read(self.folder / "outcome.json", Verdict)
+        return records.read_or_skip(self.folder / "outcome.json", Verdict) or self._declared
 
     def declare(self, outcome: Verdict) -> None:
+        self._declared = self._declared or outcome  # for us at least, should the disk be full
         self._claim_verdict("outcome.json", outcome)
 
     def verdict(self) -> Verdict | None:
         """Why it ended. Stored only once the job is known to be gone."""
-        return records.read(self.folder / "verdict.json", Verdict)
+        self._verdict = self._verdict or records.read_or_skip(self.folder / "verdict.json", Verdict)
+        return self._verdict
+
+    @property
+    def is_settled(self) -> bool:
+        """Its verdict has been read."""
+        return self._verdict is not None
+
+    def as_ended(self) -> EndedJob:
+        assert self._verdict
+        self.job_id(), self.started(), self.exit()
+        return EndedJob(self.plan, self._verdict, self._texts.copy())
 
     def conclude(self, verdict: Verdict) -> None:
         self._claim_verdict("verdict.json", verdict)
@@ -188,11 +219,30 @@ class Record:
     def launches(self) -> list[Launch]:
         if self.is_legacy:
             return self._legacy_launches()
-        for name in files.names(self.folder):
-            is_new = name.endswith(self.id) and name not in self._launches
-            if is_new and (plan := records.read(self.folder / name / "plan.json", Plan)):
-                self._launches[name] = Launch(self, self.folder / name, plan)
+        names = files.names(self.folder)
+        new = [name for name in names if name.endswith(self.id) and name not in self._launches]
+        ended = None
+        if len(new) > ENDED_BATCH:
+            ended = records.read_or_skip(self.folder / "ended.json", dict[str, EndedJob])
+        for name in new:
+            known = ended and ended.get(name)
+            if (
+                plan := known.plan
+                if known
+                else records.read(self.folder / name / "plan.json", Plan)
+            ):
+                self._launches[name] = Launch(self, self.folder / name, plan, known or None)
         return sorted(self._launches.copy().values(), key=lambda launch: launch.number)
+
+    def store_ended(self, launches: Iterable[Launch]) -> None:
+        ended = {launch.token: launch.as_ended() for launch in launches}
+        with suppress(OSError):  # a look is then only slower
+            files.replace(self.folder / "ended.json", records.to_json(ended))
+
+    def head_has_ended(self) -> bool:
+        """As far as its own files tell."""
+        ends = {"exit", "outcome.json", "verdict.json"}
+        return bool(ends.intersection(files.names(self.launch_folder(0))))
 
     def _legacy_launches(self) -> list[Launch]:
         job_id = self.stored.job_id
@@ -201,7 +251,7 @@ class Record:
 
     def head(self) -> HeadReport:
         """What the supervisor last reported."""
-        return records.read(self.folder / "head.json", HeadReport) or HeadReport()
+        return records.read_or_skip(self.folder / "head.json", HeadReport) or HeadReport()
 
     def head_stamp(self) -> object:
         """Changes with the report, and is far cheaper to read."""
@@ -211,13 +261,13 @@ class Record:
         return None
 
     def order(self, name: str) -> Order | None:
-        return records.read(self.folder / f"wish-{name}.json", order_kind(name))
+        return records.read_or_skip(self.folder / f"wish-{name}.json", order_kind(name))
 
     def stop_order(self) -> StopOrder | None:
-        return records.read(self.folder / "wish-stop.json", StopOrder)
+        return records.read_or_skip(self.folder / "wish-stop.json", StopOrder)
 
     def size_order(self, pool: str) -> SizeOrder | None:
-        return records.read(self.folder / f"wish-size-{pool}.json", SizeOrder)
+        return records.read_or_skip(self.folder / f"wish-size-{pool}.json", SizeOrder)
 
     def orders(self) -> dict[str, Order]:
         names = [name[5:-5] for name in files.names(self.folder) if name.startswith("wish-")]
@@ -227,6 +277,8 @@ class Record:
         """The last order of a name counts, but for "stop", where the first does."""
         if self.is_legacy:
             self.launch_folder(0).mkdir(mode=0o700, parents=True, exist_ok=True)
+        if isinstance(order, SizeOrder) and isinstance(last := self.order(name), SizeOrder):
+            order.replaces = [*last.replaces, last.stamp][-20:]
         write = files.claim if name == "stop" else files.replace
         write(self.folder / f"wish-{name}.json", records.to_json(order))
 

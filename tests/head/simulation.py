@@ -1,6 +1,6 @@
 """One pool over time: a batch system, tasks and faults around the real policy.
 
-It observes and acts as node/pools.py does, and checks the invariants after every decision.
+It observes and acts as head/pools.py does, and checks the invariants after every decision.
 """
 
 import math
@@ -51,9 +51,9 @@ class Task:
     job: "Job | None" = None
     ends: float = 0
     runs: int = 0
-    is_suspect: bool = False
-    #: If its result is lost, it is a suspect again.
-    was_suspect: bool = False
+    is_retried: bool = False
+    #: If its result is lost, it waits for the larger rung again.
+    was_retried: bool = False
 
 
 @dataclass(eq=False)
@@ -88,11 +88,11 @@ class World:
         self.history = policy.History()
         self.tasks = [Task(work) for work in scenario.work]
         self.now = self.silent_until = self.wanted_at = 0
-        self.submitted, self.jobs, self.history, self.fates = [], [], [], []
+        self.submitted, self.jobs, self.actions, self.fates = [], [], [], []
         if scenario.shares_head:
             self.submit(0, max(1, self.target.minimum)).holds_head = True
 
-    # Faults and wishes
+    # Faults and orders
 
     def end_job(self, cause_and_index):
         cause, index = cause_and_index
@@ -167,7 +167,7 @@ class World:
         for task in running:
             self.interrupt(task)
         for task in self.on(job, "held"):
-            task.state, task.job, task.is_suspect = "waiting", None, task.was_suspect
+            task.state, task.job, task.is_retried = "waiting", None, task.was_retried
         return running
 
     # Dask
@@ -185,7 +185,7 @@ class World:
 
     def interrupt(self, task):
         task.state, task.job = "waiting", None
-        task.is_suspect = task.was_suspect = self.request.max_retries > 0
+        task.is_retried = task.was_retried = self.request.max_retries > 0
 
     def kill_worker(self, task, cause):
         job = task.job
@@ -208,25 +208,25 @@ class World:
                 self.kill_worker(task, Cause.CRASH)
             elif self.now >= task.ends and not (task.work.is_parent and self.has_children()):
                 task.state = "held" if self.scenario.keeps_results else "done"
-                task.is_suspect = False
+                task.is_retried = False
 
     def has_children(self):
         return any(not task.work.is_parent for task in self.unfinished())
 
-    def places_for_suspects(self):
+    def places_for_retried(self):
         if any(job.trouble for job in self.ours()):
             return []
         able = [job for job in self.staying() if job.rung >= self.history.rung]
         if self.history.rung and (able or self.history.ceiling is None):
             return able
         for task in self.tasks:
-            task.is_suspect = False
+            task.is_retried = False
         return []
 
     def assign_tasks(self):
-        able = self.places_for_suspects()
+        able = self.places_for_retried()
         waiting = [task for task in self.unfinished() if task.state == "waiting"]
-        waiting.sort(key=lambda task: (not task.is_suspect, not task.work.is_parent))
+        waiting.sort(key=lambda task: (not task.is_retried, not task.work.is_parent))
         for job in self.ours():
             self.check_budget(job)
             for task in waiting:
@@ -234,7 +234,7 @@ class World:
                 is_open = job.phase is Phase.RUNNING and not (job.is_spent or job.is_draining)
                 if not is_open or used >= job.nodes:
                     break
-                if task.state == "waiting" and (job in able or not task.is_suspect):
+                if task.state == "waiting" and (job in able or not task.is_retried):
                     task.state, task.job, task.ends = "running", job, self.now + task.work.seconds
                     task.runs, job.assigned = task.runs + 1, job.assigned + 1
                     self.check_budget(job)
@@ -242,7 +242,7 @@ class World:
     def check_budget(self, job):
         limit = self.request.rung(job.rung).tasks_max
         if limit and job.assigned >= limit and not (job.holds_head or job.stands_in):
-            are_waiting = any(task.is_suspect and task.state == "waiting" for task in self.tasks)
+            are_waiting = any(task.is_retried and task.state == "waiting" for task in self.tasks)
             job.is_spent |= not (job.rung >= self.history.rung > 0 and are_waiting)
 
     # The supervisor
@@ -280,7 +280,7 @@ class World:
         seen = policy.Observed(groups, work > 0, demand)
         self.history, actions = policy.decide(self.target, self.history, seen)
         check_decision(self.target, self.history, seen, actions)
-        self.history += [(self.now, action) for action in actions]
+        self.actions += [(self.now, action) for action in actions]
         by_number = {job.number: job for job in self.jobs}
         for action in actions:
             self.act(action, by_number.get(getattr(action, "group", None)))
@@ -338,7 +338,7 @@ class World:
             w.arrives for w in self.scenario.work
         ]
         while self.now <= max(times, default=0) or self.unfinished():
-            assert self.now < HORIZON, f"no end; lately: {self.history[-12:]}"
+            assert self.now < HORIZON, f"no end; lately: {self.actions[-12:]}"
             self.tick()
         return self
 
@@ -351,7 +351,7 @@ class World:
             task.state = "done" if task.state in ("held", "waiting") else task.state
 
 
-def check_decision(target, memory, seen, actions):
+def check_decision(target, history, seen, actions):
     """Never more jobs than wanted. A handover adds only groups that have been told to leave, and
     each of those is running a task, or keeps results that nobody can take yet, or holds the head,
     or has fallen silent, or is let go in this very decision."""
@@ -364,29 +364,29 @@ def check_decision(target, memory, seen, actions):
         assert let_go == {group.number for group in alive if not group.holds_head}
         return
 
-    staying = [group for group in alive if group.number not in memory.leaving]
+    staying = [group for group in alive if group.number not in history.leaving]
     nodes = sum(group.nodes for group in (*staying, *submits))
     if submits:
         has_results = any(group.holds_results for group in alive)
         assert len(submits) == 1 and submits[0].nodes > 0
         assert 0 <= submits[0].rung <= target.request.max_retries
         assert nodes <= min(target.maximum, max(target.minimum, seen.demand, has_results))
-        assert memory.ceiling is None or nodes <= memory.ceiling
+        assert history.ceiling is None or nodes <= history.ceiling
     if any(not group.holds_head and group.phase is not Phase.SILENT for group in staying):
         assert nodes <= target.maximum
 
     for action in actions:
-        if getattr(action, "in_place", False) and action.group in memory.leaving:
-            is_outgrown = memory.rung > getattr(action, "rung", 0)
-            assert is_outgrown or memory.leaving[action.group] is policy.Leave.SURPLUS
+        if getattr(action, "in_place", False) and action.group in history.leaving:
+            is_outgrown = history.rung > getattr(action, "rung", 0)
+            assert is_outgrown or history.leaving[action.group] is policy.Leave.SURPLUS
 
     is_plain = not any(group.trouble or group.phase is Phase.SILENT for group in staying)
-    if staying and is_plain and seen.has_work and memory.ceiling is None:
+    if staying and is_plain and seen.has_work and history.ceiling is None:
         rungs = [group.rung for group in (*staying, *submits)]
-        assert max(rungs) >= memory.rung, "tasks wait for a rung that nobody has asked for"
+        assert max(rungs) >= history.rung, "tasks wait for a rung that nobody has asked for"
 
     has_recipient = any(group.phase is Phase.RUNNING for group in staying)
     for group in alive:
-        if group.number in memory.leaving and group.number not in let_go:
+        if group.number in history.leaving and group.number not in let_go:
             keeps_results = group.holds_results and not has_recipient
             assert group.busy or keeps_results or group.holds_head or group.phase is Phase.SILENT

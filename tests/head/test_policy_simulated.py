@@ -91,7 +91,7 @@ def test_whatever_befalls_a_pool_its_work_ends_and_no_job_is_left(scenario):
 def test_a_stop_at_any_moment_is_followed_by_no_submission_and_leaves_no_job(scenario, time):
     world = World(replace(scenario, events=(*scenario.events, (time, "stop", None))))
     world.finish_work().run_for(150)
-    submits = [at for at, action in world.history if isinstance(action, policy.Submit)]
+    submits = [at for at, action in world.actions if isinstance(action, policy.Submit)]
     assert max(submits, default=0) < time
     assert [job for job in world.jobs if not job.holds_head] == []
 

@@ -10,21 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ...base import files
-from ...base.processes import identity
+from ...base.processes import adopt_orphans, identity, prctl
 from ...base.states import Cause, JobState
 from . import local
 
 KILL_WAIT = 3.0
 _LOOK_SECONDS = 2.0
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
 _SIGNALS = {signal.SIGTERM, signal.SIGCHLD, signal.SIGALRM}
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def _next_signal(seconds: float) -> int:
@@ -89,11 +82,11 @@ def _kill_descendants(script: int) -> None:
 
 def _prepare_script() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _run(script: str, job_id: str, walltime: float, orders: _Orders) -> tuple[Cause, str]:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     process = subprocess.Popen(
         ["bash", script],
         env=os.environ | {"MPICLUSTER_LOCAL_JOB": job_id},

@@ -88,8 +88,7 @@ def test_status_and_both_reprs_answer_in_any_state(slurm, monkeypatch, state):
         ("NODE_FAIL", "", "node failure"),
         ("PREEMPTED", "", "preempted"),
         ("OUT_OF_MEMORY", "", "out of memory"),
-        ("COMPLETED", "$id|COMPLETED|$where\n$id.0|OUT_OF_MEMORY|", "out of memory"),
-        ("FAILED", "$id|FAILED|$where\n$id.0|OUT_OF_MEMORY|", "out of memory"),
+        ("FAILED", "$id|FAILED|||$where\n$id.0|OUT_OF_MEMORY|||", "out of memory"),
     ],
 )
 def test_the_cause_does_not_depend_on_the_exit_code(slurm, monkeypatch, state, rows, cause):

@@ -121,7 +121,9 @@ def test_groups_go_when_their_head_is_killed(slurm):
     output("scontrol", "update", f"JobId={jobs['late']}", "Partition=compute")
     until(lambda: not slurm.has_job(jobs["late"]))
     assert slurm.has_job(jobs["queued"])
-    cli("list")
+    assert "end it with `mpicluster stop" in cli("list").stdout
+    assert slurm.has_job(jobs["queued"])
+    cli("clean")
     assert not slurm.has_job(jobs["queued"])
     assert [attempt.cause for attempt in ended(cluster).attempts] == ["head lost"] * 3
 
