@@ -1,11 +1,9 @@
 """Files on a shared file system, where locks cannot be trusted: replace whole, or create once."""
 
 import errno
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from .errors import ClusterError
 from .passing import past_hiccups
@@ -75,23 +73,6 @@ def read_text(path: Path) -> str | None:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
             return None
         raise ClusterError(f"Cannot read {path}: {error.strerror}") from error
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    text = read_text(path)
-    if not text:
-        return None
-    try:
-        content = json.loads(text)
-    except ValueError as error:
-        raise ClusterError(f"{path} is damaged: {error}") from error
-    if not isinstance(content, dict):
-        raise ClusterError(f"{path} is damaged: it does not hold a JSON object")
-    return content
-
-
-def to_json(content: object) -> str:
-    return json.dumps(content, default=str) + "\n"
 
 
 @past_hiccups

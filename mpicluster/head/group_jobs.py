@@ -11,7 +11,7 @@ from distributed.comm import Comm, CommClosedError
 from distributed.scheduler import WorkerState
 
 from ..base import files, records
-from ..base.errors import ClusterError, SubmissionRefused, Unanswered
+from ..base.errors import ClusterError, SubmissionDeferred, SubmissionRefused, Unanswered
 from ..base.notices import logger
 from ..base.passing import Backoff, is_passing
 from ..base.states import Cause, JobState, JobStatus, Verdict
@@ -22,6 +22,7 @@ from ..jobs.looking import JobView
 from ..jobs.tracker import DOUBTFUL_SILENCE
 from ..net.messages import ExitRank, FromRank, Hello, NodeUsage
 from ..store.record import ENDED_BATCH, Launch
+from . import deadlock
 from .chores import Chores, until_set
 from .groups import GroupState, Rank
 
@@ -99,9 +100,13 @@ class GroupJobs(Chores):
                     refusal = self._refusal(error)
                     break
                 reason = f"it cannot be submitted yet: {' '.join(str(error).split())}"
+                is_full = isinstance(error, SubmissionDeferred)
+                waiting = JobStatus(JobState.QUEUED, reason=reason, is_over_quota=is_full)
+                refusal = await self.in_thread(deadlock.verdict, self._own, group.launch, waiting)
+                if refusal:
+                    break
                 if backoff.failures == 1:
                     self.announce(f"A job cannot be submitted yet, and is tried again. {error}")
-                waiting = JobStatus(JobState.QUEUED, reason=reason)
                 group.view = JobView(group.launch, JobState.QUEUED, seen=waiting)
                 group.is_deferred = True
             await until_set(try_again, pause)
@@ -237,6 +242,9 @@ class GroupJobs(Chores):
         views = acting.settle(views)
         for group, view in zip(groups, views, strict=True):
             self._cancel_if_overdue(group, view)
+            if stuck := deadlock.verdict(self._own, group.launch, view.seen):
+                with suppress(Unanswered):  # it is seen again
+                    acting.cancel(view, stuck)
         return views
 
     def _cancel_if_overdue(self, group: GroupState, view: JobView) -> None:

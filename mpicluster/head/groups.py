@@ -103,6 +103,10 @@ class GroupState:
         return Phase.STARTING if has_started else Phase.QUEUED
 
     @property
+    def is_over_quota(self) -> bool:
+        return bool(self.view and self.view.seen and self.view.seen.is_over_quota)
+
+    @property
     def is_fenced(self) -> bool:
         """Until all have joined, the first worker would be given the whole of `tasks_max`."""
         return self.is_spent or self.is_draining or (not self.is_up and bool(self.tasks_max))

@@ -158,6 +158,8 @@ def create(
         launch = _plan(fitted, workdir, spec, script)
         record = launch.record
         record.stored.asked = {} if fitted.request == wanted else wanted.to_fields()
+        if values.get("head") == "here" and not given.keys() & {"head", "after"}:
+            logger.info(f"the head runs on this host, {os.uname().nodename}, as your defaults say")
         for notice in fitted.notices:
             logger.warning(notice)
         record.context = context.capture(modules)

@@ -71,9 +71,6 @@ class _Fitting:
         for index, job in enumerate(_rungs(self._wanted, pool)):
             if (longest := self._system.max_walltime(job) or job.walltime) < job.walltime:
                 ladder[index] = ladder[index]._replace(walltime=longest)
-                self._notices.append(
-                    f"the default walltime is cut to the queue's limit, {format_hms(longest)}"
-                )
         return pool._replace(ladder=tuple(ladder))
 
     def _fit_pools(self) -> list[batch.Job]:
@@ -85,6 +82,11 @@ class _Fitting:
         first = asked[0]._replace(after=self._wanted.after)
         fitted = dict(zip(asked, self._system.fit([first, *asked[1:]]), strict=True))
         for name, jobs in rungs.items():
+            self._notices += [
+                f"the default walltime is cut to the queue's limit, {format_hms(job.walltime)}"
+                for job, wished in zip(jobs, self._wanted.pools[name].ladder, strict=False)
+                if fitted[job].walltime == job.walltime < wished.walltime
+            ]
             left_out = [fitted[job].skip[len(job.skip) :] for job in jobs]
             self._notices += [
                 _WHY_LEFT_OUT.get(option, f"the site refuses {option}, so it is left out")

@@ -1,5 +1,6 @@
 """The ordinary uses, under the rules of each kind of centre in tests/site/centres."""
 
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -160,3 +161,30 @@ def test_after_the_doctor_has_saved_no_argument_is_needed(centre, folder, monkey
             print(cluster.info().nodes)
     """)
     assert (done.stdout, "left out" in done.stderr) == ("2\n", False)
+
+
+@pytest.fixture
+def fabric(centre):
+    """An ib0 on each node, which the login host lacks."""
+    output("ip", "link", "add", "fabric", "up", "type", "bridge")
+    for number in "123":
+        node, port = f"node{number}", f"port{number}"
+        output("ip", "link", "add", port, "type", "veth", "peer", "name", "ib0", "netns", node)
+        output("ip", "link", "set", port, "master", "fabric", "up")
+        output("ip", "-n", node, "addr", "add", f"10.78.0.{number}/24", "dev", "ib0")
+        output("ip", "-n", node, "link", "set", "ib0", "up")
+    yield
+    for name in ("port1", "port2", "port3", "fabric"):
+        output("ip", "link", "delete", name)
+
+
+@only_at("diskless")
+def test_a_head_on_the_login_host_leaves_the_workers_on_the_fabric(fabric, start):
+    cluster = start("standard", nworkers=2, cpus_per_task=1, head="here")
+    client = Client(cluster)
+    cluster.wait()
+    first, second = addresses = list(client.run(tasks.host))
+    assert all("//10.78.0." in address for address in addresses)
+    made = client.submit(bytes, 1000, workers=[first])
+    assert client.submit(len, made, workers=[second]).result() == 1000
+    assert len(client.run(os.getpid, nanny=True)) == 2

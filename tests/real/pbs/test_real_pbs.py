@@ -4,14 +4,16 @@ import glob
 import os
 import re
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import tasks
 from distributed import Client
-from support import PATIENCE, ended, fake_command, until
+from support import PATIENCE, cli, fake_command, python, until
 from systems import output
 
+import mpicluster
 from mpicluster import ClusterFailed, MPICluster, SubmissionRefused, batch
 
 pytestmark = pytest.mark.parametrize("system", ["pbs"], indirect=True)
@@ -82,11 +84,14 @@ def test_a_misspelt_queue_is_refused_with_the_nearest(system):
     assert not MPICluster.list(all=True)
 
 
-def test_a_request_that_can_never_run_is_cancelled(system):
-    cluster = system.start(cpus_per_task=100_000)
-    with pytest.raises(ClusterFailed, match=r"can never start \(Can Never Run.*ncpus"):
-        cluster.wait()
-    assert not system.has_job(ended(cluster).jobs[0].job)
+@pytest.mark.alone
+def test_a_job_that_can_never_run_on_todays_nodes_says_so_and_runs_on_tomorrows(system, qmgr):
+    cluster = system.start(cpus_per_task=100)
+    until(lambda: "Can Never Run" in cluster.info().reason)
+    assert MPICluster.load().status == "Q"
+    node = "set node node1 resources_available.ncpus="
+    qmgr(f"{node}100", undo=[f"{node}16"])
+    cluster.wait(PATIENCE)
 
 
 def test_a_job_whose_parent_is_deleted_before_it_ran_does_not_wait_for_ever(system):
@@ -143,3 +148,78 @@ def test_a_script_that_is_submitted_by_hand_runs_and_loads(system):
     assert cluster.job_id == job_id
     cluster.close()
     assert not system.has_job(job_id)
+
+
+@pytest.fixture
+def qmgr(system, need):
+    """Changes the test site's server, and undoes it."""
+    need("site", "SLURM_SITE_INSIDE" in os.environ)
+    with ExitStack() as undoing:
+
+        def change(*commands, undo):
+            undoing.callback(output, "qmgr", stdin="\n".join(undo) + "\n")
+            undoing.callback(mpicluster.stop, all=True)
+            output("qmgr", stdin="\n".join(commands) + "\n")
+
+        yield change
+
+
+@pytest.mark.alone
+def test_a_node_with_the_type_of_gpu_is_found_and_sizes_the_chunk(system, qmgr):
+    node = "set node node3 resources_available."
+    qmgr(
+        *("create resource ngpus type=long,flag=nh", "create resource card type=string,flag=h"),
+        *(f"{node}ngpus=4", f"{node}card=A100", f"{node}ncpus=6"),
+        undo=[f"{node}ncpus=16", "delete resource card", "delete resource ngpus"],
+    )
+    script = MPICluster.pbs(gpus="a100:4", submit=False).job_script
+    assert re.search(r"select=1:ncpus=6:mpiprocs=1:mem=\d+mb:ngpus=4:card=A100\n", script)
+    with pytest.raises(SubmissionRefused, match="no node with GPUs has a resource whose value"):
+        MPICluster.pbs(gpus="h100:4")
+
+
+@pytest.mark.alone
+def test_the_doctor_finds_that_a_site_wants_a_project_and_totals(system, qmgr, monkeypatch, folder):
+    Path("hook.py").write_text(
+        "import pbs\njob = pbs.event().job\n"
+        "if job.Resource_List['select']: pbs.event().reject('select is disabled')\n"
+        "if job.project != 'ab12': pbs.event().reject('Name a project with -P')\n"
+    )
+    hook = f"import hook rules application/x-python default {folder}/hook.py"
+    qmgr("create hook rules event=queuejob", hook, undo=["delete hook rules"])
+    monkeypatch.setenv("DASK_CONFIG", str(folder / "dask"))
+    saved = cli("doctor", "--system=pbs", "-A", "ab12", "--nworkers=1", "--save").stdout
+    assert "select is disabled" in saved
+    done = python("""
+        from mpicluster import MPICluster
+        with MPICluster.pbs(cpus_per_task=2, memory="1G") as cluster:
+            cluster.wait()
+            print(cluster.info().cores, cluster.job_script)
+    """)
+    assert re.match(r"(?s)2 .*-P ab12.*-l ncpus=2\n#PBS -l mem=1024mb", done.stdout)
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("limit", ["max_run", "max_queued"])
+def test_a_ladder_is_climbed_where_one_job_is_allowed(system, qmgr, limit):
+    qmgr(
+        f"set queue workq {limit}='[u:PBS_GENERIC=1]'",
+        f"set queue workq {limit}+='[u:nobody=5]'",
+        undo=[f"unset queue workq {limit}"],
+    )
+    with system.start(memory=["500M", "1500M"]) as cluster:
+        client = Client(cluster)
+        small = client.submit(abs, -1)
+        assert (small.result(), cluster.job_id.isdigit()) == (1, True)  # a local job
+        assert client.submit(tasks.fill_memory, 450).result(timeout=100) == 450
+        assert small.result() == 1
+    with pytest.raises(ClusterFailed, match="queue workq allows you one job at a time"):
+        system.start(head="job").wait(PATIENCE)
+
+
+def test_the_head_gets_none_of_the_workers_chunks(system):
+    extra = "-l select=2:ncpus=2:mem=1gb,place=scatter -m n"
+    cluster = system.start(nworkers=2, head="job", pbs_extra=extra)
+    cluster.wait()
+    assert attributes(cluster.job_id)["Resource_List.select"] == "1:ncpus=1:mpiprocs=1:mem=2048mb"
+    assert (attributes(cluster.job_id)["Mail_Points"], cluster.info().cores) == ("n", 4)

@@ -1,0 +1,35 @@
+"""A local job as another host sees it."""
+
+import os
+import time
+
+import pytest
+
+from mpicluster.base.errors import Unanswered
+from mpicluster.base.states import Cause, JobState
+from mpicluster.batch.systems import local
+
+
+def elsewhere(silence, serves_other_hosts=True):
+    entry = local.Entry(
+        "token", "login9", 1, "0", (), JobState.RUNNING, "", None, serves_other_hosts
+    )
+    path = local.entry_path("123456")
+    path.parent.mkdir(parents=True)
+    path.write_text(str(entry))
+    os.utime(path, (time.time() - silence,) * 2)
+    return local.look("123456")
+
+
+@pytest.mark.parametrize(
+    ("silence", "state", "cause"),
+    [(60, "running", None), (300, "unknown", None), (1000, "ended", Cause.NODE_FAILURE)],
+)
+def test_it_is_lost_only_after_a_long_silence(silence, state, cause):
+    assert elsewhere(silence)[:2] == (state, cause)
+
+
+def test_one_of_the_release_gives_no_sign_and_so_is_never_taken_for_lost():
+    assert elsewhere(10**6, serves_other_hosts=False).state == "unknown"
+    with pytest.raises(Unanswered, match="can only be cancelled there"):
+        local.SYSTEM.cancel("123456")
