@@ -59,6 +59,9 @@ def dry_run(*arguments, status=0):
         ({"tls": np.False_}, {"tls": "no"}),
         ({"tags": {"b", "a"}}, {"tags": ["a", "b"]}),
         ({"python": Path("/opt/python")}, {"python": "/opt/python"}),
+        ({"python": "env  'a b' python"}, {"python": ["env", "a b", "python"]}),
+        ({"gpus": " gpu:a100 : 4"}, {"gpus": "a100:4"}),
+        ({"gpus": "gpu:4"}, {"gpus": 4}),
         ({"launcher": "srun -n 2"}, {"launcher": ["srun", "-n", 2]}),
         ({"env": {"A": np.int8(1), "B": Path("/b")}}, {"env": {"A": "1", "B": "/b"}}),
         ({"job_extra": "a\r\nb"}, {"job_extra": ["a\nb", "", None]}),
@@ -81,6 +84,11 @@ def test_none_leaves_a_keyword_at_its_default():
         ({"memory": {"1G", "2G"}}, "memory: takes a list, not a set"),
         ({"memory": iter(["1G"])}, "memory: takes a list, not an iterator"),
         ({"gpus": range(10**12)}, "gpus: takes at most 1000 values"),
+        *[
+            ({"gpus": text}, "is not a number, or a type and")
+            for text in ("a100", "4:a100", "a b:1")
+        ],
+        ({"python": "env 'python"}, "python: No closing quotation"),
         ({"nworkers": [1, 2]}, "nworkers: must be a whole number"),
         *[({"nworkers": n}, "nworkers: must be a whole") for n in (2.5, -1, True, "1.000")],
         ({"nworkers": 10**12}, "nworkers: must be less than a billion"),

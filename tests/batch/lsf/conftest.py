@@ -42,7 +42,7 @@ def lsf(folder, monkeypatch):
     monkeypatch.setenv("FAKE_LSF", str(state))
     monkeypatch.setenv("LSF_ENVDIR", str(state))
     (state / "lsf.conf").write_text("LSF_UNIT_FOR_LIMITS=MB\n")
-    for name in ("bsub", "bjobs", "bkill", "bqueues", "bparams", "bhist"):
+    for name in ("bsub", "bjobs", "bkill", "bqueues", "bhosts", "bparams", "bhist"):
         fake_command(monkeypatch, name, f'exec "{sys.executable}" -S "{FAKE}" {name} "$@"')
     fake = FakeLsf(state)
     yield fake

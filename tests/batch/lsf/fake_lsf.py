@@ -102,6 +102,13 @@ def bqueues(option):
     print(Path(__file__).resolve().with_name("bqueues-l.txt").read_text())
 
 
+def bhosts(*options):
+    assert options[:2] == ("-X", "-w")
+    print("HOST_NAME STATUS JL/U MAX NJOBS RUN SSUSP USUSP RSV")
+    for host, slots in (("login", 0), ("a", 32), ("b", 32), ("big", 128), ("lost", "-")):
+        print(host, "ok - ", slots, "0 0 0 0 0")
+
+
 def bparams(option):
     assert option == "-a"
     print(f"\tJOB_DEP_LAST_SUB = {os.environ.get('JOB_DEP_LAST_SUB', 1)}")

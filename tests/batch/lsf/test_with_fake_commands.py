@@ -118,12 +118,18 @@ def test_the_keywords_become_directives(lsf):
         "-rn",
     ]
     whole = directives(lsf, nworkers=3, cpus_per_task=None, memory=None)
-    assert whole[1:5] == ["-n 3", '-R "span[ptile=1]"', "-x", "-W 0:10"]
+    assert whole[1:5] == ["-n 96", '-R "span[ptile=32]"', "-x", "-W 0:10"]
 
 
 def test_the_memory_limit_covers_all_nodes_where_lsf_adds_them_up(lsf):
     (lsf.state / "lsf.conf").write_text("LSB_JOB_MEMLIMIT=y\n")
     assert "-M 3072MB" in directives(lsf, nworkers=3)
+    (lsf.state / "lsf.conf").write_text('LSB_JOB_MEMLIMIT=y\nLSB_RESOURCE_ENFORCE="cpu memory"\n')
+    assert "-M 1024MB" in directives(lsf, nworkers=3)
+
+
+def test_a_type_of_gpu_is_its_model(lsf):
+    assert '-gpu "num=2/host:gmodel=A100"' in directives(lsf, gpus="A100:2")
 
 
 def test_the_users_directives_replace_ours_or_add_to_them(lsf):

@@ -289,3 +289,19 @@ def test_a_reply_that_is_cut_or_garbled_gives_states_or_no_answer(data):
     with suppress(Unanswered):
         for job in replies.parse_jobs(Reply(0, out[:cut] + data.draw(st.text()), "")).values():
             assert replies.parse_state(job).state != "ended"
+
+
+@pytest.mark.parametrize("status", [0, 153])
+def test_a_sites_cache_is_passed_by_and_understood(monkeypatch, status):
+    words = "echo qstat: Unknown Job Id 1.x; echo qstat: 2.x Job has finished, use -x or -H"
+    fake_command(monkeypatch, "qstat", f"echo $QSCACHE_BYPASS >bypass; {words}; exit {status}")
+    assert SYSTEM.poll(["1.x", "2.x"]) == {}
+    assert Path("bypass").read_text() == "true\n"
+
+
+def test_totals_and_a_project_take_the_place_of_chunks_and_an_account():
+    asked = {"nodes": 2, "cpus": 48, "memory": GIB, "account": "ab12"}
+    assert lines(**asked, skip=("select", "-A"))[1:4] == ["-P ab12", "-l ncpus=96", "-l mem=2048mb"]
+    own = lines(**asked, extra=("-l ncpus=8,jobfs=10GB",))
+    assert not [line for line in own if re.search("select|place|ncpus=96", line)]
+    assert fit(nodes=2, extra=("-l ncpus=8",)).cpus == 4
