@@ -2,9 +2,11 @@
 
 import builtins
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,7 @@ from . import batch
 from .base import files, records
 from .base.errors import ClusterError, ClusterNotFound, InvalidOption, InvalidRequest, did_you_mean
 from .base.units import parse_timeout
-from .driver import waiting, watcher
+from .driver import awaiting, dask_conventions, waiting, watcher
 from .engine import clients
 from .jobs import snapshot, tracker
 from .jobs.snapshot import Attempt, Info
@@ -32,19 +34,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class _Closed:
-    """`Client.shutdown()` awaits what `close()` returns. A notebook shows nothing for it."""
-
-    def __await__(self) -> Generator[None, None, None]:
-        yield from ()
-
-    def _ipython_display_(self) -> None:
-        pass
-
-    def __repr__(self) -> str:
-        return ""
-
-
 class MPICluster:
     """A Dask cluster that runs as MPI batch jobs.
 
@@ -55,6 +44,7 @@ class MPICluster:
     _record: Record
     _tracker: tracker.Tracker
     _watcher: watcher.Watcher | None
+    _loops: awaiting.Loops
     _address: str | None
     _is_closed: bool
 
@@ -69,6 +59,7 @@ class MPICluster:
         self = cls.__new__(cls)
         self._record, self._tracker = record, tracker.Tracker(record)
         self._address, self._is_closed, self._watcher = None, False, None
+        self._loops = awaiting.Loops()
         if is_driver and not record.is_legacy and not record.launches()[0].verdict():
             self._watcher = watcher.Watcher(self, self._tracker)
         return self
@@ -221,18 +212,24 @@ class MPICluster:
     # How it is
 
     def _snapshot(self, *, ask: bool) -> Info:
-        return snapshot.take(self._tracker.look(ask=ask))
+        info = snapshot.take(self._tracker.look(ask=ask))
+        if self._watcher and (info.ends_because or "").endswith("(grace)"):
+            # The head has yet to notice that it has a driver again.
+            return replace(info, ends_in=info.time_left, ends_because="walltime")
+        return info
 
     def info(self) -> Info:
         """One frozen snapshot: state, reason, jobs, workers, time left."""
-        return self._snapshot(ask=not clients.on_io_thread())
+        if (on_loop := self._loops.is_here()) and not self._watcher:
+            self._loops.look_aside(self._tracker.look)
+        return self._snapshot(ask=not on_loop)
 
     @property
     def status(self) -> str | None:
         """ "Q" queued or starting, "R" running, "F" failed, None closed or finished."""
         if self._is_closed:
             return None
-        if clients.on_io_thread():  # at every heartbeat, where even a slow file would hurt
+        if clients.asking()[0]:  # at each heartbeat, and only to compare it with Dask's "closed"
             return "R"
         return self.info().status
 
@@ -249,6 +246,22 @@ class MPICluster:
             texts = [f"==> {job} <==\n{text}" for job, text in zip(launches, texts, strict=True)]
         return "\n".join(texts).encode(errors="replace").decode()
 
+    def get_logs(
+        self, cluster: bool = True, scheduler: bool = True, workers: bool | Iterable[str] = True
+    ) -> Any:
+        """As Dask's clusters give them: "Cluster" is `logs()`; the others last while it runs."""
+
+        def fetch() -> dict[str, str]:
+            of_jobs = self.logs() if cluster else None
+            return dask_conventions.logs(self._tracker.look(), of_jobs, scheduler, workers)
+
+        return awaiting.in_thread(fetch) if self._loops.is_here() else fetch()
+
+    @property
+    def scheduler_info(self) -> dict[str, Any]:
+        """As Dask's clusters give it. It has no workers unless the cluster runs."""
+        return dask_conventions.scheduler_info(self._tracker.look(ask=False))
+
     def __repr__(self) -> str:
         try:
             return (
@@ -263,6 +276,13 @@ class MPICluster:
         from .show.cards import card
 
         return card(self._record, lambda: self._snapshot(ask=False))
+
+    def _ipython_display_(self) -> None:
+        """Raises NotImplementedError, to have the plain card shown."""
+        from .show.cards import show_live
+
+        spare = MPICluster._on(self._record, is_driver=False)
+        show_live(self, spare, lambda: self._snapshot(ask=False))
 
     # Connecting
 
@@ -281,23 +301,52 @@ class MPICluster:
     def wait_for_workers(self, n_workers: int, timeout: Any = None) -> Any:
         """Counts Dask workers, not nodes."""
 
-        def wait() -> None:
-            self._wait(waiting.has_workers(n_workers), timeout)
+        wait, goal = partial(self._wait, timeout=timeout), waiting.has_workers(n_workers)
+        client, is_asynchronous = clients.asking()
+        if is_asynchronous or (self._loops.is_here() and not client):
+            return awaiting.wait_in_thread(wait, goal)
+        wait(goal)
+        return None
 
-        return clients.off_io_thread(wait) if clients.on_io_thread() else wait()
+    def _find_address(self, goal: waiting.Goal, timeout: object) -> None:
+        from .driver import by_address
+
+        observation = self._wait(goal, timeout)
+        if observation.head.endpoints or observation.record.is_legacy:  # else it was given up
+            self._address = self._address or _address_of(observation)
+            by_address.register()
+            watcher.report_end_at_exit()
+
+    def __await__(self) -> Generator[Any, None, "MPICluster"]:
+        """Until the cluster runs, as `Client(cluster)` waits."""
+
+        def find(timeout: float | None) -> Any:
+            wait = partial(self._find_address, timeout=timeout)
+            return awaiting.wait_in_thread(wait, waiting.is_running)
+
+        async def until_running(client: Any) -> "MPICluster":
+            if client is None:
+                self._loops.note()
+            await (find(None) if client is None else self._loops.connect(client, find))
+            return self
+
+        return until_running(clients.asking()[0]).__await__()
 
     @property
     def scheduler_address(self) -> str:
         """Waits until the cluster runs."""
-        if self._address and clients.on_io_thread():
-            return self._address
-        try:
-            observation = self._wait(waiting.is_running, clients.connecting_timeout())
-            self._address = self._address or _address_of(observation)
-        except AttributeError as error:  # Client would take it for "this is no cluster"
-            raise ClusterError(f"The scheduler's address cannot be found: {error}") from error
-        watcher.report_end_at_exit()
-        return self._address
+        client, is_asynchronous = clients.asking()
+        if is_asynchronous and client.status == "newly-created":  # it awaits us, and asks again
+            self._loops.timeouts[client] = clients.connecting_timeout()
+            return self._address or ""
+        if client and (error := self._loops.errors.pop(client, None)):
+            raise error
+        if not (self._address and (is_asynchronous or self._loops.is_here())):
+            try:
+                self._find_address(waiting.is_running, clients.connecting_timeout())
+            except AttributeError as error:  # Client would take it for "this is no cluster"
+                raise ClusterError(f"The scheduler's address cannot be found: {error}") from error
+        return str(self._address)
 
     @property
     def security(self) -> "Security":
@@ -318,7 +367,7 @@ class MPICluster:
     def get_client(self, **keywords: Any) -> "Client":
         from distributed import Client
 
-        if "timeout" in keywords:
+        if "timeout" in keywords and not keywords.get("asynchronous"):
             self._wait(waiting.is_running, keywords["timeout"])
         return Client(self, **keywords)
 
@@ -333,28 +382,56 @@ class MPICluster:
             )
         return [name] if name else [*pools]
 
-    def _order(self, name: str, order: Order) -> None:
+    def _store(self, name: str, order: Order) -> None:
         try:
             self._record.store_order(name, order)
         except OSError as error:
             raise ClusterError(f"Cannot write to {self.workdir}: {error}") from error
-        control.deliver(self._record, name, order)
+
+    def _order(self, name: str, order: Order) -> Any:
+        self._store(name, order)
+        deliver = partial(control.deliver, self._record, name, order)
+        if self._loops.is_here():
+            return awaiting.in_thread(deliver)
+        deliver()
+        return None
 
     def _require_live(self) -> None:
         if self._record.is_legacy:
             raise ClusterError("This cluster was started by esm_analysis, and has no supervisor.")
-        if not (observation := self._tracker.look()).is_live:
+        if not (observation := self._tracker.look(ask=not self._loops.is_here())).is_live:
             reason = snapshot.take(observation).reason
             raise ClusterNotFound(f"{selection.CLOSED} ({reason or 'it was never submitted'})")
 
-    def scale(self, n: int, *, pool: str | None = None) -> None:
-        """Ask for `n` nodes, and return at once. The group that holds the head always stays."""
-        self.adapt(n, n, pool=pool)
+    def scale(
+        self,
+        n: int | None = None,
+        *,
+        jobs: int | None = None,
+        pool: str | None = None,
+        **other: Any,
+    ) -> Any:
+        """Ask for `n` nodes, and return at once. The group that holds the head always stays.
+        `jobs` is dask-jobqueue's word for `n`."""
+        dask_conventions.refuse(self.scale, other)
+        if (n := dask_conventions.nodes("n", n, "jobs", jobs)) is None:
+            raise InvalidRequest("scale needs a number of nodes.")
+        return self.adapt(n, n, pool=pool)
 
     def adapt(
-        self, minimum: int = 0, maximum: int | None = None, *, pool: str | None = None
-    ) -> None:
+        self,
+        minimum: int = 0,
+        maximum: int | None = None,
+        *,
+        minimum_jobs: int | None = None,
+        maximum_jobs: int | None = None,
+        pool: str | None = None,
+        **other: Any,
+    ) -> Any:
         """Follow Dask's own target between these numbers of nodes, driver or no driver."""
+        dask_conventions.refuse(self.adapt, other)
+        minimum = dask_conventions.nodes("minimum", minimum, "minimum_jobs", minimum_jobs)
+        maximum = dask_conventions.nodes("maximum", maximum, "maximum_jobs", maximum_jobs)
         names = self._pools_named(pool)
         if len(names) > 1:
             raise InvalidRequest(f"Say which pool, one of {', '.join(names)}.")
@@ -372,7 +449,7 @@ class MPICluster:
 
             raise InvalidRequest(f"Another size {NO_NEW_JOB}.")
         self._require_live()
-        self._order(f"size-{names[0]}", SizeOrder(minimum, maximum))
+        return self._order(f"size-{names[0]}", SizeOrder(minimum, maximum))
 
     @contextmanager
     def pool(self, name: str) -> Iterator[None]:
@@ -391,10 +468,10 @@ class MPICluster:
     def close(self, dependents: bool = False) -> Any:
         """End the cluster, and return once its jobs are gone. With `dependents`, first cancel
         this user's jobs that wait for it."""
-        if clients.on_io_thread():  # Client.shutdown(), or an asynchronous client's own loop
-            return clients.off_io_thread(lambda: self._close(dependents))
+        if self._loops.is_here():  # Client.shutdown() too
+            return awaiting.in_thread(lambda: self._close(dependents))
         self._close(dependents)
-        return _Closed()
+        return awaiting.Done()
 
     def _close(self, dependents: bool, by: str = "close()") -> None:
         if self._is_closed or not self._record.launches():
@@ -427,6 +504,16 @@ class MPICluster:
     def __exit__(self, error_type: object, *_: object) -> None:
         if not self._record.order("finish"):
             self._close(dependents=False, by="the end of a with block")
+
+    async def __aenter__(self) -> "MPICluster":
+        try:
+            return await self
+        except BaseException:  # the block's end will not come
+            await self.__aexit__(None)
+            raise
+
+    async def __aexit__(self, error_type: object, *_: object) -> None:
+        await awaiting.in_thread(partial(self.__exit__, error_type))
 
 
 class _Clusters(list[MPICluster]):

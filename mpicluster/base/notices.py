@@ -2,7 +2,12 @@
 
 import logging
 import sys
+import threading
+from collections import Counter
 from functools import lru_cache
+from typing import Literal
+
+from . import notebook
 
 
 class _ToStderr(logging.Handler):
@@ -10,8 +15,10 @@ class _ToStderr(logging.Handler):
         # In a job's log, a line that starts with "mpicluster: " is not quoted as evidence.
         prefix = "mpicluster error" if entry.levelno >= logging.ERROR else "mpicluster"
         try:  # the stream is looked up now, as notebooks and the progress line replace it
-            sys.stderr.write(f"{prefix}: {self.format(entry)}\n")
-            sys.stderr.flush()
+            is_no_alarm = entry.levelno <= logging.INFO and notebook.shell()  # stderr is red there
+            stream = sys.stdout if is_no_alarm else sys.stderr
+            notebook.latest_cell.run(stream.write, f"{prefix}: {self.format(entry)}\n")
+            stream.flush()
         except Exception:
             self.handleError(entry)
 
@@ -27,6 +34,20 @@ if not logger.handlers:
 def warn_once(text: str) -> None:
     """For a fault that every turn of a loop meets again."""
     logger.warning(text)
+
+
+_heard = {"event": Counter[str](), "report": Counter[str]()}
+_hearing = threading.Lock()
+
+
+def from_head(text: str, way: Literal["event", "report"]) -> None:
+    """Shown by whichever way is first: a client that is just connecting misses the event."""
+    with _hearing:
+        shown = max(counts[text] for counts in _heard.values())
+        _heard[way][text] += 1
+        is_new = _heard[way][text] > shown
+    if is_new:
+        logger.warning(text)
 
 
 def go_to_stderr() -> bool:

@@ -2,6 +2,7 @@
 host, so that a link and its ssh tunnel outlive the kernel that asked for them."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -28,6 +29,8 @@ class _Relay(Struct):
     port: int = 0
     pid: int = 0
     identity: str | None = None
+    #: One of release 5c0969c does not know the link's folder.
+    knows_folder: bool = False
 
 
 def has_head(record: Record) -> bool:
@@ -69,14 +72,14 @@ def relay_port(record: Record) -> int:
         records.read(record.folder / RELAYS, dict[str, _Relay]) or {},
     )
     known = relays.get(host, _Relay())
-    if known.identity and identity(known.pid) == known.identity:
+    if known.knows_folder and known.identity and identity(known.pid) == known.identity:
         return known.port
     relay = None
     try:
         with _listen(known.port) as listener:
             port: int = listener.getsockname()[1]
             relay = _start_relay(record, listener)
-        relays[host] = _Relay(port, relay.pid, identity(relay.pid))
+        relays[host] = _Relay(port, relay.pid, identity(relay.pid), knows_folder=True)
         files.replace(record.folder / RELAYS, records.to_json(relays))
     except OSError as error:
         if relay:  # or each repr would leave one more
@@ -90,8 +93,13 @@ def address(record: Record, port: int, template: str = PLAIN_LINK) -> str:
     parts = urlsplit(
         template.format(**{**os.environ, "scheme": "http", "host": HOST, "port": port})
     )
-    query = "&".join(filter(None, [parts.query, f"{PARAMETER}={Access(record).token}"]))
-    return parts._replace(query=query).geturl()
+    access = Access(record)
+    # Dask's pages begin after the port, or if that is not in the path, with the last part.
+    match = re.fullmatch(rf"(.*\b{port}\b[^/]*|.*(?=/)|)/?(.*)", parts.path)
+    assert match
+    path = f"{match[1]}/{access.folder}/{match[2] or 'status'}"
+    query = "&".join(filter(None, [parts.query, f"{PARAMETER}={access.token}"]))
+    return parts._replace(path=path, query=query).geturl()
 
 
 def configured_address(record: Record, port: int) -> str:

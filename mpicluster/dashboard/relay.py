@@ -1,10 +1,12 @@
 """Carries a browser's connections from this host's loopback to the head, over our TLS."""
 
 import asyncio
+import re
 import socket
 import time
 from contextlib import closing, suppress
 from http import HTTPStatus
+from urllib.parse import urlencode
 
 from tornado.httputil import (
     HTTPHeaders,
@@ -20,7 +22,7 @@ from ..jobs.tracker import HEARTBEAT, Tracker
 from ..net import control, keys
 from ..store.formats import Endpoint
 from ..store.record import Record
-from .access import REFUSAL, Access
+from .access import PARAMETER, REFUSAL, Access
 
 #: For a caller to show its token. Until then it costs the head nothing.
 GREETING_SECONDS = 30
@@ -36,12 +38,34 @@ def parse(greeting: bytes) -> HTTPServerRequest | None:
     return None
 
 
-def _page(status: HTTPStatus, text: str) -> bytes:
+def _page(status: HTTPStatus, text: str, more_headers: str = "") -> bytes:
     body = text.encode(errors="replace")
     return (
         f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: text/plain; charset=utf-8\r\n"
-        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-    ).encode() + body
+        f"Content-Length: {len(body)}\r\nConnection: close\r\n{more_headers}\r\n"
+    ).encode("latin1") + body
+
+
+def _redirection(access: Access, request: HTTPServerRequest, page: str | None) -> str | None:
+    """Relative, so that it fits the prefix that a proxy has stripped."""
+    if page is None and "text/html" in request.headers.get("Accept", ""):
+        up = "../" * (request.path.count("/") - 1)
+        return f"./{up}{access.folder}{request.uri}"
+    return {"": f"./{access.folder}/status", "/": "./status", None: None}.get(page)
+
+
+def _for_head(access: Access, request: HTTPServerRequest, page: str) -> bytes:
+    """The connection serves this one request, so that each is checked and has its folder cut."""
+    page = re.sub(r"^/status(?=/(?!ws$).)", "", page)  # the sidebar takes the link for a folder
+    rest = {key: values for key, values in request.query_arguments.items() if key != PARAMETER}
+    target = f"{page}?{urlencode(rest, doseq=True)}".removesuffix("?")
+    headers = request.headers.copy()
+    headers.pop("Referer", None)  # bokeh would copy it into its page
+    headers["Authorization"] = f"token {access.token}"
+    if headers.get("Upgrade", "").lower() != "websocket":
+        headers["Connection"] = "close"
+    lines = [f"{request.method} {target} HTTP/1.1", *map(": ".join, headers.get_all()), "", ""]
+    return "\r\n".join(lines).encode("latin1")
 
 
 async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
@@ -69,8 +93,13 @@ class Relay:
                 greeting = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), GREETING_SECONDS)
             except (OSError, EOFError, asyncio.TimeoutError, asyncio.LimitOverrunError):
                 return
-            if (request := parse(greeting)) is None or not self._access.admits(request):
+            access, request = self._access, parse(greeting)
+            page = access.page_below_folder(request) if request else None
+            if request is None or (page is None and not access.admits(request)):
                 writer.write(_page(HTTPStatus.FORBIDDEN, REFUSAL))
+                return
+            if location := _redirection(access, request, page):
+                writer.write(_page(HTTPStatus.FOUND, "", f"Location: {location}\r\n"))
                 return
             try:
                 from_head, to_head = await self._connect()
@@ -79,7 +108,7 @@ class Relay:
                 why = str(error) or "it is busy"
                 writer.write(_page(HTTPStatus.BAD_GATEWAY, f"The head does not answer: {why}\n"))
                 return
-            to_head.write(greeting)
+            to_head.write(_for_head(access, request, page or request.path))
             await asyncio.gather(_copy(reader, to_head), _copy(from_head, writer))
 
     def _find_head(self) -> Endpoint:
@@ -97,9 +126,9 @@ def _outlast_head(record: Record) -> None:
     beat, heard_at, complaint = None, time.monotonic(), None
     while True:
         try:
-            if not (head := record.head()).beat or launch.exit() or launch.verdict():
+            if launch.exit() or launch.verdict() or not record.folder.exists():
                 return
-            if head.beat != beat:
+            if (head := record.head()).beat != beat:
                 beat, heard_at = head.beat, time.monotonic()
             is_silent = time.monotonic() - heard_at > 3 * HEARTBEAT
             if is_silent and all(view.state is JobState.ENDED for view in tracker.look().jobs[:1]):

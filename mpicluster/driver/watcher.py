@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..base.errors import ClusterError, ClusterFailed, Unanswered
-from ..base.notices import logger
+from ..base.notices import from_head, logger
 from ..engine import clients
 from ..jobs import snapshot
 from ..jobs.snapshot import Info
@@ -107,14 +107,13 @@ class Watcher:
                     self.stop()
 
     def relay(self, observation: Observation) -> None:
-        """The head itself tells a connected client."""
         notices = observation.head.notices
         fresh = [(number, text) for number, text in notices if number > self._last_notice]
         if fresh:
             self._last_notice = fresh[-1][0]
-            if self.is_relaying and not clients.of(self._record):
+            if self.is_relaying:
                 for _, text in fresh:
-                    logger.warning(text)
+                    from_head(text, "report")
 
     def _tell_of_end(self, info: Info) -> None:
         orphans = clients.of(self._record)

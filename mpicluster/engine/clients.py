@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -45,8 +45,15 @@ def on_io_thread() -> bool:
     )
 
 
-def off_io_thread(function: Callable[[], None]) -> Awaitable[None]:
-    return asyncio.get_running_loop().run_in_executor(None, function)
+def asking() -> tuple[Any, bool]:
+    """The client, if it is one that has called the member of a cluster that calls this; and
+    whether that client is asynchronous."""
+    frame = sys._getframe(2)
+    if frame.f_globals.get("__name__") != _CLIENT_CONSTRUCTOR[0]:
+        return None, False
+    client = frame.f_locals["self"]
+    is_new = frame.f_code.co_name == _CLIENT_CONSTRUCTOR[1]
+    return client, bool(frame.f_locals["asynchronous"] if is_new else client._asynchronous)
 
 
 def _passes_timeout(frame: FrameType) -> bool:

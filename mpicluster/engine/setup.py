@@ -3,14 +3,16 @@
 import asyncio
 import ctypes
 import logging
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import dask
 from distributed import Client, Worker
+from distributed.client import AllExit
 from distributed.core import Status
 
-from ..base.notices import logger
+from ..base.notebook import latest_cell
+from ..base.notices import from_head
 from ..net.keys import TCP_TIMEOUT
 from . import compatibility, tls
 
@@ -41,13 +43,18 @@ def in_driver() -> None:
     """The head sends its notices as prints, which any client shows. Here they are logged."""
     _in_any_process()
     handlers: dict[str, Any] = Client._default_event_handlers
-    show = handlers["print"]
+    show, warn = handlers["print"], handlers["warn"]
 
     def log_or_show(event: tuple[float, Any]) -> None:
         notice = event[1].get("mpicluster") if isinstance(event[1], dict) else None
-        logger.warning(notice) if notice else show(event)
+        from_head(notice, "event") if notice else show(event)
 
-    handlers["print"] = log_or_show
+    handlers["print"] = partial(latest_cell.run, log_or_show)
+    handlers["warn"] = partial(latest_cell.run, warn)
+    # After an interrupt, a gather is still under way, and then fails once for each future.
+    logging.getLogger("asyncio").addFilter(
+        lambda entry: not (entry.exc_info and isinstance(entry.exc_info[1], AllExit))
+    )
 
 
 @cache

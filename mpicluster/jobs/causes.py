@@ -57,8 +57,8 @@ def signs(launch: Launch, log: Sequence[str]) -> tuple[Cause | None, list[str]]:
     return launch.system.sign_in_log(log[max(outlived, default=0) :]) or (None, [])
 
 
-def judge(launch: Launch, seen: JobStatus | None) -> Verdict:
-    """`seen` is None for a job that the batch system has forgotten."""
+def judge(launch: Launch, seen: JobStatus | None, *, ask: bool = True) -> Verdict:
+    """`seen` is None for a job that the batch system has forgotten. `ask` allows accounting."""
     outcome = launch.outcome()
     if outcome and outcome.cause not in (Cause.COULD_NOT_START, Cause.CRASH):
         return outcome
@@ -66,7 +66,7 @@ def judge(launch: Launch, seen: JobStatus | None) -> Verdict:
     if _RAN_BEFORE in log:
         return REQUEUED
     logged, lines = signs(launch, log)
-    if seen is None or (logged is None and seen.cause in _VAGUE):
+    if ask and (seen is None or (logged is None and seen.cause in _VAGUE)):
         seen = history(launch) or seen
     reported, reason = (seen.cause, seen.reason) if seen else (None, "")
 

@@ -215,14 +215,24 @@ def _ended(info: Info, observation: Observation, verdict: Verdict) -> Info:
     )
 
 
+def _why_ending(view: JobView) -> str | None:
+    launch = view.launch
+    if outcome := launch.outcome():
+        return outcome.summary
+    if order := launch.record.stop_order():
+        return f"was stopped by {order.by}"
+    if launch.exit():
+        return causes.judge(launch, view.seen, ask=False).summary
+    return None
+
+
 def _progress(
     observation: Observation, attempts: tuple[Attempt, ...]
 ) -> tuple[State, str, str | None]:
     """A live cluster's state, the reason for it, and when the job that it waits for may start."""
     view, head = observation.jobs[0], observation.head
     if view.state is JobState.ENDING or not observation.is_live:
-        outcome = view.launch.outcome()
-        return State.ENDING, outcome.summary if outcome else attempts[0].reason, None
+        return State.ENDING, _why_ending(view) or attempts[0].reason, None
     if view.state is not JobState.RUNNING:
         start = view.seen.expected_start if view.seen else None
         return State(view.state), attempts[0].reason, start

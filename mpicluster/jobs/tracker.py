@@ -69,11 +69,11 @@ class Tracker:
     def follow(self) -> Observation:
         """For a wait: looks and settles. While the batch system hangs, it returns what was known
         before, so that the wait can end."""
-        if self._looking is None:
-            self._looking = queue.SimpleQueue()
-            threading.Thread(target=self._look_into, args=(self._looking,), daemon=True).start()
+        if (results := self._looking) is None:  # waits in several threads may share it
+            results = self._looking = queue.SimpleQueue()
+            threading.Thread(target=self._look_into, args=(results,), daemon=True).start()
         try:
-            result = self._looking.get(timeout=0.5)
+            result = results.get(timeout=0.5)
         except queue.Empty:
             return self.look(ask=False)
         self._looking = None

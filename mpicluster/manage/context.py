@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
+from datetime import date, timedelta
 from typing import Any
 
 from ..base.notices import logger
@@ -36,8 +36,8 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return list(map(_plain, value))
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
+    if isinstance(value, os.PathLike | date):
+        return str(value)
     if isinstance(value, timedelta):
         return f"{value.total_seconds()}s"
     value = value.tolist() if hasattr(value, "dtype") else value

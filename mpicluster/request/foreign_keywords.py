@@ -21,7 +21,7 @@ _OURS = {
     "Dask's configuration": "worker_extra_args scheduler_options silence_logs",
     "cluster.dashboard_link": "dashboard_address",
 }
-_NEEDLESS = "nanny asynchronous loop config_name job_cls scheduler_cls lsf_units use_stdin"
+_NEEDLESS = "nanny loop config_name job_cls scheduler_cls lsf_units use_stdin"
 
 _MERLIN = (
     "this is a Merlin or Maestro study, not a cluster's spec. Put the keys of its batch block at "
@@ -44,4 +44,6 @@ def advice(keyword: str, system: str) -> str | None:
     for ours, theirs in _OURS.items():
         if keyword in theirs.split():
             return f"use {ours.format(system=system)} instead"
+    if keyword == "asynchronous":
+        return "leave it out, as every cluster can be awaited"
     return "leave it out" if keyword in _NEEDLESS.split() else None

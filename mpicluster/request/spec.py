@@ -71,11 +71,13 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
 
 
-def _is_path(place: Place, text: str) -> bool:
+def _is_path(place: Place, text: str, folder: Path) -> bool:
     keyword = keyword_at(place)
     if keyword == "template":
         return bool(text.strip()) and not values.is_template_text(text)
-    return (keyword == "workdir" and bool(text.strip())) or (keyword == "python" and "/" in text)
+    if keyword == "python":  # or a command, whose arguments are its own business
+        return "/" in text and ("/" in text.split()[0] or os.path.exists(folder / text))
+    return keyword == "workdir" and bool(text.strip())
 
 
 def _literal(value: Any, place: Place, is_item: bool = False) -> Any:
@@ -88,7 +90,7 @@ def _literal(value: Any, place: Place, is_item: bool = False) -> Any:
     if value is None or type(value) is int:
         return value
     text = f"{value.total_seconds()}s" if isinstance(value, timedelta) else str(value)
-    if _is_path(place, text):
+    if _is_path(place, text, Path()) and not is_item:
         text = os.path.join(os.getcwd(), values.path(text))
     if not is_item and typed.at_commas(keyword_at(place), text) != text:
         return [literal(text)]
@@ -177,7 +179,7 @@ class _Reader:
             if keyword_at(place) != "template":
                 text = self.expander.expand(text)
             self.characters += len(text)
-            if _is_path(place, text):
+            if _is_path(place, text, self.path.parent) and not is_item:
                 return self.beside(text)
         except InvalidRequest as error:
             raise self.error(node.start_mark, f"{'.'.join(place)}: {error}") from None

@@ -1,14 +1,19 @@
 """HTML from a snapshot. Nothing here asks the batch system or the head, and nothing raises."""
 
 import time
+import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from html import escape
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import jinja2
 
 from .. import dashboard
+from ..base import notebook
+from ..base.errors import ClusterError
 from ..base.units import count, format_clock, format_memory
 from ..jobs.snapshot import Info, State, Usage
 from ..store.record import Record
@@ -55,7 +60,11 @@ def _remark(info: Info) -> str:
         return "Nothing runs. cluster.job_script has what would be submitted."
     if info.state is State.UNKNOWN and info.reason == "not asked yet":
         return "The batch system has not been asked yet; cluster.info() asks it."
-    usual = {State.QUEUED: "Waiting in the queue", State.STARTING: "The workers are starting"}
+    usual = {
+        State.QUEUED: "Waiting in the queue",
+        State.STARTING: "The workers are starting",
+        State.ENDING: "The batch system is ending the job, and has not yet said why",
+    }
     reason = _sentence(info.reason) or usual.get(info.state, "")
     if info.state is State.QUEUED and info.reason and info.time_used is None:
         reason = f"Waiting in the queue: {info.reason}"
@@ -92,10 +101,18 @@ def _live_figures(info: Info) -> list[Figure]:
         Figure("Nodes", info.nodes, f"of {info.nodes_wanted}" * (info.nodes != info.nodes_wanted)),
     ]
     if info.cores:
-        figures += [Figure("Cores", info.cores), Figure("Memory", format_memory(info.memory))]
+        figures += [
+            Figure("Cores", info.cores),
+            Figure("Workers' memory", format_memory(info.memory)),
+        ]
     share = used / (used + left) if used + left else 0
     rest = f"used, {format_clock(left)} left"
-    return [*figures, Figure("Time", format_clock(used), rest, share, share > TIGHT)]
+    return [
+        *figures,
+        Figure(
+            display.time_label(info).capitalize(), format_clock(used), rest, share, share > TIGHT
+        ),
+    ]
 
 
 def _usage_figures(usage: Usage) -> list[Figure]:
@@ -176,6 +193,21 @@ def card(record: Record, snapshot: Callable[[], Info]) -> str:
         return render(info, dashboard.link(record) if info.status in ("Q", "R") else None)
 
     return _safely(make, f"the cluster in {record.workdir}")
+
+
+def show_live(cluster: object, spare: object, snapshot: Callable[[], Info]) -> None:
+    """`spare` is a handle that keeps nothing alive, for when the user has dropped theirs."""
+    with suppress(ClusterError, OSError):  # the plain card tells of it
+        if (
+            notebook.shell()
+            and find_spec("ipywidgets")
+            and (info := snapshot()).status in ("Q", "R")
+        ):
+            from . import live_card
+
+            own = weakref.ref(cluster)
+            return live_card.show(lambda: own() or spare, info)
+    raise NotImplementedError
 
 
 def table(infos: Iterable[Info]) -> str:

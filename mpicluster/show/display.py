@@ -50,6 +50,11 @@ def one_line(info: Info) -> str:
     return f"{line} ({remark})" if remark else line
 
 
+def time_label(info: Info) -> str:
+    """A head in a job of its own has another walltime than its workers."""
+    return "head's time" if info.jobs and info.jobs[0].pool is None else "time"
+
+
 def role(job: Attempt) -> str:
     if job.pool is None:
         return "head"
@@ -121,11 +126,11 @@ def details(info: Info) -> str:
         ("expected", info.expected_start),
     ]
     if info.status in ("Q", "R"):
-        size = f"; {count(info.cores, 'core')}, {format_memory(info.memory)}" if info.cores else ""
-        rows.append(("workers", _workers(info) + size))
+        size = f", with {count(info.cores, 'core')} and {format_memory(info.memory)} for tasks"
+        rows.append(("workers", _workers(info) + size * bool(info.cores)))
     if info.time_used is not None:
         left = "" if info.time_left is None else f", {format_clock(info.time_left)} left"
-        rows.append(("time", f"{format_clock(info.time_used)} used{left}"))
+        rows.append((time_label(info), f"{format_clock(info.time_used)} used{left}"))
     if info.ends_in is not None:
         rows.append(("ends", f"in {format_clock(info.ends_in)}: {info.ends_because}"))
     if info.usage:

@@ -1,25 +1,23 @@
-"""Shows a wait on stderr: one line that is rewritten, or in a log file a line for each change."""
+"""Shows a wait: one line that is rewritten, or in a log file a line for each change."""
 
 import os
 import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any, TextIO
 
+from ..base import notebook
 from ..base.notices import go_to_stderr, logger
 from ..base.units import format_clock
 from ..jobs.snapshot import Info
 from . import display
 
-#: A notebook that is run unattended stores every update, so later ones come once a minute.
+#: After so long, a notebook's line changes once a minute, as each change marks it as unsaved.
 NOTEBOOK_SECONDS = 600
 #: Held by the wait that has the line. Those in other threads print plain lines above it.
 _turn = threading.Lock()
-
-
-def _is_notebook(stream: TextIO) -> bool:
-    return any(kind.__module__.startswith("ipykernel.") for kind in type(stream).__mro__)
 
 
 def _is_terminal(stream: TextIO) -> bool:
@@ -32,7 +30,7 @@ class _Line:
     """Stands in for stderr, so as to make way for what others print, such as a retry's notice."""
 
     def __init__(self, stream: TextIO) -> None:
-        self.stream, self.is_in_notebook = stream, _is_notebook(stream)
+        self.stream = stream
         self._shown = ""
         self._is_mid_line = False
         self._lock = threading.RLock()
@@ -41,16 +39,11 @@ class _Line:
         return getattr(self.stream, name)
 
     def _overwrite(self, text: str) -> None:
-        if self.is_in_notebook:  # which knows no code for erasing
-            self.stream.write(f"\r{text.ljust(len(self._shown))}")
-        else:
-            self.stream.write(f"\r{text}\x1b[K")
+        self.stream.write(f"\r{text}\x1b[K")
         self._shown = text
 
     def _fit(self, text: str) -> str:
         """A line that wraps cannot be rewritten."""
-        if self.is_in_notebook:
-            return text
         from rich.cells import cell_len, set_cell_size
 
         width = 80
@@ -80,17 +73,32 @@ class _Line:
                 print(file=self.stream, flush=True)
 
 
+class _NotebookLine:
+    """An output of its own, since a notebook paints stderr red."""
+
+    def __init__(self) -> None:
+        self._id, self._shown = os.urandom(8).hex(), ""
+
+    def draw(self, text: str) -> None:
+        from IPython.display import display
+
+        if text != self._shown:
+            show = partial(display, raw=True, display_id=self._id, update=bool(self._shown))
+            notebook.latest_cell.run(show, {"text/plain": text})
+            self._shown = text
+
+
 class Progress:
     def __init__(self) -> None:
         self._last: str | None = None
-        self._line: _Line | None = None
+        self._line: _Line | _NotebookLine | None = None
         self._began = time.monotonic()
 
     def __enter__(self) -> "Progress":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if line := self._line:
+        if isinstance(line := self._line, _Line):
             self._line = None
             if sys.stderr is line:
                 sys.stderr = line.stream
@@ -98,8 +106,9 @@ class Progress:
             line.end()
 
     def _take_line(self) -> None:
-        can_rewrite = _is_notebook(sys.stderr) or _is_terminal(sys.stderr)
-        if can_rewrite and go_to_stderr() and _turn.acquire(blocking=False):
+        if go_to_stderr() and notebook.shell():
+            self._line = _NotebookLine()
+        elif go_to_stderr() and _is_terminal(sys.stderr) and _turn.acquire(blocking=False):
             sys.stderr = self._line = _Line(sys.stderr)
 
     def show(self, info: Info, waited: float) -> None:
@@ -107,7 +116,7 @@ class Progress:
         if self._last is None:
             self._take_line()
         if self._line:
-            if self._line.is_in_notebook and waited > NOTEBOOK_SECONDS:
+            if isinstance(self._line, _NotebookLine) and waited > NOTEBOOK_SECONDS:
                 waited -= waited % 60
             self._line.draw(f"mpicluster: [{format_clock(waited)}] {text}")
         elif text != self._last:

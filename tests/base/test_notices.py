@@ -3,7 +3,9 @@ from support import python
 
 #: A notice of the driver's, the progress of a wait, and a notice that the head sends.
 SPEAK = """
+    import time
     from pathlib import Path
+    from mpicluster.base.notices import _heard
     from mpicluster import MPICluster
     with {call} as cluster:
         client = cluster.get_client()
@@ -12,7 +14,8 @@ SPEAK = """
         client.run_on_scheduler(
             lambda dask_scheduler: dask_scheduler.supervisor.reporter.announce("from the head")
         )
-        client.submit(abs, -1).result()
+        while not _heard["report"]:
+            time.sleep(0.05)
 """
 TEXTS = ["skipped: ", "job ", "from the head"]
 
@@ -25,6 +28,7 @@ def test_notices_go_to_stderr_unless_the_program_redirects_them(local, set_up):
         assert all(f"mpicluster: {text}" in done.stderr for text in TEXTS)
     else:
         assert all(text in done.stdout for text in TEXTS)
+        assert done.stdout.count("from the head") == 1
         assert done.stderr == ""
 
 

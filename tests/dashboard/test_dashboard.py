@@ -57,12 +57,14 @@ def visit(link, path=None, **keywords):
     return get(connection, path or f"{parts.path}?{parts.query}", **keywords)
 
 
-def first_message(port, cookie, session):
+def first_message(port, folder, session):
     """On a plot's websocket, opened as through a proxy. None if it is closed instead."""
 
     async def read():
-        headers = {"Cookie": cookie, "Host": "inner.example", "Origin": "https://hub.example"}
-        request = HTTPRequest(f"ws://127.0.0.1:{port}/individual-progress/ws", headers=headers)
+        headers = {"Host": "inner.example", "Origin": "https://hub.example"}
+        request = HTTPRequest(
+            f"ws://127.0.0.1:{port}/{folder}/individual-progress/ws", headers=headers
+        )
         with closing(await websocket_connect(request, subprotocols=["bokeh", session])) as plot:
             return await plot.read_message()
 
@@ -111,14 +113,20 @@ def test_a_click_on_the_card_opens_live_plots_that_end_with_the_cluster(slurm, b
     browser.find_element("link text", "Dashboard").click()
     browser.switch_to.window(until(lambda: browser.window_handles[1:])[0])
     until(lambda: "Progress" in browser.execute_script(PROGRESS_TITLE))
-    assert browser.current_url == cluster.dashboard_link.partition("?")[0]
+    assert browser.current_url == cluster.dashboard_link
     futures = client.map(abs, range(7))
     until(lambda: f"in-memory: {len(futures)}" in browser.execute_script(PROGRESS_TITLE))
 
     token = Access(cluster._record).token
-    assert browser.execute_script("return document.cookie") == ""
-    browser.delete_all_cookies()
-    browser.refresh()
+    # A deep link of the older form, and then the way from there to the plots.
+    base = f"http://{urlsplit(cluster.dashboard_link).netloc}"
+    browser.get(f"{base}/info/main/logs.html?token={token}")
+    assert "Register worker" in browser.page_source
+    browser.get(browser.current_url.replace("logs.html", "workers.html").partition("?")[0])
+    browser.find_element("link text", "Bokeh").click()
+    until(lambda: "Progress" in browser.execute_script(PROGRESS_TITLE))
+    assert browser.get_cookies() == []
+    browser.get(f"{base}/status")
     assert "needs its token" in browser.page_source
     (process,) = relays(cluster)
     assert token not in str(process.cmdline()) + str(process.environ())
@@ -158,12 +166,14 @@ def test_every_listener_refuses_whoever_lacks_the_keys_or_the_token(system):
     for door in doors:
         assert {get(door(), path).status for path in PATHS} == {403}
         assert get(door(), f"/status?token={access.token[:-1]}&token=", wrong).status == 403
+        assert get(door(), f"/{access.folder[:-1]}/health").status == 403
         assert {get(door(), path, UPGRADE).status for path in ("/status/ws", "/eventstream")} == {
             403
         }
         # A link that is left in a notebook cannot stop or scale the cluster.
         viewer = {"Authorization": f"token {access.token}"}
         assert get(door(), control.ROUTE, viewer, "POST").status == 403
+    assert get(doors[0](), f"/{access.folder}{control.ROUTE}", method="POST").status == 403
     assert not has_bokeh(client)
     for door in doors:
         assert get(door(), f"/health?token={access.token}").text == "ok"
@@ -189,30 +199,36 @@ def test_the_commands_link_outlives_it_and_works_behind_a_proxy(local, monkeypat
     link, *_, ssh = cli("dashboard").stdout.splitlines()
     port, token = urlsplit(link).port, Access(cluster._record).token
     assert re.fullmatch(rf"  ssh -N -L {port}:127\.0\.0\.1:{port} \S+@\S+", ssh)
-    assert link == cluster.dashboard_link == f"http://127.0.0.1:{port}/status?token={token}"
+    folder = Access(cluster._record).folder
+    assert (
+        link == cluster.dashboard_link == f"http://127.0.0.1:{port}/{folder}/status?token={token}"
+    )
     assert json.loads(visit(link, f"/json/identity.json?token={token}").text)["id"]
 
     monkeypatch.setenv("DASK_DISTRIBUTED__DASHBOARD__LINK", "{HUB}proxy/{port}/status")
     monkeypatch.setenv("HUB", "/user/me/")
     printed = cli("dashboard").stdout
-    assert printed.startswith(f"/user/me/proxy/{port}/status?token={token}\n")
+    assert printed.startswith(f"/user/me/proxy/{port}/{folder}/status?token={token}\n")
     assert link in printed
 
     proxied = {"Host": "hub.example", "Accept": "text/html", "Authorization": "token jupyter"}
-    entered = visit(link, f"/status?a=1&token={token}", headers=proxied)
-    assert (entered.status, entered.headers["Location"]) == (302, "./status?a=1")
-    cookie, *attributes = entered.headers["Set-Cookie"].split("; ")
-    assert attributes == ["HttpOnly", "SameSite=Lax"]
-    proxied["Cookie"] = f'jupyter="a b"; {cookie}'
-    page = visit(link, "/individual-progress", headers=proxied).text
+    for path, location in [
+        (f"/info/main?a=1&token={token}", f"./../{folder}/info/main?a=1&token={token}"),
+        (f"/{folder}", f"./{folder}/status"),
+        (f"/{folder}/", "./status"),
+    ]:
+        entered = visit(link, path, headers=proxied)
+        assert (entered.status, entered.headers["Location"]) == (302, location)
+    proxied["Cookie"] = 'jupyter="a b"'
+    page = visit(link, f"/{folder}/individual-progress", headers=proxied).text
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert sources
     assert not [source for source in sources if source.startswith("/") or "hub.example" in source]
 
     session = re.search(r'"token":"([^"]+)"', page)[1]
-    assert '"ACK"' in first_message(port, cookie, session)
-    assert not first_message(port, cookie, generate_jwt_token("made-up-by-a-foreign-page"))
-    assert not re.search(f"{token}|jupyter", str(get_token_payload(session)))
+    assert '"ACK"' in first_message(port, folder, session)
+    assert not first_message(port, folder, generate_jwt_token("made-up-by-a-foreign-page"))
+    assert not re.search(f"{folder}|jupyter", str(get_token_payload(session)))
 
     # A relay that was killed comes back on the same port, so that a tunnel still fits.
     (process,) = relays(cluster)
@@ -265,15 +281,18 @@ def test_a_relay_says_when_the_head_is_gone_and_ends_though_no_file_tells_of_it(
 @pytest.mark.parametrize(
     ("template", "link"),
     [
-        (None, "http://127.0.0.1:8000/status?token=T"),
-        ("https://hub/{WHO}/{port}/status?a=1#top", "https://hub/me/8000/status?a=1&token=T#top"),
+        (None, "http://127.0.0.1:8000/F/status?token=T"),
+        ("https://hub/{WHO}/{port}/status?a=1#top", "https://hub/me/8000/F/status?a=1&token=T#top"),
+        ("/proxy/{host}:{port}", "/proxy/127.0.0.1:8000/F/status?token=T"),
+        ("/proxy/{port}/info/main/logs.html", "/proxy/8000/F/info/main/logs.html?token=T"),
+        ("https://{port}.hub/me/graph", "https://8000.hub/me/F/graph?token=T"),
     ],
 )
 def test_the_link_follows_dasks_template(headless, monkeypatch, template, link):
     monkeypatch.setenv("WHO", "me")
     with dask.config.set({"distributed.dashboard.link": template}):
         made = dashboard.configured_address(headless, 8000)
-    assert made.replace(Access(headless).token, "T") == link
+    assert made.replace(Access(headless).token, "T").replace(Access(headless).folder, "F") == link
 
 
 @pytest.mark.parametrize("template", ["{NO_SUCH_VARIABLE}/{port}", "{port", "{}"])
@@ -291,5 +310,5 @@ def test_no_request_without_the_token_is_let_in_or_upsets_the_relay(headless, qu
     form = b"GET /?token=%s HTTP/1.1\r\nHost: h\r\nCookie: %s=%s\r\n%s\r\n\r\n"
     for greeting in (form % (query, access.cookie.encode(), cookie, more), more):
         request = relay.parse(greeting)
-        assert request is None or not access.admits(request)
+        assert request is None or not (access.admits(request) or access.page_below_folder(request))
     assert access.admits(relay.parse(form % (access.token.encode(), b"a", b"b", b"A: b")))

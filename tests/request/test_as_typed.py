@@ -64,6 +64,7 @@ def from_configuration(text):
         ("tags: a, b,c\nafter: 1, 2", {"tags": ["a", "b", "c"], "after": [1, 2]}),
         ("tags: ['a, b']\nname: a, b", {"tags": ["a, b"], "name": "a, b"}),
         ("memory: 1G, 2G\nqueue: a,b", {"memory": ["1G", "2G"], "queue": "a,b"}),
+        ("python: apptainer exec /a/b.sif python", {"python": "apptainer exec /a/b.sif python"}),
         ("head: Job\nprocesses: AUTO", {"head": "job", "processes": "auto"}),
         ("walltime: 12:00\nname: 2026-01-02", {"walltime": "12m", "name": "2026-01-02"}),
     ],
@@ -90,7 +91,7 @@ def test_variables_are_expanded_in_paths(read, folder, monkeypatch):
     monkeypatch.setenv("WHO", "me")
     cluster = read("workdir: $SCRATCH/${WHO}s\npython: $SCRATCH/python\ntemplate: $SCRATCH/my.j2")
     assert cluster.workdir == folder / "scratch/mes"
-    assert f"={folder}/scratch/python\n" in cluster.job_script
+    assert f"=({folder}/scratch/python)\n" in cluster.job_script
     assert read("workdir: runs/$WHO").workdir == folder / "runs/me"
     monkeypatch.setenv("SCRATCH", "")
     with pytest.raises(InvalidRequest, match=r"workdir: \$SCRATCH is not set"):

@@ -112,26 +112,45 @@ def test_a_wait_for_nothing_is_silent(infos, monkeypatch):
     assert sys.stderr.getvalue() == ""
 
 
+NOTICE = """
+import gc, os, threading, time
+announce = lambda dask_scheduler: dask_scheduler.supervisor.reporter.announce("a retry")
+client.run_on_scheduler(announce)
+client.submit(abs, 1).result();
+"""
+INTERRUPT = """
+futures = client.map(time.sleep, range(600, 605))
+threading.Timer(0.5, os.kill, [os.getpid(), 2]).start()
+try:
+    client.gather(futures)
+except KeyboardInterrupt:
+    pass
+"""
+
+
 def test_a_notebook_shows_one_line_then_the_card_in_the_clients_repr_and_the_table(local):
     sources = [
         f"cluster = {local.call()}\ncluster.wait()",
-        "cluster.get_client()",
+        "client = cluster.get_client()\nclient",
         "cluster.list()",
-        "cluster.close()",
+        NOTICE,
+        INTERRUPT,
+        "cluster.close(); gc.collect(); time.sleep(0.5)",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(s) for s in sources])
-    waited, client, table, closed = (c.outputs for c in NotebookClient(notebook).execute().cells)
-    assert {output.name for output in waited} == {"stderr"}
-    sent = "".join(output.text for output in waited)
-    assert sent.count("\r") > 1
-    assert "\x1b" not in sent
-    line, end = on_screen(sent)
-    assert re.fullmatch(r"mpicluster: \[\d+:\d\d\] job \d+ is running: 1 of 1 workers joined", line)
-    assert end == ""
+    cells = NotebookClient(notebook).execute().cells
+    waited, client, table, noticed, interrupted, closed = (cell.outputs for cell in cells)
+    submitted, line = waited  # neither is on stderr, which a notebook paints red
+    assert (submitted.name, line.output_type) == ("stdout", "display_data")
+    assert re.fullmatch(
+        r"mpicluster: \[\d+:\d\d\] job \d+ is running: 1 of 1 workers joined",
+        line.data["text/plain"],
+    )
 
     html = client[-1].data["text/html"]
-    links = re.findall(r'href="(http://127\.0\.0\.1:\d+/status\?token=\w+)"', html)
+    links = re.findall(r'href="(http://127\.0\.0\.1:\d+/\w+/status\?token=\w+)"', html)
     assert (len(links), len(set(links))) == (2, 1)
     assert ">Running<" in html
     assert ">Running<" in table[-1].data["text/html"]
-    assert closed == []
+    assert [output.text for output in noticed] == ["mpicluster: a retry\n"]
+    assert interrupted == closed == []

@@ -1,0 +1,56 @@
+"""Lets `Client(address)` connect to the user's own clusters. Dask finds `security` by its name in
+etc/dask/mpicluster.yaml, so that a process need not import us first."""
+
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from .. import dashboard
+from ..base.errors import ClusterError
+from ..net import keys
+from ..store import registry
+
+_SETTING, _OURS = "distributed.client.security-loader", f"{__name__}.security"
+#: Ends what the sidebar shows in place of an address, and would put into a cell.
+NO_ADDRESS = "(no address yet)"
+
+
+def register() -> None:
+    """Dask does not read that file after `pip install --user` or `--target`."""
+    import dask.config
+
+    if not dask.config.get(_SETTING, None):
+        dask.config.set({_SETTING: _OURS})
+
+
+def _from_sites_loader(info: dict[str, Any]) -> Any:
+    """Our file outranks those in /etc/dask."""
+    import dask.config
+
+    files = reversed(list(dask.config.collect_yaml(dask.config.paths)))
+    names = (dask.config.get(_SETTING, None, config) for config in files)
+    name = next((name for name in names if name and name != _OURS), None)
+    return name and resolve_name(name)(info)
+
+
+def security(info: dict[str, Any]) -> Any:
+    from distributed.security import Security
+
+    from ..engine import dashboard_links, setup
+
+    address = info["address"]
+    if address.endswith(NO_ADDRESS):
+        raise ClusterError(
+            "This cell was made while its cluster did not run. "
+            "Insert it again once Dask's sidebar shows the scheduler's address."
+        )
+    for record in reversed(registry.records()):
+        try:
+            endpoints = record.head().endpoints if dashboard.has_head(record) else []
+        except ClusterError:  # a damaged cluster must not keep a client from another
+            continue
+        if address in [endpoint.address for endpoint in endpoints]:
+            setup.in_driver()
+            dashboard_links.replace(endpoints, partial(dashboard.link, record))
+            return Security(**keys.security_settings(record))
+    return _from_sites_loader(info)
