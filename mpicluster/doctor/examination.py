@@ -241,7 +241,7 @@ class Examination:
             )
             self._refusals.clear()
         elif not self._sizes:
-            refusal = self._first_refusal or refusal
+            refusal = list(dict.fromkeys([*self._first_refusal, *refusal]))
             remedy = _REQUEST_REMEDY.format(system=self._system) if self._is_remote() else ""
             self._checks.pop("request", None)
             self._fail("job", f"{self._system} refuses even a tiny job", refusal, remedy)

@@ -3,6 +3,7 @@ and the place of the head. Every rung of every pool is checked on the way."""
 
 import os
 from collections.abc import Collection, Mapping
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from .. import batch
@@ -95,6 +96,13 @@ class _Fitting:
             ]
             if len(set(left_out)) == 1:  # then the head need not find it out again
                 pools[name] = pools[name]._replace(skip_directives=fitted[jobs[0]].skip)
+        at_once = {name: fitted[jobs[0]] for name, jobs in rungs.items() if pools[name].nworkers}
+        for one, other in combinations(at_once, 2):
+            if rule := self._system.blocks(at_once[one], at_once[other]):
+                self._notices.append(
+                    f"the pools {one} and {other} cannot run at once: {rule}. To have them take "
+                    "turns, give them nworkers=0, and let each adapt."
+                )
         self._wanted = self._wanted._replace(pools=pools)
         return list(fitted.values())
 

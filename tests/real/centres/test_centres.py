@@ -84,6 +84,21 @@ def test_a_head_that_blocks_its_workers_is_obeyed_and_named(start, notices):
     ended(cluster)
 
 
+@only_at("diskless")
+def test_pools_take_turns_where_one_job_is_allowed(start, notices):
+    pools = {"a": {}, "b": {}}
+    start(pools=pools, submit=False)
+    assert "the pools a and b cannot run at once: QOS short allows you one job" in notices()
+    cluster = start(pools=pools, nworkers=0, cpus_per_task=1)
+    client = Client(cluster)
+    for name in pools:
+        cluster.adapt(0, 1, pool=name)
+        with cluster.pool(name):
+            future = client.submit(tasks.worker_name, pure=False)
+        assert future.result(timeout=100).startswith(name)
+        del future
+
+
 @only_at("whole-nodes")
 def test_the_limits_of_a_qos_count_and_the_head_gets_a_walltime_within_them(start):
     with pytest.raises(SubmissionRefused, match="above the limit of QOS debug, 00:30:00"):

@@ -183,7 +183,7 @@ def test_the_doctor_finds_that_a_site_wants_a_project_and_totals(system, qmgr, m
     Path("hook.py").write_text(
         "import pbs\njob = pbs.event().job\n"
         "if job.Resource_List['select']: pbs.event().reject('select is disabled')\n"
-        "if job.project != 'ab12': pbs.event().reject('Name a project with -P')\n"
+        "if str(job.project) != 'ab12': pbs.event().reject('Name a project with -P')\n"
     )
     hook = f"import hook rules application/x-python default {folder}/hook.py"
     qmgr("create hook rules event=queuejob", hook, undo=["delete hook rules"])
