@@ -60,11 +60,11 @@ def _hydra(mpi: Mpi, starter: str, hosts: Sequence[str]) -> list[str]:
     return [option, starter, "-ppn", "1", *(["-hosts", ",".join(hosts)] if hosts else [])]
 
 
-def slurm_plugin(mpi: Mpi) -> str | None:
+def slurm_plugin(mpi: Mpi, heed_site: bool = True) -> str | None:
     """For srun's --mpi. None if the library's own mpiexec has to start the ranks."""
     chosen = os.environ.get("SLURM_MPI_TYPE", "none")
     # A site chooses for its own MPI, which a wheel is not.
-    if chosen != "none" and (not mpi.bundled or chosen == "pmi2"):
+    if heed_site and chosen != "none" and (not mpi.bundled or chosen == "pmi2"):
         return chosen
     offered = runner.run(["srun", "--mpi=list"])
     plugins = set(re.findall(r"\w+", offered.out + offered.err))

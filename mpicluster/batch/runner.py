@@ -19,6 +19,8 @@ QUERY_TIMEOUT = 30.0
 SUBMIT_TIMEOUT = 150.0
 #: What an MPI launcher gives to a rank. It would mislead a new job, or a task that uses MPI.
 RANK_VARIABLES = ("PMI_", "PMIX_", "OMPI_", "HYDRA_", "HYDI_", "MPI_LOCAL", "PRTE_")
+#: Names those that a worker has set for its tasks, and that would mislead a new job.
+TASK_VARIABLES = "MPICLUSTER_TASK_VARIABLES"
 #: By which a batch system names the GPUs of a job on one node.
 GPU_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
@@ -58,6 +60,7 @@ def environment(without: tuple[str, ...] = ()) -> dict[str, str]:
     """Ours, less the variables that start as given."""
     if os.environ.keys() & {"PMI_RANK", "PMIX_RANK"}:
         without += RANK_VARIABLES
+    without += (TASK_VARIABLES, *os.environ.get(TASK_VARIABLES, "").split())
     return {key: value for key, value in os.environ.items() if not key.startswith(without)}
 
 

@@ -12,6 +12,10 @@ _NEEDED = {
     "client_releases_keys gather_on_worker handle_task_erred handle_worker_status_change "
     "request_remove_replicas start_http_server start_unsafe transition transitions worker_send",
     "distributed:Worker": "_instances execute start_http_server trigger_profile",
+    "distributed.scheduler:SchedulerState": "_add_to_processing decide_worker_non_rootish "
+    "is_rootish valid_workers",
+    "distributed.stealing:WorkStealing": "move_task_request",
+    "dask._task_spec:Task": "block_fusion substitute",
     "distributed:Nanny": "_on_worker_exit",
     "distributed.comm.tcp:BaseTCPConnector.client": "resolver",
     "distributed.shuffle._core": "id_from_key",

@@ -69,6 +69,17 @@ class Group:
 
 
 @dataclass(frozen=True)
+class MpiNeed:
+    """What a pool's MPI tasks need, of which Dask knows nothing."""
+
+    nodes: int = 0
+    #: Of those that wait, one needs so many nodes in one group.
+    widest: int = 0
+    #: The groups in which ranks run.
+    busy: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
 class Observed:
     groups: Sequence[Group] = ()
     #: Tasks that this pool could run are waiting or running.
@@ -76,6 +87,7 @@ class Observed:
     #: Nodes that Dask would like.
     demand: int = 0
     head_time_left: float = math.inf
+    mpi: MpiNeed = MpiNeed()
 
 
 @dataclass(frozen=True)
@@ -165,7 +177,10 @@ def lead_time(walltime: float) -> float:
 def wanted_nodes(target: Target, history: History, seen: Observed) -> int:
     if target.stopped:
         return 0
-    wanted = max(target.minimum, min(target.maximum, seen.demand))
+    own = _nodes([group for group in seen.groups if group.holds_head])
+    beside_head = own + seen.mpi.widest if seen.mpi.widest > own else 0
+    demand = max(seen.demand, seen.mpi.nodes, beside_head)
+    wanted = max(target.minimum, min(target.maximum, demand))
     if history.dormant and not seen.has_work:
         wanted = min(wanted, _nodes(_staying(history.leaving, seen.groups)))
     return wanted if history.ceiling is None else min(wanted, history.ceiling)
@@ -339,6 +354,7 @@ class _Step:
     def resize(self) -> None:
         self.shrink()
         self.keep_group_on_rung()
+        self.make_way_for_widest()
         if (missing := self.wanted() - _nodes(self.staying())) > 0:
             self.actions.append(Submit(self.history.rung, missing))
 
@@ -365,6 +381,8 @@ class _Step:
         surplus = _nodes(self.staying()) - self.wanted()
         excess = _nodes(self.staying()) - self.target.maximum
         movable = [g for g in self.cheapest_first() if not g.holds_head] if surplus > 0 else []
+        if self.seen.mpi.widest > 1 and len(wide := self.wide_enough()) == 1 and excess <= 0:
+            movable = [group for group in movable if group not in wide]
         for must_fit in (True, False):
             for group in movable:
                 if surplus <= 0 or group.number in self.leaving:
@@ -397,6 +415,16 @@ class _Step:
             for group in self.cheapest_first():
                 if _nodes(self.staying()) >= self.wanted():
                     self.leaving[group.number] = Leave.REPLACED
+
+    def wide_enough(self) -> list[Group]:
+        return [group for group in self.staying() if group.nodes >= self.seen.mpi.widest]
+
+    def make_way_for_widest(self) -> None:
+        """One task's ranks cannot span groups, so small ones are exchanged for a large one."""
+        widest = self.seen.mpi.widest
+        for group in self.cheapest_first() if widest > 1 and not self.wide_enough() else ():
+            if not group.holds_head and self.wanted() - _nodes(self.staying()) < widest:
+                self.leaving[group.number] = Leave.SURPLUS
 
     def retire_leaving(self) -> None:
         running = [group for group in self.staying() if group.phase is Phase.RUNNING]

@@ -53,6 +53,7 @@ class Pool:
         }
         self.retried_tasks = retried_tasks.RetriedTasks(self._scheduler)
         self.wanted = request.nworkers
+        self.mpi_need = policy.MpiNeed()
         self.stopped_by: str | None = None
         #: Why it has given up a group.
         self.failure: Verdict | None = None
@@ -93,7 +94,7 @@ class Pool:
         present = [group for group in self.groups.values() if not group.released_at]
         asked = sum(g.launch.nodes for g in present if g.number not in self.history.leaving)
         groups = [self._observe(group, now, asked <= self.wanted) for group in present]
-        seen = policy.Observed(groups, has_work, demand, head_time_left)
+        seen = policy.Observed(groups, has_work, demand, head_time_left, self.mpi_need)
         self.history, actions = policy.decide(
             self.target, self.history, seen, recipient_elsewhere=others
         )
@@ -112,9 +113,12 @@ class Pool:
 
     def _observe(self, group: GroupState, now: float, all_are_wanted: bool) -> policy.Group:
         workers = group.workers.values()
-        busy = any(worker.processing for worker in workers)
+        has_ranks = group.number in self.mpi_need.busy  # whose task may be in another group
+        busy = has_ranks or any(worker.processing for worker in workers)
         # A task that has seceded may be waiting for tasks that only a successor can take.
-        is_through = all(len(w.processing) == len(w.long_running) for w in workers)
+        is_through = not has_ranks and all(
+            len(w.processing) == len(w.long_running) for w in workers
+        )
         if not is_through or (all_are_wanted and not group.is_up):
             group.active_at = now
         if group.has_ended:  # on a lost node, nothing has closed their connections

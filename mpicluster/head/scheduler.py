@@ -3,13 +3,13 @@
 import asyncio
 from typing import Any
 
-from distributed import Scheduler
 from distributed.core import Status
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from .. import batch
 from ..engine import setup, tls
+from ..engine.mpi_tasks import PlacingScheduler
 from ..net import keys, network
 from ..store.formats import Endpoint
 from ..store.record import Launch
@@ -26,7 +26,7 @@ def _interfaces(launch: Launch) -> dict[str, str]:
     return network.to_listen_on(own, wanted)
 
 
-class Head(Scheduler):
+class Head(PlacingScheduler):
     def __init__(self, launch: Launch) -> None:
         setup.keep_freed_memory()
         self._launch = launch
@@ -35,6 +35,7 @@ class Head(Scheduler):
         self.endpoints: list[Endpoint] = []
         self._shuffles = Shuffles(self)
         self.supervisor = Supervisor(self, launch)
+        self.placer = self.supervisor.cores
         super().__init__(
             host=list(self._interfaces.values()),  # type: ignore[arg-type]
             port=0,

@@ -25,6 +25,7 @@ from ..store.formats import Endpoint, HeadReport, Order, SizeOrder, StopOrder, o
 from ..store.record import SCHEDULER_FILE, Launch, lease_period
 from . import handover, lifetime, policy
 from .chores import until_set
+from .cores import Cores
 from .demand import nodes_for
 from .ending import Ending
 from .group_jobs import GroupJobs
@@ -49,12 +50,16 @@ class Supervisor:
         self.reporter = Reporter(scheduler, self._record, self.group_jobs, self._describe)
         self.ending = Ending(scheduler, request)
         self.pools: dict[str, Pool] = {}
-        self.workers = workers = Workers(scheduler, self.group_jobs, self.pools, self._woken.set)
+        self.cores = Cores(scheduler, self.pools, self.reporter.fault)
+        self.workers = workers = Workers(
+            scheduler, self.group_jobs, self.pools, self.cores, self._woken.set
+        )
         self.tasks = TaskWatch(
             scheduler, request.pools, workers.update, self.ending.task_erred, self.reporter.fault
         )
         context = Context(scheduler, self.group_jobs, self.reporter.announce, workers.recipients)
         self.pools |= {name: Pool(name, group, context) for name, group in request.pools.items()}
+        self.tasks.hooks.append(self.cores.transition)
         if any(rung.tasks_max for pool in request.pools.values() for rung in pool.ladder):
             self.tasks.hooks.append(workers.count_assignment)
         self._watchdog = Watchdog(scheduler, self.pools, self._announce)
@@ -73,6 +78,7 @@ class Supervisor:
         self._endpoints = endpoints
         self._scheduler.add_plugin(self.tasks)
         self._scheduler.handlers["mpicluster_rank"] = self._serve_rank
+        self._scheduler.handlers["mpicluster_cores"] = self.cores.answer
         self._scheduler.stream_handlers["mpicluster-hold"] = self.ending.hold
         # A login host is more likely to share the ordinary network than the fabric.
         ordinary = min(endpoints, key=lambda endpoint: network.is_fabric(endpoint.interface))
@@ -191,6 +197,7 @@ class Supervisor:
         self.notice_pause()
         runnable = self.tasks.runnable()
         self._mark_groups_up()
+        self.cores.step()
         if self.ending.stopped_by is None:
             self._step_pools(now, runnable)
         idle_pools = all(pool.wanted == 0 and not pool.failure for pool in self.pools.values())

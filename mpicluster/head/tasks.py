@@ -33,7 +33,7 @@ class TaskWatch(SchedulerPlugin):
         self._scheduler = scheduler
         self._on_workers, self._on_error, self._on_fault = on_workers, on_error, on_fault
         self._runnable: dict[str, set[Key]] = {pool_resource(pool): set() for pool in pools}
-        #: Called on every transition. Empty unless there is something to watch.
+        #: Called on every transition.
         self.hooks: list[Hook] = []
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:

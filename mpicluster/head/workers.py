@@ -10,6 +10,7 @@ from distributed.scheduler import TaskState, WorkerState
 from ..engine import scheduling
 from ..killed import KilledForMemory
 from . import announcements, handover, retried_tasks
+from .cores import Cores
 from .group_jobs import GroupJobs
 from .groups import GroupState, Loss
 from .pools import Pool
@@ -21,8 +22,10 @@ class Workers:
         scheduler: Scheduler,
         group_jobs: GroupJobs,
         pools: Mapping[str, Pool],
+        cores: Cores,
         wake: Callable[[], None],
     ) -> None:
+        self._cores = cores
         self._scheduler, self._group_jobs, self._pools, self._wake = (
             scheduler,
             group_jobs,
@@ -47,6 +50,7 @@ class Workers:
                 handover.fence(self._scheduler, [worker])
         elif group := self._group_of.pop(address, None):
             del group.workers[address]
+            self._cores.lose_worker(address)
         self._wake()
 
     def is_fenced(self, worker: WorkerState) -> bool:
@@ -81,7 +85,8 @@ class Workers:
             return True
         if group is None or worker.status in (Status.closing, Status.closed):
             return False
-        pool, running = self._pool_of(group), retried_tasks.running_on(worker)
+        guests = self._cores.guests_on(worker)
+        pool, running = self._pool_of(group), retried_tasks.running_on(worker) + guests
         keys = [task.key for task in running]
         charged = [] if pool.request.max_retries else [task.key for task in worker.processing]
         loss = Loss(worker.address, time.monotonic(), worker.memory_limit, keys, charged)
@@ -91,6 +96,8 @@ class Workers:
                 pool.retried_tasks.add(task)
             pool.retried_tasks.add_lost_results(worker)
             return True
+        for task in guests:
+            task.suspicious += 1
         # The Nanny's word on this death may still be on its way, but not that on the earlier ones.
         if worker.address in group.killed_for_memory or pool.out_of_memory_tasks.intersection(keys):
             cause = announcements.worker_out_of_memory(group.launch, worker.memory_limit, keys)

@@ -10,7 +10,7 @@ from ..net.messages import FromRank, WorkerDied, WorkerOutOfMemory
 _MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def _count() -> int:
+def count() -> int:
     """Of the nearest cgroup that counts, but never of the whole machine."""
     groups = dict(re.findall(r"^\d+:([^:]*):/(.*)$", files.read_text(_MEMBERSHIP) or "", re.M))
     controller, name = ("memory", "oom_control") if "memory" in groups else ("", "events")
@@ -24,13 +24,13 @@ def _count() -> int:
 
 class MemoryKills:
     def __init__(self) -> None:
-        self._explained = _count()
+        self._explained = count()
 
     def explain(self, message: FromRank, limit: int) -> list[FromRank]:
         """The message, and before it the cause of the death that it tells of."""
         match message:
             case WorkerDied(worker, status) if (
-                status == -signal.SIGKILL and _count() > self._explained
+                status == -signal.SIGKILL and count() > self._explained
             ):
                 self._explained += 1
                 return [WorkerOutOfMemory(worker, limit), message]

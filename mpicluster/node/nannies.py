@@ -17,14 +17,16 @@ from ..base import records
 from ..base.states import Cause, Verdict
 from ..engine import tls
 from ..engine.detours import SECOND_HOST
-from ..engine.worker import QuietWorker, ReportingNanny
+from ..engine.worker import ReportingNanny
 from ..jobs.faults import cut_off, declare_fault
+from ..mpi.worker import MpiWorker
 from ..net.messages import ExitRank, FromRank, Hello, NodeUsage, ToRank, WorkerDied
 from ..request import pool_resource
 from ..store.record import Launch
 from . import programs
 from .memory_kills import MemoryKills
 from .meter import Meter
+from .rank_watch import RankWatch
 from .shares import Share
 
 USAGE_PERIOD = 3.0
@@ -57,6 +59,7 @@ class Nannies:
     def __init__(self, **_: Any) -> None:
         self._nannies: dict[int, ReportingNanny] = {}
         self._meter, self._memory_kills = Meter(), MemoryKills()
+        self._ranks = RankWatch(self.node.launch, self.node.cpus, self.node.memory)
         self._outbox: asyncio.Queue[FromRank] = asyncio.Queue()
         self._comm: Comm
 
@@ -78,6 +81,7 @@ class Nannies:
 
     def _leave(self, status: int) -> None:
         programs.kill(programs.below_rank())
+        self._ranks.close()
         shutil.rmtree(self.node.scratch, ignore_errors=True)  # a signal also ends the fork server
         sys.stdout.flush()
         os._exit(status)
@@ -97,7 +101,9 @@ class Nannies:
 
         keeping = [self._keep_worker(index, address, host) for index in range(len(node.shares))]
         orders = asyncio.ensure_future(self._obey())
-        routines = asyncio.gather(self._send(), self._measure(), *keeping)
+        routines = asyncio.gather(
+            self._send(), self._measure(), self._ranks.keep_looking(), *keeping
+        )
         both: list[asyncio.Future[Any]] = [orders, routines]
         await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
         if not orders.done():
@@ -129,7 +135,8 @@ class Nannies:
             env=share.env | {SECOND_HOST: os.environ[SECOND_HOST]},
             local_directory=self.node.scratch,
             security=self.node.security,
-            worker_class=QuietWorker,
+            worker_class=MpiWorker,
+            site=self._ranks.site,
             death_timeout=JOIN_SECONDS,
             dashboard=False,
             resources={**resources, pool_resource(str(self.node.launch.pool)): UNLIMITED},
@@ -166,7 +173,8 @@ class Nannies:
 
     def _usage(self) -> NodeUsage:
         self._meter.sample()
-        return NodeUsage(self._meter.cpu_seconds, self._meter.peak_memory)
+        cpu_seconds = self._meter.cpu_seconds + self._ranks.cpu_seconds
+        return NodeUsage(cpu_seconds, max(self._meter.peak_memory, self._ranks.peak_memory))
 
     async def _measure(self) -> None:
         while True:
@@ -182,4 +190,5 @@ class Nannies:
         ]
         await asyncio.wait(closing, timeout=CLOSE_SECONDS)
         programs.kill(programs.below_rank())
+        self._ranks.close()
         self._comm.abort()

@@ -1,0 +1,23 @@
+/* An MPI program for the tests. Rank 1 misbehaves as its argument says. */
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+int main(int argc, char **argv) {
+  const char *how = argc > 1 ? argv[1] : "";
+  int rank, size, sum;
+  MPI_Init(&argc, &argv);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  if (rank == 1 && *how) {
+    fprintf(stderr, "the model is about to %s\n", how);
+    if (!strcmp(how, "segfault")) raise(SIGSEGV);
+    if (!strcmp(how, "abort")) MPI_Abort(MPI_COMM_WORLD, 5);
+    exit(3);
+  }
+  MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  if (rank == 0) printf("%d ranks, sum %d\n", size, sum);
+  return MPI_Finalize();
+}
