@@ -14,6 +14,9 @@ def nodes_for(
     pool: Pool, pools: Collection[Pool], target: int, own_work: bool, any_work: bool
 ) -> int:
     """`own_work` can run in this pool alone; `any_work` includes what can run anywhere."""
+    workers = (worker for group in pool.groups.values() for worker in group.workers.values())
+    if not any_work and not any(worker.has_what for worker in workers):
+        return 0  # the target is for another pool's work, which may be waiting for these nodes
     elsewhere = sum(_workers(other) for other in pools if other is not pool)
     if not elsewhere and not _workers(pool):  # with no workers, the target counts threads
         cpus = pool.request.rung(pool.history.rung).cpus_per_task

@@ -16,6 +16,8 @@ IDLE_SECONDS = 5.0
 SHRINK_SECONDS = 120.0
 #: While work waits, a group idles so long for its successor, whose nodes it may be holding.
 HANDOVER_PATIENCE = 120.0
+#: And so long if the site's limit on jobs keeps that successor from starting beside it.
+QUOTA_PATIENCE = 2.0
 _CLIMB = (Cause.OUT_OF_MEMORY, Cause.WALLTIME, Cause.CRASH)
 _INTERRUPTIONS = (Cause.NODE_FAILURE, Cause.PREEMPTED, Cause.NOT_ACCEPTED)
 
@@ -62,6 +64,8 @@ class Group:
     holds_results: bool = False
     #: It has done its `tasks_max`.
     spent: bool = False
+    #: It waits because the site allows the user no more jobs, so for one of the others to end.
+    over_quota: bool = False
     #: Since it last had a task that had not seceded. Until it runs: since the pool last wanted all
     #: the nodes that it has asked for.
     idle_for: float = 0.0
@@ -443,7 +447,8 @@ class _Step:
                 self.standing_in.discard(group.number)
                 self.actions.append(Drain(group.number))
             is_last_moment = group.time_left < min(60.0, self.lead_time(group) / 3)
-            is_overdue = group.idle_for > HANDOVER_PATIENCE
+            is_awaited = any(other.over_quota for other in self.staying())
+            is_overdue = group.idle_for > (QUOTA_PATIENCE if is_awaited else HANDOVER_PATIENCE)
             is_stale = is_overdue and why is Leave.REPLACED and not group.busy
             if has_recipient and (is_last_moment or is_stale):
                 self.actions.append(Retire(group.number, force=True))

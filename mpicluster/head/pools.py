@@ -145,6 +145,7 @@ class Pool:
             busy=busy or bool(group.losses),
             holds_results=any(worker.has_what for worker in workers),
             spent=group.is_spent and is_through and not group.losses,
+            over_quota=group.is_over_quota,
             idle_for=now - group.active_at,
             time_left=group.deadline - now,
         )

@@ -101,7 +101,7 @@ class _Fitting:
             if rule := self._system.blocks(at_once[one], at_once[other]):
                 self._notices.append(
                     f"the pools {one} and {other} cannot run at once: {rule}. To have them take "
-                    "turns, give them nworkers=0, and let each adapt."
+                    "turns, give them nworkers=0, let each adapt, and pass results in files."
                 )
         self._wanted = self._wanted._replace(pools=pools)
         return list(fitted.values())
