@@ -107,9 +107,7 @@ def doctor_command(spec: str | None, timeout: float, save: bool, **flags: Any) -
 
     given, deadline = keywords(flags), time.monotonic() + timeout
     with _request(spec, given) as (system, merged):
-        taken_over = (
-            defaults.from_jobqueue(system) if save and not defaults.configured(system) else {}
-        )
+        taken_over = defaults.take_over_jobqueue(system) if save else {}
         pools = examinations(system, taken_over | merged, given.get("nworkers"))
         for index, (pool, examination) in enumerate(pools.items()):
             try:

@@ -117,6 +117,16 @@ def point_out_unread(system: str) -> None:
         )
 
 
+def take_over_jobqueue(system: str) -> dict[str, Any]:
+    """For `doctor --save`, which then has no need to point them out."""
+    import dask.config
+
+    if configured(system):
+        return {}
+    dask.config.set({f"mpicluster.{system}": {}})
+    return from_jobqueue(system)
+
+
 def configured(system: str) -> dict[str, Any]:
     try:
         if not (section := _section("mpicluster", system)):

@@ -74,3 +74,21 @@ def test_every_pool_is_tried_and_what_they_share_is_saved_with_its_remedies(
     failed = cli("doctor", "--system=slurm", "--save", "-p", "comptue", status=1)
     assert "Nothing was saved" in failed.stdout
     assert Path("dask/mpicluster.yaml").read_text() == text
+
+
+def test_it_starts_from_dask_jobqueues_settings_and_names_a_line_that_fails(
+    slurm, folder, monkeypatch
+):
+    monkeypatch.setenv("DASK_CONFIG", str(folder / "dask"))
+    Path("dask").mkdir()
+    Path("dask/jobqueue.yaml").write_text(
+        "jobqueue:\n slurm:\n  project: ab1234\n  cores: 1\n  memory: 1GB\n  walltime: 1:00:00\n"
+        "  job-script-prologue: [no-conda activate geo]"
+    )
+    done = cli("doctor", "--system=slurm", "--save", "--nworkers=1")
+    assert "`no-conda activate geo` in job_extra failed with exit status 127" in done.stdout
+    assert "are not read" not in done.stderr
+    after = cli("start", "--system=slurm", "--dry-run")
+    for words in ("--account=ab1234", "--time=01:00:00", "--cpus-per-task=1", "activate geo"):
+        assert f"{words}\n" in after.stdout
+    assert after.stderr == ""

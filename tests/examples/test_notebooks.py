@@ -74,7 +74,10 @@ def test_the_climate_analysis_finds_the_warming_that_was_put_in(local):
 
 
 def test_the_ensemble_retries_its_large_member_and_ends_by_itself(local):
-    results, _ = execute(cells_of("ensemble"), "list(results.values())")
+    cells = cells_of("ensemble")
+    members = next(k for k, cell in enumerate(cells) if "def simulate" in cell.source)
+    cells.insert(members, nbformat.v4.new_code_cell(cells[members].source))  # as if run twice
+    results, _ = execute(cells, "list(results.values())")
     assert results == pytest.approx([0.8 * forcing for forcing in range(1, 9)], abs=0.01)
     info = ended(onlooker())
     assert (info.cause, "close_when_done" in info.reason) == ("finished", True)

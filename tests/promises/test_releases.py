@@ -22,6 +22,10 @@ DRIVE = """
     cluster.scale(2)
     cluster.wait()
     assert (cluster.info().nodes, cluster.info().workers) == (2, 2)
+    from urllib.request import HTTPCookieProcessor, Request, build_opener
+    link = cluster.dashboard_link.replace("/status", "/health")
+    page = Request(link, headers={{"Accept": "text/html"}})
+    assert build_opener(HTTPCookieProcessor).open(page).read() == b"ok"
     {more}
     error = client.submit(tasks.fill_memory, 500).exception()
     assert isinstance(error, mpicluster.AttemptsExhausted), error

@@ -146,7 +146,7 @@ def test_a_link_to_a_common_spec_takes_the_name_of_its_own_folder():
         ("slurm_extra: -x", "FILE:1: slurm_extra is for system slurm, and this is local"),
         ("system: slurm\nslurm_extra: ls", "FILE:2: slurm_extra: 'ls' is not a directive"),
         ("pools:\n a:\n  gpu: 1", "FILE:3: pools.a: unknown keyword gpu; did you mean gpus?"),
-        ("pools:\n a:\n  gpus: x", "FILE:3: pools.a.gpus: must be a whole number"),
+        ("pools:\n a:\n  gpus: x", "FILE:3: pools.a.gpus: 'x' is not a number"),
         ("name: a\nprocesses: 4\npools: {a: {cpus_per_task: 2}}", "FILE:2: processes=4 cannot"),
         (
             "head_options:\n qeue: a",
