@@ -13,6 +13,7 @@ from .base.errors import ClusterError, InvalidRequest
 from .base.notices import logger
 from .cluster import MPICluster
 from .driver.by_address import NO_ADDRESS
+from .request import defaults
 from .request.values import whole
 from .show import display
 
@@ -55,11 +56,12 @@ class Cluster:
         return self
 
     def _submit(self) -> None:
+        keywords = defaults.as_typed(self._keywords, "labextension", "factory", "kwargs")
         if self._spec:
-            self._cluster = MPICluster.from_spec(self._spec, **self._keywords)
+            self._cluster = MPICluster.from_spec(self._spec, **keywords)
         else:
-            system = str(self._keywords.pop("system", batch.LOCAL)).lower()
-            self._cluster = MPICluster._create(system, self._keywords)
+            system = str(keywords.pop("system", batch.LOCAL)).lower()
+            self._cluster = MPICluster._create(system, keywords)
         self._look()
 
     def _look(self) -> bool:

@@ -78,7 +78,10 @@ def _startup(config: Mapping[str, Any]) -> dict[str, str | None]:
     for key in ("pre-spawn-environ", "environ"):
         section = dask.config.get(f"distributed.nanny.{key}", None, dict(config)) or {}
         asked |= {name.upper().replace("-", "_"): value for name, value in section.items()}
-    asked |= {name: value for name, value in os.environ.items() if value}
+    exported = {name: value for name, value in os.environ.items() if value}
+    if exported.get("OMP_NUM_THREADS") == exported.get("NCPUS"):  # PBS set both, for its own job
+        exported.pop("OMP_NUM_THREADS", None)
+    asked |= exported
     if not str(asked.get("PYTHONHASHSEED")).isdigit():  # a shuffle needs all workers to hash alike
         asked.pop("PYTHONHASHSEED", None)
     return {

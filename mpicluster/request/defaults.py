@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import yaml
 
 from .. import batch
 from ..base.errors import InvalidRequest, did_you_mean
-from ..base.notices import logger
+from ..base.notices import warn_once
 from . import options, typed
 from .building import HEAD_DEFAULTS
 
@@ -59,6 +59,13 @@ def _as_typed(value: Any, node: yaml.Node | None, place: tuple[str, ...], is_ite
     return value
 
 
+def as_typed(keywords: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    """For keywords that Dask's configuration has under those keys."""
+    for file in _files():
+        keywords = _as_typed(keywords, reduce(_child, keys, file), (), False)
+    return dict(keywords)
+
+
 def _section(tool: str, system: str) -> dict[str, Any]:
     import dask.config
 
@@ -68,9 +75,7 @@ def _section(tool: str, system: str) -> dict[str, Any]:
         if section and str(name).lower() == system:
             if not isinstance(section, Mapping):
                 raise InvalidRequest(f"must be a mapping, not {section!r}")
-            for file in _files():
-                section = _as_typed(section, _child(_child(file, tool), name), (), False)
-            found |= section
+            found |= as_typed(section, tool, name)
     return found
 
 
@@ -96,11 +101,6 @@ def from_jobqueue(system: str) -> dict[str, Any]:
     return found
 
 
-@cache
-def _say_once(text: str) -> None:
-    logger.warning(text)
-
-
 def point_out_unread(system: str) -> None:
     import dask.config
 
@@ -109,9 +109,9 @@ def point_out_unread(system: str) -> None:
     for name in names:
         if name.lower() not in (*batch.names(), batch.ALLOCATION):
             hint = did_you_mean(name, batch.names()) or f"; keywords go under mpicluster.{system}"
-            _say_once(f"mpicluster.{name} in Dask's configuration is not read{hint}")
+            warn_once(f"mpicluster.{name} in Dask's configuration is not read{hint}")
     if system not in map(str.lower, names) and from_jobqueue(system):
-        _say_once(
+        warn_once(
             "your settings for dask-jobqueue are not read. To make our defaults from them, run "
             f"`mpicluster doctor --save --system {system}`"
         )

@@ -126,3 +126,10 @@ def test_a_variable_that_dasks_configuration_unsets_stays_unset(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     with dask.config.set({"distributed.nanny.pre-spawn-environ.OMP_NUM_THREADS": None}):
         assert "\nunset OMP_NUM_THREADS\n" in MPICluster.local(submit=False).job_script
+
+
+@pytest.mark.usefixtures("no_site")
+def test_the_threads_that_pbs_gives_the_drivers_own_job_are_no_wish_of_the_users(monkeypatch):
+    for name in ("NCPUS", "OMP_NUM_THREADS"):
+        monkeypatch.setenv(name, "128")
+    assert "THREADS=128" not in MPICluster.local(submit=False).job_script

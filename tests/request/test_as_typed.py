@@ -1,13 +1,14 @@
 """What people type, in a spec and in Dask's configuration alike, means what they meant."""
 
+import asyncio
 import textwrap
 from pathlib import Path
 
 import dask.config
 import pytest
 
-from mpicluster import InvalidRequest, MPICluster
-from mpicluster.base.notices import logger
+from mpicluster import InvalidRequest, MPICluster, labextension
+from mpicluster.base.notices import logger, warn_once
 from mpicluster.request import defaults, spec
 from mpicluster.request.frozen import SPEC_RESOLVED
 
@@ -30,7 +31,7 @@ jobqueue:
 @pytest.fixture(autouse=True)
 def notices(monkeypatch):
     said = []
-    defaults._say_once.cache_clear()
+    warn_once.cache_clear()
     monkeypatch.setattr(logger, "warning", said.append)
     monkeypatch.setenv("SCRATCH", str(Path("scratch").absolute()))
     return said
@@ -154,6 +155,15 @@ def test_settings_for_dask_jobqueue_are_pointed_out_once_and_can_be_translated(n
         }
     (notice,) = notices
     assert "mpicluster doctor --save --system slurm" in notice
+
+
+def test_the_sidebars_keywords_are_read_as_typed_too():
+    async def start():
+        keywords = dask.config.get("labextension.factory.kwargs")
+        return await labextension.Cluster(**keywords, submit=False, asynchronous=True)
+
+    with configure("labextension: {factory: {kwargs: {system: Slurm, walltime: 12:00:00}}}"):
+        assert "--time=12:00:00\n" in asyncio.run(start())._cluster.job_script
 
 
 def test_defaults_that_lack_their_system_are_pointed_out(notices):
