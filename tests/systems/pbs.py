@@ -31,4 +31,5 @@ def cancel(job_id):
 
 
 def submit_two_nodes(script):
+    script = f"PATH=$PBS_O_PATH\n{script}"  # its login shell may have dropped PBS's commands
     return qsub(script, "-V", "-l", "select=2:ncpus=1:mem=2gb", "-l", "place=scatter")

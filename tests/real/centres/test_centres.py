@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tasks
 from distributed import Client
-from support import cli, ended, python, until
+from support import cli, ended, fake_command, python, until
 from systems import output
 
 from mpicluster import ClusterFailed, MPICluster, SubmissionRefused
@@ -142,6 +142,12 @@ def test_the_filter_chooses_the_partition_and_its_refusals_are_shown(start):
         with pytest.raises(SubmissionRefused, match=re.escape(words)):
             start(**keywords)
     assert (queue(), list(Path("home").rglob("*.json"))) == ([], [])
+
+
+@only_at("qos-queues")
+def test_a_qos_is_found_while_accounting_does_not_answer(start, monkeypatch):
+    fake_command(monkeypatch, "sacctmgr", "echo 'Problem talking to the database' >&2; exit 1")
+    assert "--qos=regular" in directives(start("regular", submit=False))
 
 
 @only_at("qos-queues")

@@ -6,8 +6,10 @@ Its id is the enclosing system's name, the enclosing job's id and a number, join
 
 import os
 import re
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from ....base.errors import InvalidRequest, SubmissionRefused, Unanswered
 from ....base.states import Cause, JobState, JobStatus
@@ -81,6 +83,13 @@ class Allocation(Local):
         if job.site[0] == "slurm":  # the caller may be a step, which holds the job's CPUs
             env |= {"SLURM_OVERLAP": "1", "SLURM_EXPORT_ENV": "ALL"}
         return env | {ID_PREFIX: f"{job.site[0]},{job.site[1]},", LASTS_AS_LONG_AS: job.site[2]}
+
+    def submit(self, job: Job, script: Path) -> str:
+        """Waits a moment for the script's first sign of life, as it is never queued."""
+        job_id, deadline = super().submit(job, script), time.monotonic() + 1
+        while job.folder and not (job.folder / "started").exists() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return job_id
 
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
         """The enclosing system is asked only about a job that has fallen silent."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from collections import Counter
 from contextlib import suppress
@@ -39,7 +40,7 @@ def _flux() -> Enclosing | None:
     def ask(*question: str) -> str:
         return runner.run(["flux", *question]).checked()
 
-    if "FLUX_URI" not in os.environ:
+    if "FLUX_URI" not in os.environ or not shutil.which("flux"):
         return None
     if job_id := parse_submission(runner.run(["flux", "getattr", "jobid"]).out):
         nodes, cores = map(int, re.findall("[0-9]+", ask("resource", "info"))[:2])

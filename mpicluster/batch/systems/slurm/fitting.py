@@ -56,7 +56,8 @@ class Fitting:
             return
         may_be_qos = queue == self._job.queue and not self._given.keys() & {"partition", "qos"}
         qos_names = self._site.qos if may_be_qos else {}
-        if queue.lower() in qos_names:
+        is_unanswered = may_be_qos and self._site.has_accounting and not qos_names
+        if queue.lower() in qos_names or is_unanswered:  # then the test decides
             self._qos, self._named = queue.lower(), os.environ.get("SBATCH_PARTITION")
             self._job = self._job._replace(site=("qos",))
             return

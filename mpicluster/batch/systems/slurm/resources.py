@@ -81,8 +81,12 @@ class Site:
         """Which may choose another partition or QOS than the defaults."""
         return self._settings.get("JobSubmitPlugins", "(null)") != "(null)"
 
+    @property
+    def has_accounting(self) -> bool:
+        return not self._settings.get("AccountingStorageType", "none").endswith(("none", "(null)"))
+
     def _accounting(self, columns: tuple[str, ...], *subject: str) -> list[Row]:
-        if self._settings.get("AccountingStorageType", "none").endswith(("none", "(null)")):
+        if not self.has_accounting:
             return []
         command = "sacctmgr", "-nP", "show", *subject, "format=" + ",".join(columns)
         rows = [
