@@ -2,7 +2,9 @@
 
 import asyncio
 import ctypes
+import io
 import logging
+import sys
 from functools import cache, partial
 from typing import Any
 
@@ -62,6 +64,8 @@ def in_job() -> None:
     compatibility.check()
     _in_any_process()
     tls.tune()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # or a killed worker's last prints would be lost
+        sys.stdout.reconfigure(line_buffering=True)
     dask.config.set(
         {
             # The head adds its routes behind a token, when the dashboard is first opened.

@@ -8,7 +8,7 @@ from pathlib import Path
 import dask
 import numpy
 import pytest
-from support import cli, python
+from support import cli, python, until
 
 from mpicluster import MPICluster
 from mpicluster.base.notices import logger
@@ -97,6 +97,8 @@ def test_a_setting_beats_the_variable_that_it_replaced_and_a_script_brings_its_m
         cluster = local.start()
     assert cluster.get_client().submit(lambda: dask.config.get("mine")).result() == "set later"
     assert not Path("ran-select").exists()
+    cluster.get_client().submit(print, "from a task").result()
+    until(lambda: "from a task" in cluster.logs())
 
 
 @pytest.mark.usefixtures("no_site")
