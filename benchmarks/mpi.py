@@ -88,7 +88,10 @@ def ours() -> Figures:
 def in_peers_job(path: str) -> None:
     from executorlib import SlurmJobExecutor
 
-    srun, function = ["srun", "--mpi=pmi2", "--overlap", f"--ntasks={RANKS}"], _function()
+    srun, function = (
+        ["srun", "--mpi=pmi2", "--overlap", "--mem=0", f"--ntasks={RANKS}"],
+        _function(),
+    )
     options = {"max_workers": 1, "block_allocation": True, "pmi_mode": "pmi2"}
     with SlurmJobExecutor(resource_dict={"cores": RANKS}, **options) as executor:
         figures = _calls(

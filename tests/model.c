@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 int main(int argc, char **argv) {
   const char *how = argc > 1 ? argv[1] : "";
@@ -17,6 +18,7 @@ int main(int argc, char **argv) {
     if (!strcmp(how, "abort")) MPI_Abort(MPI_COMM_WORLD, 5);
     exit(3);
   }
+  if (*how) pause(); /* in a collective, it might be the first to fail */
   MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
   if (rank == 0) printf("%d ranks, sum %d\n", size, sum);
   return MPI_Finalize();

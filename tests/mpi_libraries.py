@@ -11,9 +11,10 @@ MPIRUNS = {"MPICH": str(Path(sys.executable).with_name("mpirun")), "Open MPI": "
 
 
 def environment(name):
-    """Makes mpi4py load it."""
+    """Makes mpi4py load it. Waiting ranks give way, as the tests have fewer cores than ranks."""
+    env = {"OMPI_MCA_mpi_yield_when_idle": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
     found = glob.glob("/usr/lib/*/libmpi.so.40") if name == "Open MPI" else []
-    return {"MPI4PY_LIBMPI": found[0]} if found else {}
+    return env | ({"MPI4PY_LIBMPI": found[0]} if found else {})
 
 
 def build_model(name, need):

@@ -172,7 +172,8 @@ class LendingWorker(Worker):
         self._admitted = {key for key, stage in stages.items() if stage == "waiting"}
         ready = sum(stage in ("ready", "constrained") for stage in stages.values())
         state.nthreads = max(limit, len(state.executing) + ready)  # they are first in line
-        if state.running and state.nthreads > len(state.executing):
+        has_room = state.nthreads > len(state.executing)
+        if state.running and has_room and (state.ready or state.constrained):
             super().handle_stimulus(UnpauseEvent(stimulus_id="mpicluster-cores"))
         state.nthreads = limit
         pool: Any = self.executors["default"]

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NoReturn, TypeVar
 
 from ..base.errors import ClusterError, ClusterTimeout
@@ -96,6 +97,8 @@ class _Attempt:
         return await self._ask(self._grant.parts[0], Host.ending, patience)
 
     async def settled(self, ending: Ending) -> Ending:
+        if ending.status:
+            ending = ending.knowing(chain(*await self._each(lambda p: self._ask(p, Host.failures))))
         self._was_killed = ending.status == -signal.SIGKILL
         if ending.status in (-signal.SIGKILL, -signal.SIGTERM):
             await asyncio.sleep(_JOB_END_SECONDS)

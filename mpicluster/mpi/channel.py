@@ -1,9 +1,13 @@
-"""Objects over the Unix socket between a rank and its worker. Arrays are sent with no copy."""
+"""Objects over the Unix socket between a rank and its worker."""
 
+import ctypes
+import fcntl
 import mmap
+import os
 import pickle
 import socket
 import struct
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 Frames = Sequence[Any]
+#: What a socket is asked to hold. The kernel doubles it.
 BUFFER = 2**20
 #: Smaller buffers travel inside the pickle.
 _LARGE = 2**20
@@ -31,10 +36,39 @@ def load(frames: Frames) -> Any:
     return pickle.loads(frames[0], buffers=frames[1:])
 
 
-def send(channel: socket.socket, frames: Frames) -> None:
-    channel.sendall(struct.pack(f"{1 + len(frames)}Q", len(frames), *map(len, frames)))
-    for frame in frames:
-        channel.sendall(frame)
+def send(channel: socket.socket, *messages: Frames) -> None:
+    """What is small goes in one piece, as each piece wakes the other side."""
+    small = bytearray()
+    for frames in messages:
+        small += struct.pack(f"{1 + len(frames)}Q", len(frames), *map(len, frames))
+        for frame in frames:
+            if len(frame) < _LARGE:
+                small += frame
+            else:
+                channel.sendall(small)
+                small.clear()
+                channel.sendall(_lend_pages(channel, memoryview(frame)))
+    channel.sendall(small)
+
+
+def _lend_pages(channel: socket.socket, data: memoryview) -> memoryview:
+    """Linux lets the other side read our own pages, which halves the time. Returns the rest to be
+    sent: more than a socket holds, so that the pages have been read before they can change."""
+    sent, size = 0, len(data) - 4 * BUFFER
+    if sys.platform != "linux" or data.readonly or size <= 0:
+        return data
+    start = ctypes.addressof(ctypes.c_char.from_buffer(data))
+    vmsplice, (read, write) = ctypes.CDLL(None).vmsplice, os.pipe()
+    with open(read, "rb"), open(write, "wb"):
+        with suppress(PermissionError):
+            fcntl.fcntl(write, fcntl.F_SETPIPE_SZ, BUFFER)
+        while (
+            piped := vmsplice(write, (ctypes.c_size_t * 2)(start + sent, size - sent), 1, 0)
+        ) > 0:
+            sent += piped
+            while piped:
+                piped -= os.splice(read, channel.fileno(), piped)
+    return data[sent:]
 
 
 def receive(channel: socket.socket) -> Frames:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from .. import batch
+from ..base import files
 from ..base.errors import ClusterError
 from ..base.states import Cause
 from ..net.cores import Grant, Part, Shape
@@ -212,6 +213,11 @@ class Host:
         if ending.status and sign and sign[0] is Cause.OUT_OF_MEMORY:
             (world.folder / worlds.OUT_OF_MEMORY).touch()
         return ending
+
+    async def failures(self, claim: str) -> list[tuple[int, int]]:
+        """The ranks here that have failed, each with its status."""
+        lines = (files.read_text(self._busy[claim].folder / "failed") or "").splitlines()
+        return [(int(rank), int(status)) for rank, status in map(str.split, lines)]
 
     async def leave(self, claim: str, keep_as: Hashable = None, was_killed: bool = False) -> bool:
         """Returns whether its ranks ran out of memory. With a name, the world stays warm."""

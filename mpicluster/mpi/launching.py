@@ -33,6 +33,7 @@ case $rank in %s esac
 . "$folder/rank-$rank" && echo $$ >>"$folder/pids" || exit
 trap : INT TERM USR1 USR2 XCPU
 (exec "$@") && exit; status=$?
+echo $rank $status >>"$folder/failed"
 echo "mpicluster: rank $rank ended with status $status" >&2; exit $status
 """
 #: Stands in for ssh: leaves the command where the worker finds it, and waits until it has been run.

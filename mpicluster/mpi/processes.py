@@ -37,6 +37,17 @@ _ABORTS = (
 )
 
 
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+
+
+def _explain(rank: int | None, status: int) -> tuple[int, str]:
+    who = "the launcher" if rank is None else f"rank {rank}"
+    if status >= 0 and status - 128 not in set(signal.Signals):
+        return status, f"{who} exited with status {status}"
+    cause = signal.Signals(-status if status < 0 else status - 128)
+    return -cause, f"{who} was killed by {cause.name} ({signal.strsignal(cause)})"
+
+
 class Ending(NamedTuple):
     #: As `subprocess` has it: negative for a signal.
     status: int
@@ -44,6 +55,14 @@ class Ending(NamedTuple):
     words: str
     stdout: str
     stderr: str
+
+    def knowing(self, failures: Iterable[tuple[int, int]]) -> "Ending":
+        """With the ranks' own record. A rank that misses one that crashed can fail so fast that
+        the launcher tells only of that."""
+        crashes = [(rank, status) for rank, status in failures if status - 128 in _CRASHES]
+        if not crashes or -self.status in _CRASHES or "MPI_Abort" in self.words:
+            return self
+        return Ending(*_explain(*crashes[0]), self.stdout, self.stderr)
 
     def last_lines(self) -> str:
         is_explained = self.words.startswith("rank")
@@ -143,15 +162,11 @@ class Process:
         """Also while it runs, for its output so far."""
         stdout, stderr = str(self._stdout), re.sub(_RANK_FAILED, "", str(self._stderr))
         rank, status = self._failed or (None, self._process.returncode or 0)
-        who = "the launcher" if rank is None else f"rank {rank}"
-        words = f"{who} exited with status {status}"
+        status, words = _explain(rank, status)
         aborts = (re.search(abort, text) for abort in _ABORTS for text in (stderr, stdout))
         if status and (abort := next(filter(None, aborts), None)):
             status = int(abort["code"]) % 256 or 1
             words = f"rank {abort['rank']} called MPI_Abort with code {abort['code']}"
-        elif status < 0 or status - 128 in set(signal.Signals):
-            cause = signal.Signals(-status if status < 0 else status - 128)
-            status, words = -cause, f"{who} was killed by {cause.name} ({signal.strsignal(cause)})"
         if self._why_stopped and status:
             status, words = 1, self._why_stopped
         return Ending(status, words, stdout, stderr)

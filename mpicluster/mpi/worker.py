@@ -68,8 +68,10 @@ class WorkerHost(Host):
         if isinstance(said, Drop):
             self.blocks.pop(said.claim, None)
             self._spawn(self.leave(said.claim))
-        elif said.claim in self._inboxes:
-            self._inboxes[said.claim].put_nowait(said)
+        elif inbox := self._inboxes.get(said.claim):
+            inbox.put_nowait(said)
+            if isinstance(said, Revoke):
+                del self._inboxes[said.claim]
         else:  # its task has not come to the call, or is past it
             self._over.append(said.claim)
             self._spawn(self._tell_head(Release(said.claim)))
@@ -83,20 +85,23 @@ class WorkerHost(Host):
             inbox.put_nowait(grant)
         self._inboxes[claim] = inbox
         self._worker.count_caller(task, +1)
-        short_of_memory = None
+        was_asked, has_succeeded, short_of_memory = inbox.empty(), False, None
         try:
-            if inbox.empty():
+            if was_asked:
                 await self._tell_head(Ask(claim, shape, self._worker.address, task))
             if isinstance(said := await inbox.get(), Revoke):
                 raise _error(said)
-            return await first_of(self._patiently(work(said)), self._until_revoked(inbox))
+            result = await first_of(self._patiently(work(said)), self._until_revoked(inbox))
+            has_succeeded = True
+            return result
         except OutOfMemory as error:
             short_of_memory = error.args[0]
         finally:
             self._over.append(claim)
-            del self._inboxes[claim]
+            was_revoked = not self._inboxes.pop(claim, None)
             try:
-                reply = await self._tell_head(Release(claim, short_of_memory))
+                if was_asked or was_revoked or not has_succeeded:  # else the task's end says it
+                    reply = await self._tell_head(Release(claim, short_of_memory))
             finally:
                 self._worker.count_caller(task, -1)
         raise _error(Revoke(claim, reply.get("error")))

@@ -119,8 +119,7 @@ class World:
         def exchange(rank: int) -> Any:
             own = channel.dump([blocks[rank]] if blocks else [])
             try:
-                for frames in (*shared, own):
-                    channel.send(self._channels[rank], frames)
+                channel.send(self._channels[rank], *shared, own)
                 reply = channel.receive(self._channels[rank])
             except (EOFError, OSError):
                 raise RankGone from None

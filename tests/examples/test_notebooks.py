@@ -83,3 +83,10 @@ def test_the_ensemble_retries_its_large_member_and_ends_by_itself(local):
     assert (info.cause, "close_when_done" in info.reason) == ("finished", True)
     assert [attempt.resources.memory // 2**20 for attempt in info.attempts] == [500, 1500]
     assert info.attempts[0].cause == "out of memory"
+
+
+def test_the_simulation_finds_the_diffusivities_that_were_put_in(local):
+    found, outputs = execute(cells_of("simulation"), "found.values.tolist()")
+    assert found == pytest.approx([0.1, 0.2, 0.3, 0.4], rel=1e-6)
+    assert shown(outputs, "image/png")
+    assert onlooker().status is None

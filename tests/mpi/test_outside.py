@@ -81,7 +81,7 @@ def test_a_world_stays_warm_until_it_is_idle(monkeypatch, capsys):
     assert [(one["rank"], one["sum"]) for one in first] == [(0, 11), (1, 11)]
     pids = [one["pid"] for one in first]
 
-    large = numpy.arange(2**19)
+    large = numpy.arange(2**20)
     doubled = mpi.function(lambda array: array.__imul__(2), ranks=2)(large)
     assert all((array == 2 * large).all() and array.flags.writeable for array in doubled)
     assert mpi.function(print, ranks=2)("from a rank") == [None, None]
@@ -152,3 +152,10 @@ def test_a_missing_program_or_folder_is_named():
         mpi.run(["./model"], ranks=1)
     with pytest.raises(FileNotFoundError, match=r"cwd: .*member-1"):
         mpi.run(["true"], ranks=1, cwd="member-1")
+
+
+def test_a_crash_is_named_before_the_failures_that_it_causes():
+    heard = processes.Ending(15, "rank 0 exited with status 15", "", "")
+    known = heard.knowing([(0, 15), (3, 128 + signal.SIGSEGV), (2, 128 + signal.SIGTERM)])
+    assert known[:2] == (-signal.SIGSEGV, "rank 3 was killed by SIGSEGV (Segmentation fault)")
+    assert heard.knowing([(0, 15), (2, 128 + signal.SIGTERM)]) == heard

@@ -1,7 +1,6 @@
 """MPI tasks across two nodes of each system, with each MPI."""
 
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -21,10 +20,7 @@ from mpicluster import InvalidRequest, mpi
 
 @pytest.mark.parametrize("library", mpi_libraries.COMPILERS)
 def test_programs_functions_and_blocks_run_and_a_failure_costs_one_task(system, library, need):
-    if system.name == "local" and library != "MPICH":
-        need("site", "SLURM_SITE_INSIDE" in os.environ)  # which has Open MPI
-    models = {name: mpi_libraries.build_model(name, need) for name in mpi_libraries.COMPILERS}
-    model, env = models[library], mpi_libraries.environment(library)
+    model, env = mpi_libraries.build_model(library, need), mpi_libraries.environment(library)
     cluster = system.start(nworkers=2, cpus_per_task=2, memory="2G", env=env)
     client = Client(cluster)
     cluster.wait()
@@ -34,8 +30,10 @@ def test_programs_functions_and_blocks_run_and_a_failure_costs_one_task(system, 
     def result(function, *args, **kwargs):
         return client.submit(function, *args, **kwargs, pure=False).result()
 
-    for program in models.values():  # each gets the launcher of its own MPI
-        assert result(mpi.run, [program], ranks=3).stdout == "3 ranks, sum 3\n"
+    assert result(mpi.run, [model], ranks=3).stdout == "3 ranks, sum 3\n"
+    if library == "Open MPI":  # a program gets the launcher of its own MPI
+        foreign = mpi_libraries.build_model("MPICH", need)
+        assert result(mpi.run, [foreign], ranks=3).stdout == "3 ranks, sum 3\n"
     assert result(subprocess.check_output, [model]) == b"1 ranks, sum 0\n"
     mpirun = [mpi_libraries.MPIRUNS[library], "-n", "4", model]
     assert result(subprocess.check_output, mpirun) == b"4 ranks, sum 6\n"
@@ -107,10 +105,8 @@ with MPICluster.allocation() as cluster, Client(cluster) as client:
         time.sleep(0.1)
 Path("hosts").write_text(" ".join(set(hosts)))
 """)
-    here, python = shlex.quote(os.getcwd()), shlex.quote(sys.executable)
-    script = (
-        f"cd {here}; MPICLUSTER_HOME=$PWD/home {python} inside.py >log 2>&1; touch done; sleep 600"
-    )
+    place = f"cd {Path.cwd()}; export PATH={os.environ['PATH']} MPICLUSTER_HOME=$PWD/home"
+    script = f"{place}; {sys.executable} inside.py >log 2>&1; touch done; sleep 600"
     job_id = system.own(system.submit_two_nodes(script))
     pids = until(lambda: started("last", 2) or Path("done").exists())
     Path("close").touch()
