@@ -52,3 +52,20 @@ def test_a_missing_file_is_nothing(path):
 def test_the_tail_of_a_log_may_hold_any_bytes(path):
     path.write_bytes(b"first\n\xff\nlast\n")
     assert files.tail(path, size=7) == ["\ufffd", "last"]
+
+
+@pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO])
+def test_one_hiccup_of_the_file_system_goes_unnoticed(folder, monkeypatch, number):
+    def fails_once(owner, name):
+        real = getattr(owner, name)
+
+        def fail(*_):
+            monkeypatch.setattr(owner, name, real)
+            raise OSError(number, "hiccup")
+
+        monkeypatch.setattr(owner, name, fail)
+
+    for owner, name in [(os, "replace"), (os, "listdir"), (type(folder), "read_bytes")]:
+        fails_once(owner, name)
+    files.replace(folder / "a", "text")
+    assert (files.read_text(folder / "a"), "a" in files.names(folder)) == ("text", True)

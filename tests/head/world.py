@@ -214,6 +214,8 @@ class Job:
                 if state := self.world.head.workers.get(self.workers[rank].address):
                     state.last_seen = self.world.clock.time()
             await asyncio.sleep(3)
+            if self.world.has_ended:  # which its first process sees in the head's files
+                self.end("crash", status=1)
         self.end("walltime", status=143, signal="TERM")
 
     def start_worker(self, rank):
@@ -358,7 +360,9 @@ class World:
     async def until(self, condition, seconds=7200):
         deadline = self.now + seconds
         while not condition():
-            assert self.now < deadline, f"{self.unfinished()} wait still.\n{self.notices()}"
+            assert self.now < deadline, (
+                f"{len(self.unfinished())} wait: {self.system.listed}\n{self.notices()}"
+            )
             assert not any(self._faults), [fault for fault in self._faults if fault]
             await asyncio.sleep(1)
 

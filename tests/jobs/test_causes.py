@@ -4,6 +4,7 @@ import pytest
 
 from mpicluster import MPICluster
 
+CANCELLED = "slurmstepd-node2: error: *** JOB 1 ON node2 CANCELLED AT 10:00 ***"
 OUT_OF_MEMORY = "slurmstepd-node2: error: StepId=1.0 exceeded memory limit, being killed"
 
 
@@ -20,6 +21,10 @@ OUT_OF_MEMORY = "slurmstepd-node2: error: StepId=1.0 exceeded memory limit, bein
         (60, None, {"status": 143, "signal": "TERM"}, "cancelled", "by a user"),
         (600, None, {"status": 143, "signal": "TERM"}, "walltime", "00:10:00"),
         (600, "walltime", {}, "walltime", "00:10:00"),
+        (600, "walltime", {"status": 137, "log": OUT_OF_MEMORY}, "walltime", "00:10:00"),
+        (60, "cancelled", {"status": 137, "log": OUT_OF_MEMORY}, "cancelled", "by a user"),
+        (60, None, {"status": 137, "log": f"{CANCELLED}\n{OUT_OF_MEMORY}"}, "cancelled", "user"),
+        (900, None, {"status": 139}, "crash", "SIGSEGV"),
     ],
 )
 def test_the_cause_of_an_end(in_memory, seconds, listed_as, end, cause, words):

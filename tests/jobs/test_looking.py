@@ -1,6 +1,8 @@
 """Looking changes nothing; `load`, `stop`, `clean` and a wait act on what is seen."""
 
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -100,3 +102,41 @@ def test_an_hour_in_the_queue_takes_few_queries(in_memory):
         in_memory.clock.sleep(5)
         assert cluster.status == "Q"
     assert in_memory.queries < 100
+
+
+def test_one_listing_that_lacks_a_queued_job_settles_nothing(in_memory):
+    cluster = in_memory.cluster()
+    for _ in range(2):
+        listed = in_memory.listed.pop("1")
+        in_memory.clock.sleep(60)
+        assert "Nothing to clean" in cli("clean")
+        in_memory.listed["1"] = listed
+        in_memory.clock.sleep(60)
+        assert MPICluster.load().status == cluster.status == "Q"
+
+
+def test_only_the_host_that_submitted_a_job_judges_its_absence(in_memory, monkeypatch):
+    in_memory.cluster()
+    del in_memory.listed["1"]
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "uname", lambda: SimpleNamespace(nodename="other machine"))
+        for _ in range(3):
+            in_memory.clock.sleep(600)
+            assert "Nothing to clean" in cli("clean")
+        assert "slurm here does not know it" in cli("list")
+    assert "Removed" in cli("clean")
+
+
+def test_a_long_wait_seldom_touches_the_files(in_memory, monkeypatch):
+    cluster, stamps = in_memory.cluster(), []
+    monkeypatch.setattr(cluster._record, "head_stamp", lambda: stamps.append(1))
+    with pytest.raises(TimeoutError):
+        cluster.wait(timeout=1800)
+    assert len(stamps) < 2000
+
+
+def test_detach_with_reuse_in_the_spec_is_refused(in_memory):
+    Path("spec.yaml").write_text("name: a\nreuse: true\nsystem: slurm\n")
+    done = CliRunner().invoke(main, ["run", "--detach", "spec.yaml", "tasks.py"])
+    assert done.exit_code and "cannot go with --detach" in done.output
+    assert not in_memory.jobs

@@ -75,7 +75,7 @@ def test_ctrl_c_ends_the_wait_and_keeps_the_job(slurm):
     with subprocess.Popen(
         [sys.executable, "-c", code], stderr=subprocess.PIPE, text=True
     ) as waiter:
-        assert "is queued" in waiter.stderr.readline()
+        assert any("is queued" in line for line in waiter.stderr)
         waiter.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in waiter.communicate(timeout=60)[1]
     assert onlooker().status == "Q"

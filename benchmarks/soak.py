@@ -1,0 +1,157 @@
+"""A campaign on the test site, into which one fault after another is injected: `make soak`."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from distributed import Client, Future
+
+from mpicluster import MPICluster
+
+#: Members run until every fault has been injected, and so many wait at any time.
+WAITING = 6
+PATIENCE = 600
+
+
+def run(*command: str) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def member(number: int) -> int:
+    subprocess.run(f"sleep 4; echo {number} >>finished", shell=True, check=True)
+    return number
+
+
+class Campaign:
+    def __init__(self) -> None:
+        Path("bin").mkdir()
+        real = run("which", "sbatch")
+        refusal = "echo sbatch: error: QOSMaxSubmitJobPerUserLimit >&2; exit 1"
+        full = Path("quota is full").absolute()
+        Path("bin/sbatch").write_text(
+            f'#!/bin/sh\n[ ! -e "{full}" ] || {{ {refusal}; }}\nexec {real} "$@"\n'
+        )
+        Path("bin/sbatch").chmod(0o755)
+        os.environ["PATH"] = f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}"
+        self.cluster = MPICluster.slurm(
+            cpus_per_task=1,
+            memory=["1G", "2G"],
+            walltime="6m",
+            slurm_extra=["--nodelist=node2", "--requeue"],
+            head_options={"walltime": "2h", "slurm_extra": "--nodelist=node1"},
+        )
+        self.client = Client(self.cluster)
+        self.futures: list[Future] = []
+
+    def work_until(self, condition: Callable[[], object]) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            if time.monotonic() > deadline:
+                raise SystemExit(f"FAILED: no progress.\n{self.cluster.info()}")
+            while sum(not future.done() for future in self.futures) < WAITING:
+                self.futures.append(self.client.submit(member, len(self.futures)))
+            time.sleep(0.5)
+
+    def work_for(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        self.work_until(lambda: time.monotonic() > end)
+
+    def recover(self) -> None:
+        """Until a member that is submitted now has finished."""
+        self.futures.append(future := self.client.submit(member, len(self.futures), priority=1))
+        self.work_until(future.done)
+
+    def group(self) -> str:
+        return next(str(a.job) for a in reversed(self.cluster.attempts) if a.state == "running")
+
+    def worker(self) -> int:
+        return int(self.client.submit(os.getpid, pure=False, priority=2).result())
+
+    @contextmanager
+    def between(self, begin: list[str], end: list[str]) -> Iterator[None]:
+        run(*begin)
+        try:
+            yield
+        finally:
+            run(*end)
+
+    def cut(self, node: str, seconds: float) -> None:
+        link = ["ip", "-n", node, "link", "set", "eth0"]
+        with self.between([*link, "down"], [*link, "up"]):
+            time.sleep(seconds)
+
+    def freeze(self, pid: int, seconds: float) -> None:
+        with self.between(["kill", "-STOP", str(pid)], ["kill", "-CONT", str(pid)]):
+            time.sleep(seconds)
+
+    def suspend(self) -> None:
+        job = self.group()
+        with self.between(["scontrol", "suspend", job], ["scontrol", "resume", job]):
+            self.work_for(60)
+
+    def fill_quota(self) -> None:
+        with self.between(["touch", "quota is full"], ["rm", "quota is full"]):
+            run("scontrol", "requeue", self.group())
+            self.work_for(30)
+
+    def fail_node(self) -> None:
+        node = ["scontrol", "update", "NodeName=node2"]
+        with self.between([*node, "State=DOWN", "Reason=soak"], [*node, "State=RESUME"]):
+            self.work_for(20)
+
+    def faults(self) -> dict[str, Callable[[], object]]:
+        controller = Path(os.environ["SLURM_CONF"]).with_name("slurmctld.pid")
+        client = self.client
+        return {
+            "a worker is killed": lambda: os.kill(self.worker(), signal.SIGKILL),
+            "a worker is retired": lambda: client.retire_workers(list(client.nthreads())),
+            "a worker is frozen for 1 min": lambda: self.freeze(self.worker(), 60),
+            "the head is frozen for 1 min": lambda: self.freeze(
+                client.run_on_scheduler(os.getpid), 60
+            ),
+            "the controller is frozen for 1 min": lambda: self.freeze(
+                int(controller.read_text()), 60
+            ),
+            "the group is requeued": lambda: run("scontrol", "requeue", self.group()),
+            "the same, with the quota of jobs full": self.fill_quota,
+            "the group is suspended for 1 min": self.suspend,
+            "the group's node fails": self.fail_node,
+            "the group's limit is extended": lambda: run(
+                "scontrol", "update", f"JobId={self.group()}", "TimeLimit=30"
+            ),
+            "the group's link is down for 2 min": lambda: self.cut("node2", 120),
+            "the head's link is down for 2 min": lambda: self.cut("node1", 120),
+            "the group's link is down for 270 s": lambda: self.cut("node2", 270),
+        }
+
+
+def measure(_repeats: int) -> None:
+    campaign = Campaign()
+    campaign.recover()
+    for name, inject in campaign.faults().items():
+        jobs, runs = len(campaign.cluster.attempts), _repeated()
+        inject()
+        began = time.monotonic()
+        campaign.recover()
+        seconds = time.monotonic() - began
+        campaign.client.gather(campaign.futures)
+        jobs, runs = len(campaign.cluster.attempts) - jobs, _repeated() - runs
+        print(f"{name}: a result after {seconds:.0f} s; {jobs} new jobs, {runs} members run again")
+        sys.stdout.flush()
+    results = campaign.client.gather(campaign.futures)
+    ids = [job.job for job in campaign.cluster.info().jobs]
+    campaign.cluster.close()
+    left = set(ids) & set(run("squeue", "--noheader", "--format=%i").split())
+    if results != list(range(len(results))) or left:
+        raise SystemExit(f"FAILED: the results are {results}, and these jobs are left: {left}")
+    print(f"All {len(results)} members have their result, and none of {len(ids)} jobs is left.")
+
+
+def _repeated() -> int:
+    return sum(n - 1 for n in Counter(Path("finished").read_text().split()).values())
