@@ -33,6 +33,7 @@ __all__ = [
     "MPICluster",
     "StopFailed",
     "SubmissionRefused",
+    "checkpoint",
     "stop",
     "stop_workflow",
 ]
@@ -40,11 +41,13 @@ __all__ = [
 # Loaded on first use: every rank and every command imports this package, and few need these.
 _MODULE_OF = {
     "MPICluster": "cluster",
+    "checkpoint": "checkpoints",
     "stop": "manage.selection",
     "stop_workflow": "manage.workflow",
 }
 
 if TYPE_CHECKING:
+    from .checkpoints import checkpoint
     from .cluster import MPICluster
     from .manage.selection import stop
     from .manage.workflow import stop_workflow
