@@ -4,7 +4,7 @@ VENV ?= .venv
 # Most tests wait for jobs, so more of them than there are cores run at once.
 JOBS ?= 5
 
-.PHONY: example test lint benchmarks
+.PHONY: example test lint benchmarks soak
 
 example: $(VENV)/.examples
 	$(VENV)/bin/mpicluster run examples/climatology.py
@@ -20,6 +20,9 @@ lint: $(VENV)/.lint
 
 benchmarks: $(VENV)/.benchmarks
 	$(VENV)/bin/python -m benchmarks $(ONLY)
+
+soak: $(VENV)/.benchmarks
+	$(VENV)/bin/python -m benchmarks soak
 
 # The extra of that name.
 $(VENV)/.%: setup.cfg

@@ -5,11 +5,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import closing, commands, queries, scale, start, throughput, transfer
+from . import closing, commands, queries, scale, soak, start, throughput, transfer
 
 MEASURES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (start, commands, closing, throughput, transfer, scale, queries)
+    for module in (start, commands, closing, throughput, transfer, scale, queries, soak)
 }
 
 
@@ -27,7 +27,7 @@ def main() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for name in arguments.names or MEASURES:
+    for name in arguments.names or [name for name in MEASURES if name != "soak"]:
         folder = tempfile.mkdtemp(prefix=".mpicluster-benchmark-", dir=Path.home())
         os.chdir(folder)
         os.environ["MPICLUSTER_HOME"] = f"{folder}/home"
