@@ -14,6 +14,7 @@ from mpicluster.head.groups import GroupState, Rank
 from mpicluster.head.scheduler import Head
 from mpicluster.jobs import scripts, submission
 from mpicluster.manage import creation, workdirs
+from mpicluster.store.formats import SizeOrder
 from mpicluster.store.record import Launch
 
 WORKERS_PER_NODE = 8
@@ -51,8 +52,9 @@ def _add_group(head: Head, own: Launch, number: int, nodes: int) -> None:
     request, supervisor = own.record.request, head.supervisor
     job = scripts.job_for(request, request.pools["default"], 0, nodes)
     group = GroupState(
-        submission.plan(own.record, number, "default", 0, job, "local"), 0, is_up=True
+        submission.plan(own.record, number, "default", 0, job, "local"), 0, up_at=time.monotonic()
     )
+    group.began(job.walltime)
     supervisor.group_jobs.groups[number] = supervisor.pools["default"].groups[number] = group
     for rank in range(nodes):
         group.ranks[rank] = Rank(
@@ -81,7 +83,7 @@ async def busy_head(nodes: int, tasks: int, *, groups: int = 1) -> AsyncIterator
         head.add_plugin(head.supervisor.tasks)
         for number in range(groups):
             _add_group(head, launch, number + 1, nodes // groups)
-        head.supervisor.pools["default"].resize(0, nodes, None)
+        head.supervisor.pools["default"].resize(SizeOrder(0, nodes))
         _add_tasks(head, tasks)
         head.supervisor.step(time.monotonic())
         assert head.supervisor.tasks.runnable() == tasks

@@ -48,14 +48,23 @@ class Campaign:
         )
         self.client = Client(self.cluster)
         self.futures: list[Future] = []
+        self.submitted, self.results = 0, list[int]()
+
+    def submit(self, priority: int = 0) -> Future:
+        self.futures.append(self.client.submit(member, self.submitted, priority=priority))
+        self.submitted += 1
+        return self.futures[-1]
 
     def work_until(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + PATIENCE
         while not condition():
             if time.monotonic() > deadline:
                 raise SystemExit(f"FAILED: no progress.\n{self.cluster.info()}")
-            while sum(not future.done() for future in self.futures) < WAITING:
-                self.futures.append(self.client.submit(member, len(self.futures)))
+            done = [future for future in self.futures if future.done()]
+            self.results += self.client.gather(done)
+            self.futures = [future for future in self.futures if future not in done]
+            while len(self.futures) < WAITING:
+                self.submit()
             time.sleep(0.5)
 
     def work_for(self, seconds: float) -> None:
@@ -64,8 +73,7 @@ class Campaign:
 
     def recover(self) -> None:
         """Until a member that is submitted now has finished."""
-        self.futures.append(future := self.client.submit(member, len(self.futures), priority=1))
-        self.work_until(future.done)
+        self.work_until(self.submit(priority=1).done)
 
     def group(self) -> str:
         return next(str(a.job) for a in reversed(self.cluster.attempts) if a.state == "running")
@@ -140,15 +148,14 @@ def measure(_repeats: int) -> None:
         began = time.monotonic()
         campaign.recover()
         seconds = time.monotonic() - began
-        campaign.client.gather(campaign.futures)
         jobs, runs = len(campaign.cluster.attempts) - jobs, _repeated() - runs
         print(f"{name}: a result after {seconds:.0f} s; {jobs} new jobs, {runs} members run again")
         sys.stdout.flush()
-    results = campaign.client.gather(campaign.futures)
+    results = sorted(campaign.results + campaign.client.gather(campaign.futures))
     ids = [job.job for job in campaign.cluster.info().jobs]
     campaign.cluster.close()
     left = set(ids) & set(run("squeue", "--noheader", "--format=%i").split())
-    if results != list(range(len(results))) or left:
+    if results != list(range(campaign.submitted)) or left:
         raise SystemExit(f"FAILED: the results are {results}, and these jobs are left: {left}")
     print(f"All {len(results)} members have their result, and none of {len(ids)} jobs is left.")
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from . import batch
 from .base import files, records
 from .base.errors import ClusterError, ClusterNotFound, InvalidOption, InvalidRequest, did_you_mean
-from .base.units import parse_timeout
+from .base.units import parse_duration, parse_timeout
 from .driver import awaiting, dask_conventions, waiting, watcher
 from .engine import clients
 from .jobs import snapshot, tracker
@@ -23,7 +23,7 @@ from .manage.stopping import Stop, caller
 from .net import control, keys
 from .net.messages import AwaitFlush
 from .request import options, pool_resource
-from .request.values import whole
+from .request.values import optional, whole
 from .show import display
 from .store.formats import ClusterFile, Order, SizeOrder
 from .store.record import SCHEDULER_FILE, SCRIPT, Record
@@ -426,9 +426,11 @@ class MPICluster:
         minimum_jobs: int | None = None,
         maximum_jobs: int | None = None,
         pool: str | None = None,
+        idle: str | timedelta | None = None,
         **other: Any,
     ) -> Any:
-        """Follow Dask's own target between these numbers of nodes, driver or no driver."""
+        """Follow Dask's own target between these numbers of nodes, driver or no driver. Idle nodes
+        are kept for `idle`, by default 5 s."""
         dask_conventions.refuse(self.adapt, other)
         minimum = dask_conventions.nodes("minimum", minimum, "minimum_jobs", minimum_jobs)
         maximum = dask_conventions.nodes("maximum", maximum, "maximum_jobs", maximum_jobs)
@@ -443,13 +445,14 @@ class MPICluster:
             raise InvalidRequest(f"The number of nodes {error}") from None
         if minimum > maximum:
             raise InvalidRequest(f"The minimum, {minimum}, is above the maximum, {maximum}.")
+        kept = options.parse({"idle": idle}, {"idle": optional(parse_duration)}, "")["idle"]
         size = self._record.request.pools[names[0]].nworkers
         if self._record.request.system == batch.ALLOCATION and (minimum, maximum) != (size, size):
             from .request.within_allocation import NO_NEW_JOB
 
             raise InvalidRequest(f"Another size {NO_NEW_JOB}.")
         self._require_live()
-        return self._order(f"size-{names[0]}", SizeOrder(minimum, maximum))
+        return self._order(f"size-{names[0]}", SizeOrder(minimum, maximum, idle=kept))
 
     @contextmanager
     def pool(self, name: str) -> Iterator[None]:
@@ -465,24 +468,26 @@ class MPICluster:
 
     # Ending
 
-    def close(self, dependents: bool = False) -> Any:
+    def close(self, dependents: bool = False, *, drain: bool = False) -> Any:
         """End the cluster, and return once its jobs are gone. With `dependents`, first cancel
-        this user's jobs that wait for it."""
+        this user's jobs that wait for it. With `drain`, the running tasks finish first."""
         if self._loops.is_here():  # Client.shutdown() too
-            return awaiting.in_thread(lambda: self._close(dependents))
-        self._close(dependents)
+            return awaiting.in_thread(lambda: self._close(dependents, drain=drain))
+        self._close(dependents, drain=drain)
         return awaiting.Done()
 
-    def _close(self, dependents: bool, by: str = "close()") -> None:
+    def _close(self, dependents: bool, by: str = "close()", drain: bool = False) -> None:
         if self._is_closed or not self._record.launches():
             return
         if self._watcher:
             self._watcher.report_end()
             self._watcher.keep_quiet()
         observation = self._tracker.look().settle()
+        act = Stop(caller(by), drain=drain)
         if not workflow.runs_in(self._record):
+            if drain:  # while our clients still want those tasks
+                act.await_drain([observation])
             clients.close(clients.of(self._record))
-        act = Stop(caller(by))
         workflow.run_stop(act, [observation], dependents)
         workflow.report_left(act)
         act.raise_problems()  # the watcher then goes on trying

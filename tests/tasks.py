@@ -51,3 +51,12 @@ def rank_pid():
     import psutil
 
     return psutil.Process().parent().ppid()
+
+
+def run_trapping(name, saves_for=0):
+    """A program that never ends by itself, and on SIGTERM saves its state and exits with 0."""
+    import subprocess
+
+    trap = f"trap 'sleep {saves_for}; echo saved >>{name}; exit 0' TERM"
+    subprocess.run(["bash", "-c", f"{trap}; echo started >>{name}; sleep 999 & wait"], check=True)
+    return note(name, "taken for a result")

@@ -27,10 +27,16 @@ class Job(NamedTuple):
     #: Directives that `fit` chose from the site's configuration. None if it has not been asked.
     site: tuple[str, ...] | None = None
     gpu_type: str | None = None
+    #: It starts however the jobs of `after` end.
+    after_any: bool = False
 
     @property
     def whole_nodes(self) -> bool:
         return self.cpus is None if self.exclusive is None else self.exclusive
+
+    @property
+    def dependency_type(self) -> str:
+        return "afterany" if self.after_any else "afterok"
 
     @property
     def log(self) -> Path | None:

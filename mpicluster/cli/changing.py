@@ -18,9 +18,14 @@ from ..store import registry
 @click.argument("words", nargs=-1, metavar="[NAME|WORKDIR] [NODES]")
 @click.option("--minimum", type=int, help="Adapt, from this many nodes. [default: 0]")
 @click.option("--maximum", type=int, help="Adapt, up to this many nodes.")
+@click.option("--idle", help="While adapting, keep idle nodes so long, such as 10m.")
 @click.option("--pool", help="The pool to scale.")
 def scale_command(
-    words: tuple[str, ...], minimum: int | None, maximum: int | None, pool: str | None
+    words: tuple[str, ...],
+    minimum: int | None,
+    maximum: int | None,
+    idle: str | None,
+    pool: str | None,
 ) -> None:
     """Change a cluster's number of nodes, or let it adapt."""
     names = list(words)
@@ -31,7 +36,7 @@ def scale_command(
     if len(names) > 1:
         raise click.UsageError("Name one cluster, and either a number of nodes or --maximum.")
     cluster = MPICluster._on(selection.find(*names), is_driver=False)
-    cluster.adapt(minimum or 0, maximum, pool=pool)
+    cluster.adapt(minimum or 0, maximum, pool=pool, idle=idle)
     size = count(maximum or 0, "node")
     click.echo(f"{cluster.name}: {size if minimum == maximum else f'{minimum or 0} to {size}'}")
 
@@ -43,6 +48,7 @@ def scale_command(
 @click.option("--all", "everything", is_flag=True, help="All your clusters.")
 @click.option("--pool", help="Only this pool's jobs, and the tasks that wait for it.")
 @click.option("--dependents", is_flag=True, help="First cancel your jobs that wait for them.")
+@click.option("--drain", is_flag=True, help="Start no more tasks, and let the running ones finish.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be stopped.")
 def stop_command(
     targets: tuple[str, ...],
@@ -51,6 +57,7 @@ def stop_command(
     everything: bool,
     pool: str | None,
     dependents: bool,
+    drain: bool,
     dry_run: bool,
 ) -> None:
     """End clusters, and return once their jobs are gone."""
@@ -60,7 +67,7 @@ def stop_command(
         )
     own = [workflow.current().folder] if here else []
     observations = selection.select([*targets, *own], tags, everything, pool, dry_run)
-    act = Stop(caller("`mpicluster stop`"), pool=pool, dry_run=dry_run)
+    act = Stop(caller("`mpicluster stop`"), pool=pool, dry_run=dry_run, drain=drain)
     verb, has_matched = "Would stop" if dry_run else "Stopped", bool(observations)
     for cluster in selection.select_unreadable(targets, tags, everything) if pool is None else ():
         if (found := act.run_unreadable(cluster, dependents)) and cluster.id not in act.unfinished:

@@ -1,6 +1,7 @@
 """`list`, `status` and `logs`."""
 
 import json
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -39,10 +40,23 @@ def list_command(ended_too: bool, as_json: bool) -> None:
 @click.command("status")
 @click.argument("cluster", required=False, metavar="[NAME|WORKDIR]")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def status_command(cluster: str | None, as_json: bool) -> None:
+@click.option("--watch", is_flag=True, help="Follow it, until it has ended.")
+def status_command(cluster: str | None, as_json: bool, watch: bool) -> None:
     """Show how a cluster is, or why it ended."""
-    info = snapshot.take(tracker.Tracker(selection.find(cluster, closed_too=True)).look())
-    click.echo(json.dumps(snapshot.to_plain(info), indent=2) if as_json else display.details(info))
+    watched, shown = tracker.Tracker(selection.find(cluster, closed_too=True)), None
+    while True:
+        info = snapshot.take(watched.look())
+        gist = info.state, info.reason, info.notices, display.task_counts(info.tasks)
+        if watch and sys.stdout.isatty() and not as_json:
+            click.clear()
+            shown = None
+        if gist != shown:  # a log gets only the changes
+            plain = json.dumps(snapshot.to_plain(info), indent=None if watch else 2)
+            click.echo(plain if as_json else display.details(info) + "\n" * watch)
+        if not watch or info.status not in ("Q", "R"):
+            return
+        shown = gist
+        time.sleep(2)
 
 
 def _new_bytes(launch: Launch, offsets: dict[str, int]) -> Iterator[bytes]:

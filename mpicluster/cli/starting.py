@@ -66,6 +66,9 @@ def _run_here(cluster: MPICluster, script: list[str]) -> int:
 @click.command("run")
 @click.argument("words", nargs=-1, required=True, metavar="[SPEC] SCRIPT.py [-- ARGUMENTS]")
 @click.option("--detach", is_flag=True, help="Run the script inside the job, and return at once.")
+@click.option(
+    "--resubmit", metavar="N", help="With --detach: after a walltime, run it again, up to N times."
+)
 @cluster_flags
 def run_command(words: tuple[str, ...], detach: bool, **flags: Any) -> None:
     """Start a cluster, run a script in which a bare Client() connects to it, and close it."""

@@ -13,13 +13,14 @@ _NEEDED = {
     "request_remove_replicas start_http_server start_unsafe transition transitions worker_send",
     "distributed:Worker": "_instances execute start_http_server trigger_profile",
     "distributed.scheduler:SchedulerState": "_add_to_processing decide_worker_non_rootish "
-    "is_rootish valid_workers",
+    "bulk_schedule_unrunnable_after_adding_worker is_rootish valid_workers",
     "distributed.stealing:WorkStealing": "move_task_request",
     "dask._task_spec:Task": "block_fusion substitute",
     "distributed:Nanny": "_on_worker_exit",
     "distributed.comm.tcp:BaseTCPConnector.client": "resolver",
-    "distributed.shuffle._core": "id_from_key",
-    "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin": "_restart_shuffle",
+    "distributed.shuffle._core": "barrier_key id_from_key",
+    "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin": "_calculate_worker_for "
+    "_restart_shuffle",
     "tornado.iostream:SSLIOStream": "close_fd read_from_fd write_to_fd",
     "tornado.tcpserver": "SSLIOStream",
 }

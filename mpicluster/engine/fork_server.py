@@ -4,11 +4,13 @@ import gc
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
+import signal
 import socket
 import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import dask
@@ -50,6 +52,9 @@ def start(on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
             try:
                 os.close(alive_write)
                 on_start()
+                # It must outlast a signal to the whole job, as the programs below it may.
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                os.register_at_fork(after_in_child=partial(_heed_sigterm, os.getpid()))
                 adopt_orphans()  # programs that tasks have left, which the server then collects
                 warnings.filterwarnings("ignore", "forkserver: waitpid returned unexpected pid")
                 dask.config.paths.clear()  # each worker would read them, and then get its Nanny's
@@ -69,6 +74,11 @@ def start(on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
     server._forkserver_pid = pid
     if key:
         server._forkserver_authkey = key
+
+
+def _heed_sigterm(server: int) -> None:
+    if os.getppid() == server:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _pipe_holding(data: bytes) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -10,13 +11,16 @@ from typing import Any
 import dask
 from dask.sizeof import sizeof
 from dask.typing import Key
+from dask.utils import key_split
 from distributed import Nanny, Worker
 from distributed.core import Status
 from distributed.http.routing import RoutingApplication
 from distributed.versions import get_versions
+from distributed.worker_state_machine import RescheduleEvent
 from tornado.httpserver import HTTPServer
 
-from ..net.messages import FromRank, WorkerDied, WorkerOutOfMemory
+from ..base import records
+from ..net.messages import FromRank, TimeBudget, WorkerDied, WorkerOutOfMemory
 from . import setup
 from .detours import ListensTwice
 from .fork_server import CONFIG_PATHS
@@ -44,6 +48,10 @@ class QuietWorker(ListensTwice, Worker):
         setup.in_job()  # the stock fork server has not
         super().__init__(*args, **kwargs)
         self._last_tasks: set[Key] = set()
+        self._budget: TimeBudget | None = None
+        self._budget_ends = 0.0
+        self._last_durations: dict[str, float] = {}
+        self.stream_handlers["mpicluster-time"] = self._hear_budget
         self.handlers["mpicluster_drain"] = self._drain
         self.handlers["mpicluster_stop_after"] = self._stop_after
         os.environ["MPICLUSTER_WORKER"] = f"{os.getpid()} {self.name}"
@@ -70,6 +78,16 @@ class QuietWorker(ListensTwice, Worker):
         self._last_tasks.update(own or running.values())
         return list(self._last_tasks)
 
+    def _hear_budget(self, budget: records.Fields) -> None:
+        heard: TimeBudget = records.check(budget, TimeBudget, "The head's message")
+        self._budget, self._budget_ends = heard, time.monotonic() + heard.left
+
+    def _is_too_long(self, key: Key, kind: str, budget: TimeBudget) -> bool:
+        """The next task starts before the head has heard how long the last one took."""
+        need = budget.kinds.get(kind) or self._last_durations.get(kind, 0)
+        need = max(need, budget.tasks.get(str(key), 0)) if budget.tasks else need
+        return max(0, self._budget_ends - time.monotonic()) < need <= budget.longest
+
     def trigger_profile(self) -> None:
         """It would wake an idle worker a hundred times a second."""
         if not self.state.executing and not self.state.long_running:
@@ -79,7 +97,14 @@ class QuietWorker(ListensTwice, Worker):
     async def execute(self, key: Key, *, stimulus_id: str) -> Any:
         if (profiler := self.periodic_callbacks.get("profile")) and not profiler.is_running():
             profiler.start()
+        kind, began = key_split(key), time.monotonic()
+        if self._budget and self._is_too_long(key, kind, self._budget):
+            seconds = self._last_durations.get(kind, 0)
+            self.batched_send({"op": "mpicluster-too-long", "key": key, "seconds": seconds})
+            return RescheduleEvent(key=key, stimulus_id=stimulus_id)
         outcome = await super().execute(key, stimulus_id=stimulus_id)
+        if (seconds := time.monotonic() - began) > 1 or kind in self._last_durations:
+            self._last_durations[kind] = seconds
         if key in self._last_tasks:
             self._drain()  # now, since the next task starts as soon as this returns
         return outcome

@@ -1,13 +1,13 @@
 """The words for a retry, and for its failure."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dask.typing import Key
 
 from ..base.errors import AttemptsExhausted
 from ..base.states import Cause
-from ..base.units import count, format_hms, format_memory
+from ..base.units import count, format_clock, format_hms, format_memory
 from ..jobs.causes import more_memory
 from ..request import Resources
 from ..store.record import Launch
@@ -30,15 +30,45 @@ class FailedAttempt(NamedTuple):
         return f"{self.job} {what}"
 
 
+def _changes(before: Resources, after: Resources) -> str:
+    texts = before.texts()
+    return " ".join(
+        f"{key}={text}" for key, text in after.texts().items() if text != texts.get(key)
+    )
+
+
 def retry(
     failed: FailedAttempt, how: str, resources: Resources, attempt: int, attempts: int
 ) -> str:
-    before = failed.resources.texts()
-    changes = [
-        f"{key}={text}" for key, text in resources.texts().items() if text != before.get(key)
-    ]
-    text = f"{failed}; retrying {how} with {' '.join(changes) or 'the same resources'}"
+    changes = _changes(failed.resources, resources) or "the same resources"
+    text = f"{failed}; retrying {how} with {changes}"
     return text + (f" (attempt {attempt} of {attempts})" if attempts > 1 else "")
+
+
+def handover(old: Launch, how: str, resources: Resources, outlasting: Mapping[Key, float]) -> str:
+    changes = _changes(old.group.rung(old.rung), resources)
+    text = f"{old} nears its walltime; the work goes on {how}{f' with {changes}' * bool(changes)}"
+    for key, seconds in list(outlasting.items())[:3]:
+        text += f". Task {key!r} has been running for {format_clock(seconds)}"
+    return text + ", and starts again unless it finishes in time" * bool(outlasting)
+
+
+def cut_short(
+    key: Key, seconds: float, failed: FailedAttempt, then: Resources, used: int, allowed: int
+) -> str:
+    text = f"{failed}, after task {key!r} had run for {format_clock(seconds)}"
+    if used >= allowed:
+        return f"{text}; no attempt is left for it"
+    changes = _changes(failed.resources._replace(memory=then.memory), then) or "the same walltime"
+    return f"{text}; retrying it with {changes} (attempt {used + 1} of {allowed})"
+
+
+def lost_data(launch: Launch, keys: Sequence[Key]) -> str:
+    return (
+        f"{count(len(keys), 'scattered value')}, such as {keys[0]!r}, went with a worker of "
+        f"{launch}. Scattered data cannot be computed again, so the futures that need it are "
+        "cancelled: scatter it anew."
+    )
 
 
 def exhausted(key: Key, failed_attempts: Sequence[FailedAttempt]) -> AttemptsExhausted:

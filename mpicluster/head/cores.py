@@ -142,7 +142,7 @@ class Cores:
             size = f" ({format_memory(memory)} per node)" if memory else ""
             return f"The ranks ran out of memory in {group.launch}{size}. {more_memory(memory)}"
         group.killed_for_memory.add(worker)
-        group.losses.append(Loss(worker, time.monotonic(), memory or 0, [task.key], []))
+        group.losses.append(Loss(worker, time.monotonic(), memory or 0, [task.key], [], {}))
         pool.retried_tasks.add(task)
         return None
 

@@ -32,7 +32,7 @@ class Ending:
         self._lease: str | None = None
         self._lease_until = 0.0
         self._flushed: dict[str, asyncio.Event] = {}
-        self.close_when_done = self._is_holding = False
+        self.close_when_done = self._is_holding = self.is_draining = False
         self.failed: dict[str, str] = {}
         self.failed_count = 0
         #: Who asked from inside a task, the tasks still to finish, and the results to be fetched.
@@ -152,10 +152,20 @@ class Ending:
                 0.3, self._unfetched.difference_update, list(keys)
             )
 
+    def _has_running(self) -> bool:
+        """A task that has seceded may be waiting for tasks that will now never start."""
+        scheduler = self._scheduler
+        is_stuck = bool(scheduler.unrunnable or scheduler.queued)
+        return any(
+            len(w.processing) > is_stuck * len(w.long_running) for w in scheduler.workers.values()
+        )
+
     def stop_is_due(self, now: float) -> bool:
-        if self.stopped_by is None or self._callers:
+        if self.stopped_by is None or self._callers or (self.is_draining and self._has_running()):
             return False
         self._callers_done_at = self._callers_done_at or now
         tasks = [self._scheduler.tasks.get(key) for key in self._unfetched]
         is_awaited = any(task and task.state == "memory" and task.who_wants for task in tasks)
-        return now - self._callers_done_at > (RESULT_SECONDS if is_awaited else 0.1)
+        return now - self._callers_done_at > (
+            RESULT_SECONDS if is_awaited else 0.1 + self.is_draining
+        )

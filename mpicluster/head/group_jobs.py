@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from distributed.comm import Comm, CommClosedError
@@ -20,16 +21,16 @@ from ..jobs import acting, looking, poller, scripts, submission
 from ..jobs.faults import cut_off
 from ..jobs.looking import JobView
 from ..jobs.tracker import DOUBTFUL_SILENCE
-from ..net.messages import ExitRank, FromRank, Hello, NodeUsage
+from ..net.messages import STOP_SECONDS, ExitRank, FromRank, Hello, NodeUsage
 from ..store.record import ENDED_BATCH, Launch
 from . import deadlock
 from .chores import Chores, until_set
 from .groups import GroupState, Rank
 
 #: A job that has not left this long after it was let go, or lost a rank, is cancelled.
-LEAVE_SECONDS = 30.0
+LEAVE_SECONDS = 45.0
 #: How long the ranks get to report and close when the cluster ends.
-WIND_UP_SECONDS = 1.5
+WIND_UP_SECONDS = STOP_SECONDS + 1.5
 #: How often the head asks whether its own time limit has changed, until that limit is near.
 OWN_CHECK_SECONDS = 300.0
 _UNWANTED = Verdict(Cause.STOPPED, "was no longer wanted")
@@ -53,6 +54,8 @@ class GroupJobs(Chores):
         #: Pulsed when a submission that was put off should be looked at again.
         self._try_again = asyncio.Event()
         self._archived = 0
+        taken = [launch.number for launch in own.record.launches()]
+        self._numbers = count(max(own.record.stored.resubmit, *taken) + 1)
         #: The head's own job, and when the batch system is next asked about it.
         self.own = GroupState(own, own.rung)
         self.own.began(own.time_left())
@@ -74,11 +77,17 @@ class GroupJobs(Chores):
 
     def submit(self, pool: str, rung: int, nodes: int) -> GroupState:
         request = self._record.request
-        number = len(self.groups) + (self._own.pool is None)
+        number = next(self._numbers)
         job = scripts.job_for(request, request.pools[pool], rung, nodes)
-        if request.head == "here" and not any(group.is_up for group in self.groups.values()):
+        if (
+            request.head == "here"
+            and not self._own.number
+            and not any(group.is_up for group in self.groups.values())
+        ):
             job = job._replace(after=request.after)  # the head itself could not wait for them
-        launch = submission.plan(self._record, number, pool, rung, job, request.system)
+        launch = submission.plan(
+            self._record, number, pool, rung, job, request.system, self._own.number
+        )
         group = self.groups[number] = GroupState(launch, rung)
         self.submitting[number] = self.spawn(self._submit(group))
         return group
@@ -125,7 +134,7 @@ class GroupJobs(Chores):
             fitted = launch.system.fit([launch.job])[0]
             place = launch.number, launch.pool, launch.rung
             launch = group.launch = submission.plan(
-                self._record, *place, fitted, launch.system.name
+                self._record, *place, fitted, launch.system.name, self._own.number
             )
         finally:
             submission.store(launch)
@@ -174,13 +183,15 @@ class GroupJobs(Chores):
             await group.send(ExitRank(1))  # not every launcher ends the others
         self._wake()
 
-    async def release(self, group: GroupState, outcome: Verdict) -> None:
+    async def release(
+        self, group: GroupState, outcome: Verdict, seconds: float = STOP_SECONDS
+    ) -> None:
         group.released_at = time.monotonic()
         self._pulse()
         if group.number in self.submitting:
             await asyncio.wait([self.submitting[group.number]])
         await self.in_thread(group.launch.declare, outcome)
-        await group.send(ExitRank(0))
+        await group.send(ExitRank(0, seconds))
 
     async def release_all(self) -> None:
         outcome = Verdict(Cause.STOPPED, "ended with its head")

@@ -44,6 +44,8 @@ class Loss(NamedTuple):
     tasks: list[Key]
     #: Those against which Dask has counted it.
     charged: list[Key]
+    #: The seconds for which its tasks had been running.
+    running: dict[Key, float]
 
 
 @dataclass(eq=False)
@@ -60,7 +62,10 @@ class GroupState:
     heard_at: float = -math.inf
     #: The batch system does not take its job yet.
     is_deferred: bool = False
-    is_up: bool = False
+    up_at: float = math.inf
+    #: It has handed tasks back for lack of time; and its programs have been told to end.
+    is_late: bool = False
+    is_cut: bool = False
     #: When it lost a rank, and when we let it go.
     silent_since: float | None = None
     released_at: float | None = None
@@ -81,6 +86,10 @@ class GroupState:
     @property
     def number(self) -> int:
         return self.launch.number
+
+    @property
+    def is_up(self) -> bool:
+        return self.up_at < math.inf
 
     @property
     def tasks_max(self) -> int | None:
@@ -155,6 +164,8 @@ class GroupState:
         if self.has_ended:
             assert self.view and self.view.verdict
             cause = self.view.verdict.cause
+            if cause is Cause.WALLTIME and not self.is_up:
+                cause = Cause.COULD_NOT_START
             if cause is Cause.HEAD_LOST and self.ranks:  # the head is here, so it was the network
                 self.cause = cause = Cause.NODE_FAILURE
             return True, Cause.OUT_OF_MEMORY if for_memory and cause is Cause.CRASH else cause

@@ -10,7 +10,7 @@ from ..request import GroupRequest
 
 #: Node failures and pre-emptions in a row that are retried on the same rung.
 MAX_INTERRUPTIONS = 10
-#: Under `adapt`, a group goes after being unwanted for so long.
+#: Under `adapt`, a group goes after being unwanted for so long, unless `idle` says otherwise.
 IDLE_SECONDS = 5.0
 #: Under `adapt`, a group that is larger than wanted is exchanged after having no work for so long.
 SHRINK_SECONDS = 120.0
@@ -18,7 +18,7 @@ SHRINK_SECONDS = 120.0
 HANDOVER_PATIENCE = 120.0
 #: And so long if the site's limit on jobs keeps that successor from starting beside it.
 QUOTA_PATIENCE = 2.0
-_CLIMB = (Cause.OUT_OF_MEMORY, Cause.WALLTIME, Cause.CRASH)
+_CLIMB = (Cause.OUT_OF_MEMORY, Cause.CRASH)
 _INTERRUPTIONS = (Cause.NODE_FAILURE, Cause.PREEMPTED, Cause.NOT_ACCEPTED)
 
 
@@ -45,6 +45,7 @@ class Target:
     minimum: int
     maximum: int
     stopped: bool = False
+    idle: float = IDLE_SECONDS
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Group:
     #: the nodes that it has asked for.
     idle_for: float = 0.0
     time_left: float = math.inf
+    #: Tasks wait that it has too little time left for.
+    is_late: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,10 @@ class Observed:
     demand: int = 0
     head_time_left: float = math.inf
     mpi: MpiNeed = MpiNeed()
+    #: The rung that tasks need for their length.
+    needed_rung: int = 0
+    #: Tasks for which the pool has climbed are still unfinished.
+    is_retrying: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,6 +133,13 @@ class Retry:
     cause: Cause
     rung: int
     in_place: bool = False
+
+
+@dataclass(frozen=True)
+class Expire:
+    """Announces that its successor is due."""
+
+    group: int
 
 
 @dataclass(frozen=True)
@@ -170,12 +184,22 @@ class Cancel:
     group: int
 
 
-Action = Submit | Retry | Exhaust | GiveUp | Drain | Resume | Retire | Cancel
+Action = Submit | Retry | Expire | Exhaust | GiveUp | Drain | Resume | Retire | Cancel
 
 
 def lead_time(walltime: float) -> float:
     """How long before a walltime the successor is submitted, or the clients are warned."""
     return min(900.0, max(walltime / 4, min(30.0, walltime / 2)))
+
+
+def last_moment(walltime: float) -> float:
+    """How long before a walltime its tasks are cut short."""
+    return min(60.0, lead_time(walltime) / 3)
+
+
+def outlives(head_time_left: float, group_time_left: float) -> bool:
+    """Whether the head could use that group's successor."""
+    return head_time_left > group_time_left + 30
 
 
 def wanted_nodes(target: Target, history: History, seen: Observed) -> int:
@@ -222,7 +246,8 @@ class _Step:
     ) -> None:
         self.target, self.request, self.seen = target, target.request, seen
         self.recipient_elsewhere = recipient_elsewhere
-        self.history = replace(history, dormant=history.dormant and not seen.has_work)
+        dormant, rung = history.dormant and not seen.has_work, max(history.rung, seen.needed_rung)
+        self.history = replace(history, dormant=dormant, rung=rung)
         self.leaving = dict(history.leaving)
         self.standing_in = set(history.standing_in)
         #: With those that are about to be retried, and less those that are given up.
@@ -262,9 +287,9 @@ class _Step:
             if group.number in self.leaving:  # its successor is already counted
                 if self.has_failed_anew(group):
                     self.climb(group, cause)
-            elif cause is Cause.WALLTIME and not (self.seen.has_work or group.had_tasks):
-                self.end_normally(group)
-                self.remember(dormant=True)
+            elif cause is Cause.WALLTIME:
+                self.expire(group)
+                self.remember(dormant=not (self.seen.has_work or group.had_tasks))
             elif cause in _INTERRUPTIONS and self.count_interruption(group):
                 self.actions.append(Retry(group.number, cause, self.history.rung))
             elif cause in _CLIMB and self.request.max_retries:
@@ -316,12 +341,13 @@ class _Step:
         self.actions.append(GiveUp(group.number, cause))
 
     def end_normally(self, group: Group) -> None:
-        # Else a larger sibling is still on trial, or a task is about to be cut short and need one.
-        if group.rung >= self.history.rung and not self.is_cutting_short():
-            self.remember(rung=0, interruptions=0)
+        if group.rung >= self.history.rung:  # else a larger sibling is still on trial
+            self.remember(rung=self.seen.needed_rung, interruptions=0)
 
-    def is_cutting_short(self) -> bool:
-        return any(g.busy and self.leaving[g.number] is Leave.EXPIRING for g in self.departing())
+    def expire(self, group: Group) -> None:
+        """A walltime is a normal end. Whether a task has failed by it is judged for each task."""
+        if not self.seen.is_retrying:
+            self.end_normally(group)
 
     def notice_normal_ends(self) -> None:
         # One handover at a time, or each successor would be spent before it took the results.
@@ -334,26 +360,18 @@ class _Step:
                 self.leaving[group.number] = Leave.SPENT
                 self.end_normally(group)
                 handing_over = True
-            elif group.time_left < self.lead_time(group):
-                self.prepare_succession(group)
-        for group in self.departing():  # a task that is cut short there needs the next rung too
-            is_well = self.leaving[group.number] in (Leave.SPENT, Leave.SURPLUS)
-            if is_well and group.busy and group.time_left < self.lead_time(group):
+            elif group.time_left < self.lead_time(group) or (group.is_late and not group.busy):
                 self.prepare_succession(group)
 
     def lead_time(self, group: Group) -> float:
         return lead_time(self.request.rung(group.rung).walltime)
 
     def prepare_succession(self, group: Group) -> None:
-        head_outlives = self.seen.head_time_left > group.time_left + 30
-        if not head_outlives or not (self.seen.has_work or group.holds_results):
-            return
-        if self.seen.has_work and self.request.max_retries:
-            if group.rung >= self.request.max_retries:
-                return  # its tasks may still finish; if not, the walltime exhausts them
-            self.remember(rung=max(self.history.rung, group.rung + 1))
-        self.leaving[group.number] = Leave.EXPIRING
-        self.actions.append(Retry(group.number, Cause.WALLTIME, self.history.rung))
+        is_of_use = self.seen.has_work or group.holds_results
+        if is_of_use and outlives(self.seen.head_time_left, group.time_left):
+            self.expire(group)
+            self.leaving[group.number] = Leave.EXPIRING
+            self.actions.append(Expire(group.number))
 
     def resize(self) -> None:
         self.shrink()
@@ -402,7 +420,7 @@ class _Step:
                         self.end_normally(group)
 
     def can_be_spared(self, group: Group, *, fits: bool) -> bool:
-        if group.busy or group.idle_for < (IDLE_SECONDS if fits else SHRINK_SECONDS):
+        if group.busy or group.idle_for < max(self.target.idle, 0 if fits else SHRINK_SECONDS):
             return False
         if group.phase is not Phase.QUEUED and self.cheapest_first()[0].phase is Phase.QUEUED:
             return False  # that one has not been unwanted for so long yet, but goes first
@@ -446,7 +464,7 @@ class _Step:
             if is_succeeded or is_done:
                 self.standing_in.discard(group.number)
                 self.actions.append(Drain(group.number))
-            is_last_moment = group.time_left < min(60.0, self.lead_time(group) / 3)
+            is_last_moment = group.time_left < last_moment(self.request.rung(group.rung).walltime)
             is_awaited = any(other.over_quota for other in self.staying())
             is_overdue = group.idle_for > (QUOTA_PATIENCE if is_awaited else HANDOVER_PATIENCE)
             is_stale = is_overdue and why is Leave.REPLACED and not group.busy
@@ -455,11 +473,12 @@ class _Step:
             elif not group.busy and (has_recipient or not group.holds_results):
                 self.actions.append(Retire(group.number))
             elif is_stalled and is_overdue:
-                self.break_stall(group)
+                self.break_stall(group, is_awaited)
 
-    def break_stall(self, group: Group) -> None:
+    def break_stall(self, group: Group, is_awaited: bool) -> None:
         """The group waits for a successor, which may be waiting for the group's nodes."""
-        if self.history.rung > 0 and not group.busy:  # it cannot do the work that waits
+        is_unable = self.history.rung > 0 or (group.is_late and is_awaited)
+        if is_unable and not group.busy:  # to do the work that waits
             self.actions.append(Retire(group.number, force=True))
         elif self.history.rung == 0 and group.number not in self.standing_in:
             self.standing_in.add(group.number)

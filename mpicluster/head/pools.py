@@ -13,19 +13,24 @@ from distributed.scheduler import WorkerState
 
 from ..base.states import Cause, Verdict
 from ..jobs import causes
-from ..net.messages import KillWorker
+from ..manage.stopping import stopped_by
+from ..net.messages import STOP_SECONDS, EndPrograms, ExitRank, KillWorker
 from ..request import GroupRequest
-from ..store.formats import PoolReport
+from ..store.formats import PoolReport, SizeOrder
 from . import announcements, handover, policy, retried_tasks
 from .announcements import FailedAttempt
 from .group_jobs import GroupJobs
 from .groups import GroupState
+from .long_tasks import LongTasks, running_for
 from .policy import Leave, Phase
 
 #: A worker that is paused for memory so long, with nothing running, will not recover.
 PAUSE_SECONDS = 60.0
 #: How often a drain or a handover that is not through is tried again.
 AGAIN_SECONDS = 2.0
+#: Before a walltime, programs get at most so long to save their state.
+SAVE_SECONDS = 30.0
+_OF_A_TASK = (Cause.CRASH, Cause.OUT_OF_MEMORY)
 _LEAVING_SUMMARIES = {
     Leave.REPLACED: "was replaced",
     Leave.EXPIRING: "handed over before its walltime",
@@ -40,12 +45,13 @@ class Context(NamedTuple):
     announce: Callable[[str], None]
     #: Workers that will stay, in any pool.
     recipients: Callable[[], list[WorkerState]]
+    long_tasks: LongTasks
 
 
 class Pool:
     def __init__(self, name: str, request: GroupRequest, context: Context) -> None:
         self.name, self.request = name, request
-        self._scheduler, self._group_jobs, self._announce, self._recipients = context
+        self._scheduler, self._group_jobs, self._announce, self._recipients, self._long = context
         self.target = policy.Target(request, request.nworkers, request.nworkers)
         self.history = policy.History()
         self.groups = {
@@ -60,15 +66,17 @@ class Pool:
         self.failure_text: str | None = None
         #: Tasks that were running when a worker ran out of memory, with no retries to be had.
         self.out_of_memory_tasks: set[Key] = set()
-        self._failed_attempts: list[FailedAttempt] = []
         self._lost: dict[int, list[Key]] = {}
         self._paused_since: dict[str, float] = {}
         self._routines: dict[tuple[str, int], tuple[asyncio.Task[Any], float]] = {}
 
-    def resize(self, minimum: int, maximum: int, stopped_by: str | None) -> None:
-        self.target = policy.Target(self.request, minimum, maximum, stopped_by is not None)
+    def resize(self, order: SizeOrder) -> None:
+        by, idle = order.stopped_by, order.idle or policy.IDLE_SECONDS
+        self.target = policy.Target(
+            self.request, order.minimum, order.maximum, by is not None, idle
+        )
         self.history = replace(self.history, ceiling=None, dormant=False, interruptions=0)
-        self.stopped_by, self.failure, self.failure_text = stopped_by, None, None
+        self.stopped_by, self.failure, self.failure_text = by, None, None
 
     def staying(self) -> list[GroupState]:
         groups = [group for group in self.groups.values() if not group.released_at]
@@ -94,7 +102,19 @@ class Pool:
         present = [group for group in self.groups.values() if not group.released_at]
         asked = sum(g.launch.nodes for g in present if g.number not in self.history.leaving)
         groups = [self._observe(group, now, asked <= self.wanted) for group in present]
-        seen = policy.Observed(groups, has_work, demand, head_time_left, self.mpi_need)
+        expiring = [
+            g for g in present if g.deadline - now < policy.lead_time(g.launch.job.walltime)
+        ]
+        needed = self._long.needed_rung(self.name, [g for g in expiring if not g.launch.holds_head])
+        seen = policy.Observed(
+            groups,
+            has_work,
+            demand,
+            head_time_left,
+            self.mpi_need,
+            needed,
+            len(self.retried_tasks) > 0,
+        )
         self.history, actions = policy.decide(
             self.target, self.history, seen, recipient_elsewhere=others
         )
@@ -107,9 +127,28 @@ class Pool:
         for action in actions:
             self._act(action, successor, now)
         self.groups = {n: g for n, g in self.groups.items() if not (g.has_ended or g.released_at)}
-        if self.history.rung == 0:
-            self._failed_attempts.clear()
         self.place_retried_tasks()
+
+    def watch_walltimes(self, now: float, head_deadline: float) -> None:
+        for group in self.groups.values():
+            if group.released_at or not group.is_up:
+                continue
+            left, lead = group.deadline - now, policy.last_moment(group.launch.job.walltime)
+            has_successor = self.history.ceiling is None and not group.launch.holds_head
+            has_successor &= policy.outlives(head_deadline - now, left)
+            self._long.tell(group, (head_deadline - group.deadline) * has_successor)
+            left = min(left, head_deadline - now)
+            if left < min(SAVE_SECONDS, lead) and not group.is_cut:
+                self._group_jobs.spawn(group.send(EndPrograms(left)))
+            group.is_cut = left < min(SAVE_SECONDS, lead) + 5 * group.is_cut
+
+    def let_idle_groups_go(self, by: str) -> None:
+        """For a drain."""
+        for group in self.groups.values():
+            is_needed = any(w.processing or w.has_what for w in group.workers.values())
+            if not (is_needed or group.released_at or group.launch.holds_head):
+                group.released_at = time.monotonic()
+                self._group_jobs.spawn(self._group_jobs.release(group, stopped_by(by)))
 
     def _observe(self, group: GroupState, now: float, all_are_wanted: bool) -> policy.Group:
         workers = group.workers.values()
@@ -122,6 +161,7 @@ class Pool:
         if not is_through or (all_are_wanted and not group.is_up):
             group.active_at = now
         if group.has_ended:  # on a lost node, nothing has closed their connections
+            self._group_jobs.spawn(group.send(ExitRank(1)))
             for worker in workers:
                 stimulus = f"lost-{worker.address}"
                 self._group_jobs.spawn(
@@ -131,6 +171,11 @@ class Pool:
         if is_judged:
             self._lost[group.number] = [key for loss in group.losses for key in loss.tasks]
             self._tell_of_memory(group, cause)
+            for loss in group.losses if cause not in (None, *_OF_A_TASK) else ():
+                for task in filter(None, map(self._scheduler.tasks.get, loss.charged)):
+                    task.suspicious = max(0, task.suspicious - 1)
+                if cause is Cause.WALLTIME:  # which came sooner than we knew
+                    self._long.cut_short(group, loss.running)
             group.losses.clear()
         self._check_pauses(group, now)
         self.check_budget(group)
@@ -148,6 +193,7 @@ class Pool:
             over_quota=group.is_over_quota,
             idle_for=now - group.active_at,
             time_left=group.deadline - now,
+            is_late=group.is_late and self._long.waits_for(self.name),
         )
 
     def _tell_of_memory(self, group: GroupState, cause: Cause | None) -> None:
@@ -189,12 +235,7 @@ class Pool:
         if rung == 0 or (self.history.ceiling is not None and not able) or self.target.stopped:
             self.retried_tasks.place(None)
             return
-        is_last = rung >= self.request.max_retries
-        alone = (
-            is_last
-            and bool(self._failed_attempts)
-            and self._failed_attempts[-1].cause is not Cause.WALLTIME
-        )
+        alone = rung >= self.request.max_retries
         self.retried_tasks.place([a for group in able for a in group.workers], one_at_a_time=alone)
 
     def _act(self, action: policy.Action, successor: GroupState | None, now: float) -> None:
@@ -205,9 +246,12 @@ class Pool:
             case policy.Retry(cause=cause, rung=rung, in_place=in_place):
                 failed = self._note_failed_attempt(group, cause, rung if in_place else None)
                 self._group_jobs.spawn(self._announce_retry(failed, rung, in_place, successor))
+            case policy.Expire():
+                self._group_jobs.spawn(self._announce_expiry(group, successor))
             case policy.Exhaust(cause=cause, in_place=in_place):
-                self._note_failed_attempt(group, cause, 0 if in_place else None)
-                self._exhaust(group, cause)
+                self._exhaust(
+                    group, self._note_failed_attempt(group, cause, 0 if in_place else None)
+                )
             case policy.GiveUp(cause=cause):
                 self._give_up(group, cause)
             case policy.Drain():
@@ -240,7 +284,9 @@ class Pool:
         self, group: GroupState, cause: Cause, new_rung: int | None
     ) -> FailedAttempt:
         failed = FailedAttempt(str(group.launch), cause, self.request.rung(group.rung))
-        self._failed_attempts.append(failed)
+        for key in self._lost.get(group.number, []) if cause in _OF_A_TASK else ():
+            if key in self.retried_tasks:
+                self._long.attempts.setdefault(key, []).append(failed)
         if new_rung is None:
             group.cause = cause
         else:
@@ -249,33 +295,44 @@ class Pool:
         return failed
 
     async def _reopen(self, group: GroupState) -> None:
-        """After this step, so that the suspects are placed first."""
+        """After this step, so that the retried tasks are placed first."""
         if not group.is_fenced:
             handover.unfence(self._scheduler, group.workers.values())
+
+    async def _where(self, successor: GroupState | None, preposition: str) -> str:
+        if successor is None:
+            return "when needed"
+        if submitting := self._group_jobs.submitting.get(successor.number):
+            await asyncio.wait([submitting], timeout=10)
+        is_submitted = successor.launch.plan.job_id
+        return f"{preposition} {successor.launch}" if is_submitted else "in a new job"
 
     async def _announce_retry(
         self, failed: FailedAttempt, rung: int, in_place: bool, successor: GroupState | None
     ) -> None:
-        how = "in place" if in_place else "when needed"
-        if successor and not in_place:
-            if submitting := self._group_jobs.submitting.get(successor.number):
-                await asyncio.wait([submitting])
-            how = f"as {successor.launch}" if successor.launch.job_id() else "in a new job"
+        how = "in place" if in_place else await self._where(successor, "as")
         attempts = self.request.max_retries + 1
         self._announce(
             announcements.retry(failed, how, self.request.rung(rung), rung + 1, attempts)
         )
 
-    def _exhaust(self, group: GroupState, cause: Cause) -> None:
-        lost = self._lost.get(group.number, [])
-        blamed = self.retried_tasks.blame(lost, all_of_them=cause is Cause.WALLTIME)
+    async def _announce_expiry(self, group: GroupState, successor: GroupState | None) -> None:
+        resources, outlasting = self.request.rung(self.history.rung), self._long.outlasting(group)
+        how = await self._where(successor, "in")
+        self._announce(announcements.handover(group.launch, how, resources, outlasting))
+
+    def _exhaust(self, group: GroupState, failed: FailedAttempt) -> None:
+        """No larger job would help a task that fills the largest. One that crashes gets all its
+        attempts, though others may have used up the pool's."""
+        attempts, lost = self._long.attempts, self._lost.get(group.number, [])
+        is_final = failed.cause is Cause.OUT_OF_MEMORY or self.history.ceiling == 0
+        least = 1 if is_final else self.request.max_retries + 1
+        blamed = [key for key in self.retried_tasks.blame(lost) if len(attempts[key]) >= least]
         for key in blamed:
-            self.retried_tasks.fail_when_ready(
-                key, announcements.exhausted(key, self._failed_attempts)
-            )
+            self.retried_tasks.fail_when_ready(key, announcements.exhausted(key, attempts[key]))
         names = ", ".join(map(repr, blamed[:5])) + (", ..." if len(blamed) > 5 else "")
         outcome = f"no attempt is left for {names}" if blamed else "starting over to find the task"
-        self._announce(f"{self._failed_attempts[-1]}; {outcome}")
+        self._announce(f"{failed}; {outcome}")
 
     def _give_up(self, group: GroupState, cause: Cause) -> None:
         verdict = group.view.verdict if group.view else None
@@ -288,7 +345,7 @@ class Pool:
 
     def _leaving_outcome(self, group: GroupState) -> Verdict:
         if self.stopped_by:
-            return Verdict(Cause.STOPPED, f"was stopped by {self.stopped_by}")
+            return stopped_by(self.stopped_by)
         why = self.history.leaving.get(group.number, Leave.SURPLUS)
         return Verdict(Cause.FINISHED, _LEAVING_SUMMARIES[why])
 
@@ -304,17 +361,24 @@ class Pool:
             self._announce(
                 f"{group.launch} had nowhere to move its results; they will be recomputed"
             )
-        group.released_at = time.monotonic()
+        group.released_at = now = time.monotonic()
+        seconds = STOP_SECONDS
+        if group.deadline - now < policy.last_moment(group.launch.job.walltime):
+            self._long.cut_short(group, running_for(workers))
+            seconds = max(seconds, min(SAVE_SECONDS, group.deadline - now))
+        for worker in workers if self.request.max_retries else ():
+            self.retried_tasks.add_lost_results(worker)
+        is_busy = any(worker.processing for worker in workers)
+        releasing = self._group_jobs.spawn(self._group_jobs.release(group, outcome, seconds))
+        # A task must not start again while its program is still saving its state.
+        while is_busy and group.workers and time.monotonic() < now + seconds + 5:
+            await asyncio.sleep(0.1)
         for worker in workers:
-            if self.request.max_retries:  # cut short by the walltime: they need the longer rung
-                for task in retried_tasks.running_on(worker):
-                    self.retried_tasks.add(task)
-                self.retried_tasks.add_lost_results(worker)
             # With an id that it has seen before, Dask would restart those shuffles again.
             await scheduler.remove_worker(
                 worker.address, stimulus_id=f"retire-{worker.address}", expected=True, close=False
             )
-        await self._group_jobs.release(group, outcome)
+        await releasing
 
     def report(self) -> PoolReport:
         running = [group for group in self.groups.values() if group.phase is Phase.RUNNING]

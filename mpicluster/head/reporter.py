@@ -16,8 +16,8 @@ from .chores import until_set
 from .group_jobs import GroupJobs
 
 KEPT_NOTICES = 50
-#: The shortest time between two writes, and before one that only has a new number of workers.
-GAP, WORKERS_GAP = 0.05, 0.5
+#: The shortest time between two writes, and before one that only counts workers or tasks anew.
+GAP, WORKERS_GAP, PROGRESS_GAP = 0.05, 0.5, 2.0
 
 
 class Reporter:
@@ -30,10 +30,12 @@ class Reporter:
     ) -> None:
         self._scheduler, self._record, self._group_jobs = scheduler, record, group_jobs
         self._describe = describe
-        self._notices: deque[tuple[int, str]] = deque(maxlen=KEPT_NOTICES)
+        self._earlier = record.head()  # what a head before us has left
+        self._notices = deque(self._earlier.notices, maxlen=KEPT_NOTICES)
         self._told: set[str] = set()
         self._beat = 0
         self._gist: object = None
+        self._progress: object = None
         self._workers, self._written_at = 0, 0.0
         self._urgent = asyncio.Event()
         self._writing = asyncio.Lock()
@@ -59,9 +61,12 @@ class Reporter:
             logger.error(text, exc_info=error)
         self._announce_once(f"{text}: see cluster.logs()")
 
-    def note(self, gist: object) -> None:
-        """Write soon if this differs from last time. The rest waits for the heartbeat."""
+    def note(self, gist: object, progress: object) -> None:
+        """Write soon if these differ from last time. The rest waits for the heartbeat."""
         is_due = time.monotonic() - self._written_at > WORKERS_GAP
+        if progress != self._progress and time.monotonic() - self._written_at > PROGRESS_GAP:
+            self._progress = progress
+            self._urgent.set()
         if gist != self._gist or (is_due and len(self._scheduler.workers) != self._workers):
             self._gist = gist
             self._urgent.set()
@@ -73,7 +78,7 @@ class Reporter:
             self._workers, self._written_at = len(self._scheduler.workers), time.monotonic()
             state = self._describe()
             state.beat, state.time, state.notices = self._beat, time.time(), list(self._notices)
-            state.groups = {
+            state.groups = self._earlier.groups | {
                 number: group.report() for number, group in self._group_jobs.groups.items()
             }
             try:

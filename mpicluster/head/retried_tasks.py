@@ -11,7 +11,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from ..engine import scheduling
 
-_NOWHERE = frozenset(["mpicluster-held"])
+NOWHERE = frozenset(["mpicluster-held"])
 
 
 def running_on(worker: WorkerState) -> list[TaskState]:
@@ -26,7 +26,12 @@ def running_on(worker: WorkerState) -> list[TaskState]:
 
 
 def hold(task: TaskState) -> None:
-    scheduling.restrict(task, set(_NOWHERE))
+    scheduling.restrict(task, set(NOWHERE))
+
+
+def go_first(task: TaskState) -> None:
+    if task.priority and task.state != "queued":  # which is a heap
+        task.priority = (-math.inf, *task.priority[1:])
 
 
 class RetriedTasks:
@@ -34,7 +39,7 @@ class RetriedTasks:
         self._scheduler = scheduler
         #: Each with the user's own restriction, which it gets back.
         self._tasks: dict[Key, set[str] | None] = {}
-        #: All that have been suspects, and that the scheduler may still know.
+        #: All that have been retried, and that the scheduler may still know.
         self._former: set[Key] = set()
         self._alone: Key | None = None
         self._doomed: dict[Key, Exception] = {}
@@ -43,12 +48,14 @@ class RetriedTasks:
     def __contains__(self, key: Key) -> bool:
         return key in self._tasks
 
+    def __len__(self) -> int:
+        return len(self._tasks)
+
     def add(self, task: TaskState) -> None:
         self._tasks.setdefault(task.key, scheduling.users_restriction(task))
         self._former.add(task.key)
         hold(task)
-        if task.priority:
-            task.priority = (-math.inf, *task.priority[1:])
+        go_first(task)
 
     def add_lost_results(self, worker: WorkerState) -> None:
         """Computed again on a small rung, a large task would kill the group that holds the next
@@ -71,12 +78,12 @@ class RetriedTasks:
             for key in self._tasks
         )
 
-    def blame(self, lost: list[Key], *, all_of_them: bool) -> list[Key]:
+    def blame(self, lost: list[Key]) -> list[Key]:
         """Of several tasks that have not had their turn alone, none is blamed the first time."""
         lost = [key for key in lost if key in self._tasks]
-        if self._alone in lost and not all_of_them:
+        if self._alone in lost:
             lost = [self._alone]
-        elif len(lost) > 1 and not all_of_them and not self._has_spared:
+        elif len(lost) > 1 and not self._has_spared:
             self._has_spared = True
             return []
         self._has_spared = False
@@ -97,13 +104,13 @@ class RetriedTasks:
                 scheduling.fail_task(scheduler, key, self._doomed[key])
         free = [key for key in self._tasks if key not in self._doomed]
         if one_at_a_time and self._alone not in free:
-            # One whose inputs are missing may be waiting for another suspect.
+            # One whose inputs are missing may be waiting for another of them.
             ready = (key for key in free if scheduler.tasks[key].state != "waiting")
             self._alone = next(ready, None)
         elif not one_at_a_time:
             self._alone = None
 
-        allowed = None if workers is None else set(workers) or set(_NOWHERE)
+        allowed = None if workers is None else set(workers) or set(NOWHERE)
         for key in free:
             task = scheduler.tasks[key]
             if workers is None:

@@ -1,6 +1,7 @@
 """Dask's scheduler, with the supervisor inside it."""
 
 import asyncio
+import time
 from typing import Any
 
 from distributed.core import Status
@@ -74,11 +75,46 @@ class Head(PlacingScheduler):
     async def remove_worker(
         self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True
     ) -> Any:
-        if not expected and (worker := self.workers.get(address)):
-            expected = self.supervisor.workers.takes_over_loss(worker)
+        if worker := self.workers.get(address):
+            self.supervisor.workers.tell_of_lost_data(worker)
+            expected = expected or self.supervisor.workers.takes_over_loss(worker)
         return await super().remove_worker(
             address, stimulus_id=stimulus_id, expected=expected, close=close
         )
+
+    async def scatter(self, *args: Any, **kwargs: Any) -> Any:
+        """Dask would give up long before a node has come through the queue."""
+        supervisor, pools = self.supervisor, self.supervisor.pools.values()
+        supervisor.scatters += 1
+        try:
+            while not (self.running or supervisor.group_jobs.is_closed) and any(
+                pool.target.maximum and not pool.is_stranded for pool in pools
+            ):
+                await asyncio.sleep(0.1)
+            return await super().scatter(*args, **kwargs)
+        finally:
+            supervisor.scatters -= 1
+
+    async def restart_workers(
+        self, workers: Any = None, *, wait_for_workers: bool = True, **kwargs: Any
+    ) -> Any:
+        """Dask would wait for as many workers as there were, though `adapt` may let some go."""
+        old = set(self.workers if workers is None else workers)
+        groups = [group for pool in self.supervisor.pools.values() for group in pool.staying()]
+        deadline = time.monotonic() + (timeout := kwargs.get("timeout", 30))
+        for group in groups:
+            group.active_at = time.monotonic()
+        outcome = await super().restart_workers(workers, wait_for_workers=False, **kwargs)
+        while wait_for_workers and (
+            old & self.workers.keys()
+            or not all(group.is_complete or group.released_at for group in groups)
+        ):
+            if time.monotonic() > deadline:
+                if kwargs.get("on_error") == "return":
+                    return dict.fromkeys(outcome, "timed out")
+                raise TimeoutError(f"Not all workers were back after {timeout} s.")
+            await asyncio.sleep(0.05)
+        return outcome
 
     async def check_worker_ttl(self) -> None:
         self.supervisor.notice_pause()

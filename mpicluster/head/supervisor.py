@@ -17,11 +17,20 @@ from ..base.notices import logger, warn_once
 from ..base.records import Fields
 from ..base.states import Cause, Verdict
 from ..base.units import format_clock
+from ..engine import scheduling
 from ..jobs import job_extra
 from ..jobs.faults import declare_fault
 from ..net import network
 from ..net.messages import Delivery, FromDriver, Hello
-from ..store.formats import Endpoint, HeadReport, Order, SizeOrder, StopOrder, order_kind
+from ..store.formats import (
+    Endpoint,
+    HeadReport,
+    Order,
+    SizeOrder,
+    StopOrder,
+    TaskReport,
+    order_kind,
+)
 from ..store.record import SCHEDULER_FILE, Launch, lease_period
 from . import handover, lifetime, policy
 from .chores import until_set
@@ -29,6 +38,7 @@ from .cores import Cores
 from .demand import nodes_for
 from .ending import Ending
 from .group_jobs import GroupJobs
+from .long_tasks import LongTasks
 from .pools import Context, Pool
 from .reporter import Reporter
 from .tasks import TaskWatch
@@ -51,19 +61,24 @@ class Supervisor:
         self.ending = Ending(scheduler, request)
         self.pools: dict[str, Pool] = {}
         self.cores = Cores(scheduler, self.pools, self.reporter.fault)
+        long_tasks = LongTasks(scheduler, self._announce)
         self.workers = workers = Workers(
-            scheduler, self.group_jobs, self.pools, self.cores, self._woken.set
+            scheduler, self.group_jobs, self.pools, self.cores, long_tasks, self._woken.set
         )
         self.tasks = TaskWatch(
             scheduler, request.pools, workers.update, self.ending.task_erred, self.reporter.fault
         )
-        context = Context(scheduler, self.group_jobs, self.reporter.announce, workers.recipients)
+        context = Context(
+            scheduler, self.group_jobs, self.reporter.announce, workers.recipients, long_tasks
+        )
         self.pools |= {name: Pool(name, group, context) for name, group in request.pools.items()}
-        self.tasks.hooks.append(self.cores.transition)
+        self.tasks.hooks += [self.cores.transition, long_tasks.transition]
         if any(rung.tasks_max for pool in request.pools.values() for rung in pool.ladder):
             self.tasks.hooks.append(workers.count_assignment)
         self._watchdog = Watchdog(scheduler, self.pools, self._announce)
         self._stepped_at = time.monotonic()
+        #: Calls of `scatter` that are under way, which need a worker as a task does.
+        self.scatters = 0
         #: The exit status of the head's process.
         self.status = 0
         self._endpoints: list[Endpoint] = []
@@ -71,6 +86,7 @@ class Supervisor:
         self._next_end: lifetime.End | None = None
         self._stamps: dict[str, str] = {}
         self._seen_stamps: set[str] = set()
+        self._last_tasks: TaskReport | None = None
         self._failed_lines: set[str] = set()
         self._winding_up: asyncio.Future[None] | None = None
 
@@ -80,6 +96,8 @@ class Supervisor:
         self._scheduler.handlers["mpicluster_rank"] = self._serve_rank
         self._scheduler.handlers["mpicluster_cores"] = self.cores.answer
         self._scheduler.stream_handlers["mpicluster-hold"] = self.ending.hold
+        self._scheduler.stream_handlers["mpicluster-too-long"] = self.workers.hand_back
+        scheduling.keep_shuffles_in_their_pool(self._scheduler)
         # A login host is more likely to share the ordinary network than the fabric.
         ordinary = min(endpoints, key=lambda endpoint: network.is_fabric(endpoint.interface))
         identity = {"type": "Scheduler", "id": self._scheduler.id, "address": ordinary.address}
@@ -145,7 +163,11 @@ class Supervisor:
         if order.stamp in self._seen_stamps:
             return
         self._seen_stamps.add(order.stamp)
-        if isinstance(order, StopOrder) and order.worker:
+        if isinstance(order, StopOrder) and name == "drain":
+            self.ending.stopped_by = f"{order.by}, after its running tasks"
+            self.ending.is_draining = self.workers.is_stopping = True
+            self.workers.halt()
+        elif isinstance(order, StopOrder) and order.worker:
             if self._after_caller not in self.tasks.hooks:
                 self.tasks.hooks.append(self._after_caller)
             self.workers.is_stopping = True
@@ -156,8 +178,7 @@ class Supervisor:
             self.ending.close_when_done = True
         elif isinstance(order, SizeOrder):
             self._seen_stamps.update(order.replaces)
-            pool = self.pools[name.removeprefix("size-")]
-            pool.resize(order.minimum, order.maximum, order.stopped_by)
+            self.pools[name.removeprefix("size-")].resize(order)
         self._stamps[name] = order.stamp
         self._woken.set()
 
@@ -195,27 +216,34 @@ class Supervisor:
     def step(self, now: float) -> None:
         """Linear in the workers, and independent of the number of tasks."""
         self.notice_pause()
-        runnable = self.tasks.runnable()
+        runnable = self.tasks.runnable() + self.scatters
         self._mark_groups_up()
         self.cores.step()
         if self.ending.stopped_by is None:
             self._step_pools(now, runnable)
+        for pool in self.pools.values():
+            pool.watch_walltimes(now, self.group_jobs.own.deadline)
+            if self.ending.is_draining:
+                pool.let_idle_groups_go(str(self.ending.stopped_by))
         idle_pools = all(pool.wanted == 0 and not pool.failure for pool in self.pools.values())
         self._is_ready = (
             self._is_ready or idle_pools or any(p.staying() for p in self.pools.values())
         )
         self._consider_ending(now, runnable)
-        self._watchdog.step(now, runnable)
+        self._watchdog.step(now, 0 if self.ending.stopped_by else runnable)
         pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
-        queue = [g.view and g.view.seen for p in self.pools.values() for g in p.groups.values()]
+        groups = [group for pool in self.pools.values() for group in pool.groups.values()]
+        queue = [group.view and group.view.seen for group in groups if not group.ranks]
+        progress = self.tasks.progress
         because = self._next_end and self._next_end.because
-        self.reporter.note((pools, queue, because, dict(self._stamps), self._watchdog.trouble))
+        gist = pools, queue, because, dict(self._stamps), self._watchdog.trouble
+        self.reporter.note(gist, (progress.done, progress.failed, progress.unfinished))
 
     def _mark_groups_up(self) -> None:
         for pool in self.pools.values():
             for group in pool.groups.values():
                 if not group.is_up and group.is_complete:
-                    group.is_up = True
+                    group.up_at = time.monotonic()
                     self.group_jobs.spawn(
                         self.group_jobs.patiently("write its files", group.launch.mark_up)
                     )
@@ -295,13 +323,14 @@ class Supervisor:
     async def _wind_up(self, outcome: Verdict | None) -> None:
         group_jobs = self.group_jobs
         group_jobs.is_closed = True
+        self._last_tasks = self.tasks.progress.report(self._scheduler)  # before the workers go
         self.status = int(outcome is None)
         if outcome:
             logger.info(f"{self._launch} {outcome.summary}")
             await group_jobs.in_thread(self._launch.declare, outcome)
         if self.ending.stopped_by:
             with suppress(OSError):
-                order = StopOrder(self.ending.stopped_by, inside=True)
+                order = StopOrder(self.ending.stopped_by, inside=not self.ending.is_draining)
                 await group_jobs.in_thread(self._record.store_order, "stop", order)
         await group_jobs.release_all()
         await self.reporter.write()
@@ -332,4 +361,5 @@ class Supervisor:
             and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
             failed_tasks=list(self.ending.failed),
             trouble=self._watchdog.trouble,
+            tasks=self._last_tasks or self.tasks.progress.report(scheduler),
         )

@@ -11,6 +11,7 @@ from distributed.scheduler import TaskState
 
 from ..engine import scheduling
 from ..request import pool_resource
+from .progress import Progress
 from .retried_tasks import hold
 
 _RUNNABLE = frozenset(["no-worker", "queued", "processing"])
@@ -33,6 +34,7 @@ class TaskWatch(SchedulerPlugin):
         self._scheduler = scheduler
         self._on_workers, self._on_error, self._on_fault = on_workers, on_error, on_fault
         self._runnable: dict[str, set[Key]] = {pool_resource(pool): set() for pool in pools}
+        self.progress = Progress()
         #: Called on every transition.
         self.hooks: list[Hook] = []
 
@@ -46,12 +48,14 @@ class TaskWatch(SchedulerPlugin):
         self.add_worker(scheduler, worker)
 
     def restart(self, scheduler: Scheduler) -> None:
+        self.progress.unfinished = 0
         for keys in self._runnable.values():
             keys.clear()
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         try:
-            self._note(self._scheduler.tasks[key], finish)
+            self.progress.count(task := self._scheduler.tasks[key], start, finish)
+            self._note(task, finish)
         except Exception as error:
             self._on_fault(error)
 

@@ -57,7 +57,7 @@ class Watchdog:
     def _silence(self, group: GroupState) -> str | None:
         long_ago = time.time() - NOTABLE_SILENCE
         silent = [worker for worker in group.workers.values() if worker.last_seen < long_ago]
-        if not silent:
+        if not silent or group.is_cut:
             return None
         names = ", ".join(str(worker.name) for worker in silent[:3]) + ", ..." * (len(silent) > 3)
         running = [f" while running {task.key!r}" for w in silent for task in w.executing]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 
+from dask.typing import Key
 from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
@@ -13,6 +14,7 @@ from . import announcements, handover, retried_tasks
 from .cores import Cores
 from .group_jobs import GroupJobs
 from .groups import GroupState, Loss
+from .long_tasks import LongTasks, running_for
 from .pools import Pool
 
 
@@ -23,9 +25,10 @@ class Workers:
         group_jobs: GroupJobs,
         pools: Mapping[str, Pool],
         cores: Cores,
+        long_tasks: LongTasks,
         wake: Callable[[], None],
     ) -> None:
-        self._cores = cores
+        self._cores, self._long = cores, long_tasks
         self._scheduler, self._group_jobs, self._pools, self._wake = (
             scheduler,
             group_jobs,
@@ -46,11 +49,13 @@ class Workers:
             if group := self._group_jobs.group_of(worker):
                 self._group_of[address] = group
                 group.workers[address] = worker
+                self._long.admit(group, worker)
             if self.is_fenced(worker):
                 handover.fence(self._scheduler, [worker])
         elif group := self._group_of.pop(address, None):
             del group.workers[address]
             self._cores.lose_worker(address)
+            self._long.forget(address)
         self._wake()
 
     def is_fenced(self, worker: WorkerState) -> bool:
@@ -71,6 +76,24 @@ class Workers:
             group.assigned += 1
             self._pool_of(group).check_budget(group)
 
+    def hand_back(self, key: Key, seconds: float, worker: str) -> None:
+        """A worker has too little time left for this task."""
+        task, group = self._scheduler.tasks.get(key), self._group_of.get(worker)
+        if task and group:
+            retried = self._pool_of(group).retried_tasks
+            rung = group.rung if key in retried else 0
+            if key in retried:
+                retried.discard(key)
+            self._long.hand_back(group, task, seconds, rung)
+
+    def tell_of_lost_data(self, worker: WorkerState) -> None:
+        """It is about to be removed."""
+        group = self._group_of.get(worker.address)
+        if group and not (self._group_jobs.is_closed or self.is_stopping):
+            keys = [t.key for t in worker.has_what if not t.run_spec and t.who_has == {worker}]
+            if keys:
+                self._group_jobs.announce(announcements.lost_data(group.launch, keys))
+
     def recipients(self) -> list[WorkerState]:
         groups = [group for pool in self._pools.values() for group in pool.staying()]
         groups += [group for group in self._group_jobs.groups.values() if group.launch.holds_head]
@@ -81,6 +104,9 @@ class Workers:
         group = self._group_of.get(worker.address)
         if self._group_jobs.is_closed or self.is_stopping or (group and group.released_at):
             return True
+        if group and group.is_cut:
+            self._long.cut_short(group, running_for([worker]))
+            return True
         if group and group.is_suspended:  # Dask's worker-ttl has passed, through no task's fault
             return True
         if group is None or worker.status in (Status.closing, Status.closed):
@@ -89,7 +115,14 @@ class Workers:
         pool, running = self._pool_of(group), retried_tasks.running_on(worker) + guests
         keys = [task.key for task in running]
         charged = [] if pool.request.max_retries else [task.key for task in worker.processing]
-        loss = Loss(worker.address, time.monotonic(), worker.memory_limit, keys, charged)
+        loss = Loss(
+            worker.address,
+            time.monotonic(),
+            worker.memory_limit,
+            keys,
+            charged,
+            running_for([worker]),
+        )
         group.losses.append(loss)
         if pool.request.max_retries:
             for task in running:

@@ -23,6 +23,9 @@ REQUEUED = Verdict(
     "was requeued, and cannot take up its work again",
     remedy="Submit it again.",
 )
+NOT_NEEDED = Verdict(Cause.STOPPED, "was a continuation that was not needed")
+#: After these, `--resubmit` starts the script again.
+CONTINUED = (Cause.WALLTIME, Cause.PREEMPTED, Cause.NODE_FAILURE)
 _RAN_BEFORE = "mpicluster: this job has run before"  # from our template
 _VAGUE = (None, Cause.FINISHED, Cause.CRASH)
 _NOISE = r"^\s*$| - (INFO|DEBUG) - |^\s*[\^~]+\s*$|^mpicluster: "
@@ -161,8 +164,18 @@ def _words(
             "" if launch.record.is_legacy else f" of {format_hms(int(time_limit or job.walltime))}"
         )
         where = "walltime=, or a list of them to retry" if launch.pool else "head_options"
-        return f"reached its walltime{limit}", f"Ask for longer with {where}."
-    if cause is Cause.CANCELLED and job.after and launch.started() is None:
+        remedy = f"Ask for longer with {where}."
+        if launch.holds_head and launch.record.stored.script:
+            remedy += (
+                " To start the script again in a new job, use --resubmit, and "
+                "mpicluster.checkpoint to keep its results."
+            )
+        if launch.holds_head and launch.pool:
+            remedy += (
+                ' A head in a job of its own outlives its workers: head_options={"walltime": ...}.'
+            )
+        return f"reached its walltime{limit}", remedy
+    if cause is Cause.CANCELLED and job.after and not job.after_any and launch.started() is None:
         parents = ", ".join(map(launch.system.plain_id, job.after))
         return f"was cancelled while it waited for {parents}: a dependency did not end well", ""
     if cause is Cause.NODE_FAILURE and not evidence:

@@ -83,7 +83,11 @@ def is_ours(launch: Launch, seen: JobStatus) -> bool:
 
 def _submitted_elsewhere(launch: Launch) -> str | None:
     """Hosts that share a home folder need not share a batch system."""
-    hosts = [launch.plan.host, launch.record.launches()[0].plan.host] if launch.plan.host else []
+    hosts = (
+        [launch.plan.host, min(launch.record.launches(), key=lambda own: own.number).plan.host]
+        if launch.plan.host
+        else []
+    )
     return None if not hosts or os.uname().nodename in hosts else hosts[-1]
 
 
@@ -208,7 +212,7 @@ def observe(
             healthy = tokens.issubset(trusted) and tokens.isdisjoint(hints)
             poller.of(system).refresh([id for _, id in pairs], healthy=healthy, longest=longest)
         for launch, job_id in pairs:
-            head = views.get(launch.record.launch_folder(0).name)  # while it runs, it judges
+            head = views.get(launch.head_folder.name)  # while it runs, it judges
             is_trusted = launch.token in trusted or bool(head and head.state is JobState.RUNNING)
             view = _view(launch, job_id, ask, judge, is_trusted)
             views[launch.token] = view._replace(was_missed=launch.token in missed)
@@ -230,5 +234,7 @@ def lost_purpose(view: JobView, views: Sequence[JobView]) -> Verdict | None:
         evidence = (f"{launch.system.name}: {seen.reason}",)
         return Verdict(Cause.REFUSED, summary, evidence, "Change the request.")
     if views[0].launch.holds_head and views[0].state is JobState.ENDED:
+        if launch.holds_head:
+            return causes.NOT_NEEDED
         return Verdict(Cause.HEAD_LOST, "was still queued when its head ended")
     return None

@@ -74,6 +74,22 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Tasks:
+    done: int = 0
+    running: int = 0
+    waiting: int = 0
+    failed: int = 0
+    #: The key of the task that has been running for longest, and its seconds.
+    longest: tuple[str, float] | None = None
+    #: The first tasks that failed, each with the first line of its error.
+    errors: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def total(self) -> int:
+        return self.done + self.running + self.waiting + self.failed
+
+
+@dataclass(frozen=True)
 class Info:
     """Times are seconds, and memory is bytes."""
 
@@ -112,6 +128,7 @@ class Info:
     notices: tuple[str, ...] = ()
     failed_tasks: tuple[str, ...] = ()
     usage: Usage | None = None
+    tasks: Tasks = Tasks()
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
@@ -177,6 +194,12 @@ def _pools(record: Record, head: HeadReport, is_over: bool) -> Iterator[PoolInfo
         yield pool
 
 
+def _tasks(head: HeadReport, is_over: bool) -> Tasks:
+    tasks = Tasks(**asdict(head.tasks)) if head.tasks else Tasks()
+    unfinished = tasks.waiting + tasks.running
+    return replace(tasks, running=0, waiting=unfinished, longest=None) if is_over else tasks
+
+
 def _seconds_run(view: JobView, head: HeadReport) -> float | None:
     if exit := view.launch.exit():
         return exit.seconds
@@ -210,6 +233,8 @@ def _ended(info: Info, observation: Observation, verdict: Verdict) -> Info:
         info = replace(info, state=State.FAILED, status="F", job_id=info.jobs[0].job)
     error = causes.explain(launch, verdict) if failed else None
     reason = f"{launch} {verdict.summary}"
+    if info.tasks.failed and verdict.cause is not Cause.TASKS_FAILED:
+        reason += f"; {info.tasks.failed} of {count(info.tasks.total, 'task')} failed"
     return replace(
         info, cause=verdict.cause, reason=reason, error=error, log_lines=verdict.evidence
     )
@@ -249,11 +274,14 @@ def _progress(
     )
     state, reason, start = State.RUNNING if is_ready else State.STARTING, attempts[0].reason, None
     for other, attempt in zip(observation.jobs, attempts, strict=True):
-        if other.state in (JobState.QUEUED, JobState.UNKNOWN):
+        is_own_group = other.launch.plan.head == view.launch.number
+        if is_own_group and other.state in (JobState.QUEUED, JobState.UNKNOWN):
             state = State.RUNNING if is_ready else State.QUEUED
             reason = f"{other.launch} for {count(attempt.nodes, 'node')} is queued"
             reason += f": {attempt.reason}" if attempt.reason else ""
             start = _reported(other, head).expected_start
+    if observation.record.order("drain"):
+        reason = "it is draining: the running tasks finish, and no more start"
     failures = [pool.failure for pool in head.pools.values() if pool.failure]
     reason = reason or (failures[0].splitlines()[0] if failures else head.trouble or "")
     return state, reason, start
@@ -296,6 +324,7 @@ def take(observation: Observation) -> Info:
         notices=tuple(text for _, text in head.notices),
         failed_tasks=tuple(head.failed_tasks),
         usage=_usage(observation),
+        tasks=_tasks(head, is_over=bool(verdict) or not head.beat),
     )
     if views:
         info = _ended(info, observation, verdict) if verdict else _live(info, observation)

@@ -21,11 +21,19 @@ NOT_ACCEPTED = Verdict(Cause.NOT_ACCEPTED, "was not accepted", remedy="Submit it
 
 
 def plan(
-    record: Record, number: int, pool: str | None, rung: int, job: batch.Job, system: str
+    record: Record,
+    number: int,
+    pool: str | None,
+    rung: int,
+    job: batch.Job,
+    system: str,
+    head: int = 0,
 ) -> Launch:
     fields = records.as_fields(job, "site")
     del fields["token"], fields["folder"]
-    planned = Plan(number, pool, rung, system, fields, time.time(), host=os.uname().nodename)
+    planned = Plan(
+        number, pool, rung, system, fields, time.time(), host=os.uname().nodename, head=head
+    )
     return Launch(record, record.launch_folder(number), planned)
 
 

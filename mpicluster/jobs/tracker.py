@@ -11,7 +11,7 @@ from ..base.states import JobState
 from ..store import registry
 from ..store.formats import HeadReport
 from ..store.record import Launch, Record
-from . import acting, looking
+from . import acting, causes, looking
 from .looking import JobView
 
 #: The head reports at least this often.
@@ -127,8 +127,21 @@ def look_at(
         if own and observation.jobs[0].state is JobState.ENDED:
             # It may have written its last report since.
             observation = observation._replace(head=observation.record.head())
-        observations.append(observation)
+        observations.append(_continued(observation))
     return observations
+
+
+def _continued(observation: Observation) -> Observation:
+    """Between two jobs of a script, the cluster is the one that is to come."""
+    record, views, head, _ = observation
+    while views and views[0].launch.number < record.stored.resubmit:
+        verdict, number = views[0].verdict, views[0].launch.number + 1
+        coming = [view for view in views if view.launch.number == number]
+        if not (verdict and verdict.cause in causes.CONTINUED and coming):
+            break
+        others = sorted(set(views) - set(coming), key=lambda view: view.launch.number)
+        observation = Observation(record, views := coming + others, head.for_next_head())
+    return observation
 
 
 def survey(records: Sequence[Record], *, settle: bool = False) -> list[Observation]:

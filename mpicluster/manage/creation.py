@@ -21,7 +21,7 @@ from ..request.spec import Spec
 from ..store import registry
 from ..store.formats import FORMAT, ClusterFile, Plan, SpecSource
 from ..store.record import RECORD, Launch, Record
-from . import context, site_rules, workdirs
+from . import context, detaching, site_rules, workdirs
 
 
 class Created(NamedTuple):
@@ -149,6 +149,7 @@ def create(
             raise InvalidOption("reuse: needs a name, by which to find the cluster", ("reuse",))
         if script:
             raise InvalidOption("reuse: cannot go with --detach, which needs a new job", ("reuse",))
+    copy = detaching.copy_of(script)
     with ExitStack() as stack:
         if is_real and values.get("reuse"):
             stack.enter_context(registry.starting(wanted.name, longest=2 * SUBMIT_TIMEOUT))
@@ -162,6 +163,9 @@ def create(
             logger.info(f"the head runs on this host, {os.uname().nodename}, as your defaults say")
         for notice in fitted.notices:
             logger.warning(notice)
+        record.stored.resubmit = values.get("resubmit", 0)
+        if record.stored.resubmit:
+            detaching.check_resubmit(launch)
         record.context = context.capture(modules)
         _check_templates(launch)
         description = None
@@ -171,7 +175,8 @@ def create(
             ).strip()
         record.stored.job_script = scripts.render(launch, description)
         if is_real:
-            _submit(launch, spec.documents(keywords, system) if spec else {})
+            _submit(launch, copy | (spec.documents(keywords, system) if spec else {}))
+            detaching.queue_continuations(launch)
             if launch.system.submits:
                 logger.info(f"submitted {launch}, for {notices.size(fitted.request)}")
     return Created(record, is_real)

@@ -197,10 +197,12 @@ def stop(
     pool: str | None = None,
     dependents: bool = False,
     dry_run: bool = False,
+    drain: bool = False,
 ) -> Stopped:
     """End every cluster that matches a spec, a name or glob, a workdir or a tag.
 
-    Returns once the jobs are gone. Raises StopFailed, after trying all, if one is not.
+    Returns once the jobs are gone. Raises StopFailed, after trying all, if one is not. With
+    `drain`, the tasks that are running finish first.
     """
     from . import stopping, unreadable, workflow
 
@@ -215,7 +217,9 @@ def stop(
         return Stopped(())
     observations = select([*targets, *paths], tags, all, pool, dry_run)
     before = tuple(map(snapshot.take, observations))
-    act = stopping.Stop(stopping.caller("mpicluster.stop()"), pool=pool, dry_run=dry_run)
+    act = stopping.Stop(
+        stopping.caller("mpicluster.stop()"), pool=pool, dry_run=dry_run, drain=drain
+    )
     for cluster in select_unreadable([*targets, *paths], tags, all) if pool is None else ():
         if act.run_unreadable(cluster, dependents):
             before += (unreadable.info(cluster),)

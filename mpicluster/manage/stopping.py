@@ -4,10 +4,13 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from .. import batch
-from ..base.errors import ClusterError, StopFailed, Unanswered
+from ..base.errors import ClusterError, InvalidRequest, StopFailed, Unanswered
+from ..base.notices import logger
 from ..base.states import Cause, JobState, Verdict
+from ..base.units import count
 from ..jobs import acting, tracker
 from ..jobs.looking import JobView
 from ..net import control
@@ -17,7 +20,7 @@ from ..store.record import Launch, Record
 from . import unreadable
 
 #: How long a running job gets to end by itself, and how long any job gets to leave the queue.
-OBEY_SECONDS = 5.0
+OBEY_SECONDS = 8.0
 CONFIRM_SECONDS = 90.0
 CANCEL_TRIES = 3
 
@@ -33,8 +36,14 @@ def stopped_by(by: str) -> Verdict:
 class Stop:
     """One act of stopping. A job that cannot be cancelled does not spare the rest."""
 
-    def __init__(self, by: str, *, pool: str | None = None, dry_run: bool = False) -> None:
-        self.by, self.pool, self.dry_run = by, pool, dry_run
+    def __init__(
+        self, by: str, *, pool: str | None = None, dry_run: bool = False, drain: bool = False
+    ) -> None:
+        if drain and pool:
+            raise InvalidRequest(
+                "Only a whole cluster is drained. For a pool, scale it to 0 nodes."
+            )
+        self.by, self.pool, self.dry_run, self.drain = by, pool, dry_run, drain
         self.dependents_cancelled: list[str] = []
         self.dependents_left: list[str] = []
         self.problems: list[str] = []
@@ -84,6 +93,10 @@ class Stop:
         if self.dry_run:
             return
         records = [observation.record for observation in observations]
+        if self.drain:
+            self.await_drain(observations)
+            observations = tracker.survey(records)
+            views = [view for observation in observations for view in observation.jobs]
         name, order = self._order()
         # Queued jobs go first: one of them may be waiting for a running one to end.
         for view in reversed(views):
@@ -130,6 +143,36 @@ class Stop:
             self.unfinished.add(cluster.id)
             self.problems.append(f"The cluster in {cluster.workdir} could not be stopped: {error}")
         return [system.plain_id(job_id) for system, job_id in jobs]
+
+    def order_drain(self, observations: Sequence[tracker.Observation]) -> list[Record]:
+        """Returns those that have a head at work."""
+        working = [seen for seen in observations if seen.is_live and seen.head.beat]
+        for record in [seen.record for seen in working if seen.head.tasks is None]:
+            raise StopFailed(
+                f"{record.request.name} was started by an earlier release, which cannot drain, so "
+                "nothing was stopped."
+            )
+        order = StopOrder(self.by)
+        for seen in working:
+            with suppress(OSError):
+                seen.record.store_order("drain", order)
+            control.deliver(seen.record, "drain", order)
+        return [seen.record for seen in working]
+
+    def await_drain(self, observations: Sequence[tracker.Observation]) -> None:
+        """For as long as their tasks run, which the walltime bounds."""
+        trackers, began = (
+            list(map(tracker.Tracker, self.order_drain(observations))),
+            time.monotonic(),
+        )
+        told = 0
+        while live := [
+            seen for seen in tracker.look_at(trackers) if seen.is_live and seen.head.beat
+        ]:
+            running = sum(seen.head.tasks.running for seen in live if seen.head.tasks)
+            if running not in (0, told):
+                logger.info(f"waiting for {count(told := running, 'running task')}")
+            time.sleep(min(5.0, 0.2 + (time.monotonic() - began) / 100))
 
     def _order(self) -> tuple[str, Order]:
         if self.pool is None:

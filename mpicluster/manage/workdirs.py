@@ -15,15 +15,24 @@ from ..jobs.tracker import Tracker
 from ..net import keys
 from ..request.frozen import SPEC_AS_TYPED, SPEC_RESOLVED
 from ..store import registry
-from ..store.record import CONTEXT, RECORD, SCHEDULER_FILE, SCRIPT, SPILL_PREFIX, Launch, Record
+from ..store.record import (
+    CONTEXT,
+    RECORD,
+    SCHEDULER_FILE,
+    SCRIPT,
+    SCRIPT_COPY,
+    SPILL_PREFIX,
+    Launch,
+    Record,
+)
 
 _TOP_FILES = (SCHEDULER_FILE, SCRIPT, RECORD)
 _CLUSTER_FILES = {
-    *_TOP_FILES,
+    *(*_TOP_FILES, SCRIPT_COPY),
     *(keys.CERTIFICATE, keys.KEY, keys.TOKEN, SPEC_AS_TYPED, SPEC_RESOLVED),
     *(CONTEXT, "head.json", "lease", "superseded", "ended.json", "dashboard.json", "dashboard.log"),
 }
-_JOB_FILES = {"plan.json", "job.sh", "id", "log", "started", "up", "exit", "missed"}
+_JOB_FILES = {"plan.json", "job.sh", "id", "log", "started", "up", "exit", "missed", "took-over"}
 _JOB_FILES |= {"outcome.json", "verdict.json", "environment", "probe.json", "probe.log"}
 #: Longer than any takeover of a workdir; an older claim was left by a crash.
 _TAKEOVER_SECONDS = 60

@@ -48,6 +48,9 @@ def _calling_thread(worker: int) -> int | None:
 def _stop_from_inside(act: Stop, observation: Observation, dependents: bool) -> None:
     if dependents:
         act.cancel_dependents(observation.jobs)
+    if act.drain:
+        act.order_drain([observation])
+        return
     order = StopOrder(act.by, inside=True)
     if worker := os.environ.get("MPICLUSTER_WORKER"):
         pid, _, name = worker.partition(" ")

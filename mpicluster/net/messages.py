@@ -5,6 +5,8 @@ from msgspec import Struct
 
 from ..base.records import Fields
 
+STOP_SECONDS = 3.0
+
 
 class Message(Struct, tag_field="op"):
     pass
@@ -57,6 +59,25 @@ class WorkerDied(Message, tag="died"):
 
 class ExitRank(Message, tag="exit"):
     status: int
+    #: For the programs that tasks have started to save their state.
+    seconds: float = STOP_SECONDS
+
+
+class EndPrograms(Message, tag="end-programs"):
+    """The walltime is near."""
+
+    seconds: float
+
+
+class TimeBudget(Struct):
+    """Tells a worker which tasks to leave to a successor."""
+
+    left: float
+    #: The longest task that a successor could finish.
+    longest: float
+    #: The seconds that tasks need, by their kind, and by the text of their key.
+    kinds: dict[str, float]
+    tasks: dict[str, float]
 
 
 class KillWorker(Message, tag="kill"):
@@ -65,4 +86,4 @@ class KillWorker(Message, tag="kill"):
 
 FromDriver = Delivery | AwaitFlush
 FromRank = NodeUsage | WorkerOutOfMemory | WorkerDied
-ToRank = ExitRank | KillWorker
+ToRank = ExitRank | EndPrograms | KillWorker

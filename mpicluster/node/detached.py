@@ -12,7 +12,7 @@ from ..base.states import Cause, Verdict
 from ..jobs import causes
 from ..net import control, keys
 from ..store.formats import StopOrder
-from ..store.record import Launch, Record, lease_period
+from ..store.record import SCRIPT_COPY, Launch, Record, lease_period
 from . import context, interpreter
 
 #: For a script that has stopped its own cluster to finish what it was doing.
@@ -37,8 +37,10 @@ def run_script(launch: Launch, head_has_ended: Callable[[float], bool]) -> int |
         if head_has_ended(0.2):
             return None
     context.forget_safe_path()
+    copy = record.folder / SCRIPT_COPY  # which release 5c0969c did not make
+    runner = ["-m", f"{__package__}.script", str(copy)] if copy.exists() else []
     script = subprocess.Popen(
-        [*interpreter.command(launch), *record.stored.script],
+        [*interpreter.command(launch), *runner, *record.stored.script],
         env=os.environ | keys.client_environment(record, head.endpoints[0].address),
     )
     while script.poll() is None:

@@ -33,18 +33,22 @@ class JobMain:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._child: subprocess.Popen[bytes] | None = None
-        self._is_over = False
+        self._is_over = self._is_signalled = False
         self._watch = JobWatch(launch)
 
     def run(self) -> int:
-        if self._is_unwanted():
-            return self._status(0)
         try:
+            if self._is_unwanted():
+                return self._status(0)
             self._start()
             if self._launch.holds_head and self._launch.record.stored.script:
                 from .detached import run_script
 
-                if (status := run_script(self._launch, self._has_ended)) is not None:
+                if (
+                    status := run_script(
+                        self._launch, lambda s: self._has_ended(s) or self._is_signalled
+                    )
+                ) is not None:
                     self._end(patience=10)
                     return status
             while not self._has_ended(1):
@@ -53,10 +57,14 @@ class JobMain:
         finally:
             self._end()
             if self._launch.holds_head:
+                if self._launch.record.stored.resubmit:
+                    from .continuations import cancel_unless_needed
+
+                    cancel_unless_needed(self._launch, self._is_signalled)
                 self._cancel_queued_groups()
 
     def _on_sigterm(self, *_: object) -> None:
-        self._watch.is_ending = True
+        self._watch.is_ending = self._is_signalled = True
         if self._child:
             self._child.terminate()
 
@@ -87,8 +95,12 @@ class JobMain:
         launch, record = self._launch, self._launch.record
         if order := record.stop_order():
             launch.declare(Verdict(Cause.STOPPED, f"was stopped by {order.by}"))
-        elif not launch.holds_head and record.head_has_ended():
+        elif not launch.holds_head and launch.head_has_ended():
             launch.declare(Verdict(Cause.HEAD_LOST, "exited at once, as its head had ended"))
+        elif launch.holds_head and launch.number and not launch.outcome():
+            from .continuations import take_over
+
+            take_over(launch)
         if outcome := launch.outcome() or launch.verdict():
             logger.warning(f"there is nothing to do: this job {outcome.summary}")
         return bool(outcome or order)
@@ -153,8 +165,9 @@ class JobMain:
     def _cancel_queued_groups(self) -> None:
         groups = [
             launch
-            for launch in self._launch.record.launches()[1:]
-            if not (launch.is_settled or launch.started())
+            for launch in self._launch.record.launches()
+            if launch.plan.head == self._launch.number
+            and not (launch.holds_head or launch.is_settled or launch.started())
         ]
         if not groups:
             return

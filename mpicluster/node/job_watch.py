@@ -13,7 +13,7 @@ from ..store.record import Launch
 
 PERIOD = 10.0
 #: For the ranks to leave, once the job's end is decided. A launcher waits for ever for a lost node.
-LEAVE_SECONDS = 30.0
+LEAVE_SECONDS = 40.0
 #: A job that runs on for so long after a sign of its end was not ended by it.
 OUTLIVE_SECONDS = 20.0
 SILENCE_TIMEOUT = "5m"
@@ -47,7 +47,7 @@ class JobWatch:
     def _look(self) -> None:
         if self.is_ending or self._launch.outcome():
             self.is_ending = True
-        elif not self._launch.holds_head and self._record.head_has_ended():
+        elif not self._launch.holds_head and self._launch.head_has_ended():
             self._launch.declare(Verdict(Cause.HEAD_LOST, "exited, as its head was gone"))
             self.is_ending = True
         else:

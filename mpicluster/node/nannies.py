@@ -20,7 +20,16 @@ from ..engine.detours import SECOND_HOST
 from ..engine.worker import ReportingNanny
 from ..jobs.faults import cut_off, declare_fault
 from ..mpi.worker import MpiWorker
-from ..net.messages import ExitRank, FromRank, Hello, NodeUsage, ToRank, WorkerDied
+from ..net.messages import (
+    STOP_SECONDS,
+    EndPrograms,
+    ExitRank,
+    FromRank,
+    Hello,
+    NodeUsage,
+    ToRank,
+    WorkerDied,
+)
 from ..request import pool_resource
 from ..store.record import Launch
 from . import programs
@@ -33,6 +42,9 @@ USAGE_PERIOD = 3.0
 #: For the workers to close well. One that is busy is then killed.
 CLOSE_SECONDS = 0.5
 JOIN_SECONDS = 600
+SIGNALLED_SECONDS = 25.0
+#: A job that is still there so long after its programs were ended has been given more time.
+OVERRUN_SECONDS = 120.0
 UNLIMITED = 1e9
 
 
@@ -55,12 +67,14 @@ def worker_name(launch: Launch, rank: int, index: int) -> str:
 class Nannies:
     #: Set by the rank, since dask-mpi only passes on what fits in JSON.
     node: ClassVar[Node]
+    is_signalled: ClassVar[bool] = False
 
     def __init__(self, **_: Any) -> None:
         self._nannies: dict[int, ReportingNanny] = {}
         self._meter, self._memory_kills = Meter(), MemoryKills()
         self._ranks = RankWatch(self.node.launch, self.node.cpus, self.node.memory)
         self._outbox: asyncio.Queue[FromRank] = asyncio.Queue()
+        self._leaving: asyncio.Future[None] | None = None
         self._comm: Comm
 
     async def __aenter__(self) -> "Nannies":
@@ -79,6 +93,22 @@ class Nannies:
         if status or self.node.rank or not self.node.launch.holds_head:
             self._leave(status)
 
+    def _worker_pids(self) -> set[int]:
+        return {nanny.pid for nanny in self._nannies.values() if nanny.pid}
+
+    def _on_sigterm(self) -> None:
+        """The batch system has also signalled the programs, and will kill what stays too long."""
+
+        async def leave() -> None:
+            await programs.await_end(self._worker_pids(), SIGNALLED_SECONDS)
+            self._leave(143)
+
+        Nannies.is_signalled = True
+        self._comm.abort()  # or the head would take the workers' deaths for crashes
+        for nanny in self._nannies.values():
+            nanny.close_gracefully()  # or it would start another worker
+        self._leaving = self._leaving or asyncio.ensure_future(leave())
+
     def _leave(self, status: int) -> None:
         programs.kill(programs.below_rank())
         self._ranks.close()
@@ -90,8 +120,8 @@ class Nannies:
         node = self.node
         address, host, second_host = node.meet()
         os.environ[SECOND_HOST] = second_host
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave, 143)
         self._comm = await connect(address, **node.security.get_connection_args("worker"))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_sigterm)
         size = node.cpus, node.memory, len(node.shares), node.launch.time_left()
         detour = (host, second_host) if second_host else None
         hello = records.plain(
@@ -108,6 +138,8 @@ class Nannies:
         await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
         if not orders.done():
             await asyncio.wait([orders], timeout=1)  # the head may be why a Nanny failed
+        if self._leaving:
+            await self._leaving
         if not orders.done():
             routines.result()
         routines.cancel()
@@ -117,7 +149,7 @@ class Nannies:
 
     async def _keep_worker(self, index: int, address: str, host: str) -> None:
         """A Nanny ends with a worker that closes cleanly, but we still hold the node."""
-        while True:
+        while not self._leaving:
             nanny = self._nannies[index] = self._nanny(index, address, host)
             await nanny.start()
             await nanny.finished()
@@ -146,9 +178,13 @@ class Nannies:
 
     def _report(self, message: FromRank) -> None:
         if isinstance(message, WorkerDied):
-            programs.kill(programs.left_by_workers())
+            asyncio.get_running_loop().call_later(0.2, self._kill_left_programs)
         for own in self._memory_kills.explain(message, self.node.shares[0].memory):
             self._outbox.put_nowait(own)
+
+    def _kill_left_programs(self) -> None:
+        if not self._leaving:  # which we may learn just after the worker
+            programs.kill(programs.left_by_workers())
 
     async def _obey(self) -> int:
         """Until told to exit. A head on a lost node is noticed by TCP's keep-alive."""
@@ -156,20 +192,29 @@ class Nannies:
             while True:
                 order: ToRank = records.check(await self._comm.read(), ToRank, "The head's order")
                 if isinstance(order, ExitRank):
+                    await programs.end(self._worker_pids(), order.seconds)
                     return order.status
+                if isinstance(order, EndPrograms):
+                    frozen = await programs.end(self._worker_pids(), order.seconds)
+                    asyncio.get_running_loop().call_later(OVERRUN_SECONDS, programs.kill, frozen)
+                    continue
                 for nanny in self._nannies.values():
                     if nanny.worker_address == order.worker and nanny.pid:
                         os.kill(nanny.pid, signal.SIGKILL)
         except CommClosedError as error:
+            if self._leaving:
+                return 143
             if tls.has_timed_out(error):
                 self.node.launch.declare(cut_off(os.uname().nodename))
             elif not self.node.launch.holds_head:
                 self.node.launch.declare(Verdict(Cause.HEAD_LOST, "exited, as its head was gone"))
+            await programs.end(self._worker_pids(), STOP_SECONDS)
             return 1
 
     async def _send(self) -> None:
         while True:
-            await self._comm.write(records.plain(await self._outbox.get()))
+            with suppress(CommClosedError):  # `_obey` acts on that
+                await self._comm.write(records.plain(await self._outbox.get()))
 
     def _usage(self) -> NodeUsage:
         self._meter.sample()

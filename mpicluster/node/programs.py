@@ -1,6 +1,9 @@
 """The programs that tasks have started. One that outlived the job's step would keep it from
 ending, and one that outlived its worker would run beside its task's next attempt."""
 
+import asyncio
+import time
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 import psutil
@@ -30,3 +33,30 @@ def kill(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
+
+
+def _alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    return [process for process in processes if identity(process.pid)]
+
+
+async def await_end(workers: Collection[int], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and _alive(p for p in below_rank() if p.pid not in workers):
+        await asyncio.sleep(0.1)
+
+
+async def end(workers: Collection[int], seconds: float) -> list[psutil.Process]:
+    """With SIGTERM, and time to save their state. Their workers are frozen first, and returned: a
+    task must not take its program's early end for a failure, or for a result."""
+    frozen, running = [], _alive(p for p in below_rank() if p.pid not in workers)
+    for pid in workers if running else ():
+        with suppress(psutil.Error):
+            if _alive((worker := psutil.Process(pid)).children()):
+                worker.suspend()
+                frozen.append(worker)
+    for process in running:
+        with suppress(psutil.Error):
+            process.terminate()
+    if running:
+        await await_end(workers, seconds)
+    return frozen

@@ -1,6 +1,7 @@
 """One MPI rank, which is one node: imports Dask once, checks the world, and hands over to
 dask-mpi."""
 
+import asyncio
 import os
 import shutil
 from contextlib import suppress
@@ -21,9 +22,9 @@ from ..engine import dask_mpi, fork_server, setup, tls, worker
 from ..net import control, network
 from ..store.formats import Endpoint
 from ..store.record import Launch
-from . import shares, spill
+from . import programs, shares, spill
 from .job_main import KEPT_VARIABLES
-from .nannies import Nannies, Node
+from .nannies import SIGNALLED_SECONDS, Nannies, Node
 
 Nodes = dict[str, network.Interfaces]
 #: The sockets and pipes that a rank holds for each.
@@ -155,4 +156,7 @@ def run(launch: Launch) -> int:
         return head
 
     dask_mpi.run(Nannies, make_head if launch.holds_head else None)
+    if Nannies.is_signalled:  # on the head's rank, whose loop ends with the head
+        asyncio.run(programs.await_end((), SIGNALLED_SECONDS))
+        return 143
     return int(heads[0].supervisor.status) if heads else 0

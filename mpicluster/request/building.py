@@ -31,6 +31,7 @@ def _group(values: Mapping[str, Any], path: tuple[str, ...]) -> GroupRequest:
         for k in range(length)
     )
     fields = {key: values[key] for key in GroupRequest._fields if values.get(key) is not None}
+    fields["forbids_retries"] = fields.get("max_retries") == 0
     fields.setdefault("max_retries", max(DEFAULT_RETRIES, length - 1) if length > 1 else 0)
     group = GroupRequest(ladder, **fields)
     for rung in ladder:

@@ -65,6 +65,8 @@ class GroupRequest(NamedTuple):
     launcher: tuple[str, ...] = ()
     template: str | None = None
     env: Mapping[str, str] = {}
+    #: The user has set max_retries=0, which then also holds for a task that outlasts a walltime.
+    forbids_retries: bool = False
 
     def rung(self, index: int) -> Resources:
         return self.ladder[min(index, len(self.ladder) - 1)]
@@ -126,7 +128,11 @@ class Request(NamedTuple):
             pairs += [(pool.rung(k), other.pools[name].rung(k)) for k in rungs]
         keys = {key for a, b in pairs for key in a._fields if getattr(a, key) != getattr(b, key)}
         shown = keys - {"pools", "ladder", "head_job", "head_walltime_is_default"}
-        keywords = {"extra": f"{self.system}_extra", "gpu_type": "gpus"}
+        keywords = {
+            "extra": f"{self.system}_extra",
+            "gpu_type": "gpus",
+            "forbids_retries": "max_retries",
+        }
         typed = {keywords.get(key, key) for key in shown}
         return sorted(typed) or (["head_options"] if keys else [])
 

@@ -88,6 +88,7 @@ def _parsers(keywords: type) -> dict[str, Parser]:
 
 #: In these, `extra` stands for `<system>_extra`.
 CLUSTER_OPTIONS, GROUP_OPTIONS = _parsers(Keywords), _parsers(_PoolKeywords)
+CLUSTER_OPTIONS["resubmit"] = whole(0)  # for `run --detach`, so no constructor shows it
 LADDERS = {key: parse for key, parse in GROUP_OPTIONS.items() if isinstance(parse, Ladder)}
 HEAD_OPTIONS = {
     key: parse
@@ -95,7 +96,7 @@ HEAD_OPTIONS = {
     if key not in ("nworkers", "processes", "launcher", "max_retries", "tasks_max")
 }
 #: None means nothing for these, so it leaves them at their default.
-_NEVER_NONE = {"walltime", "nworkers", "processes", "name", "reuse", "submit", "tls"}
+_NEVER_NONE = {"walltime", "nworkers", "processes", "name", "reuse", "submit", "tls", "resubmit"}
 
 
 def _unknown(key: str, keywords: Iterable[str], system: str) -> str:

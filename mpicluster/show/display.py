@@ -1,13 +1,14 @@
 """Text from a snapshot."""
 
+import math
 from collections.abc import Callable, Iterable
 
 from ..base.units import count, format_clock, format_memory
-from ..jobs.snapshot import Attempt, Info, PoolInfo, State, Usage
+from ..jobs.snapshot import Attempt, Info, PoolInfo, State, Tasks, Usage
 from ..request import DEFAULT_POOL
 
 NO_CLUSTER = "No cluster running"
-COLUMNS = ("NAME", "JOB", "STATE", "NODES", "TIME", "WORKDIR", "REASON")
+COLUMNS = ("NAME", "JOB", "STATE", "NODES", "TIME", "TASKS", "WORKDIR", "REASON")
 
 
 def printable(text: str) -> str:
@@ -114,6 +115,29 @@ def usage_rows(usage: Usage, *, briefly: bool = False) -> list[tuple[str, str]]:
     return [(label, text if briefly else text + more) for label, text, more in rows]
 
 
+def bar(tasks: Tasks, width: int) -> str:
+    """A failure is never too small to be seen."""
+    failed = math.ceil(width * tasks.failed / tasks.total)
+    done = min(width - failed, width * (tasks.done + tasks.failed) // tasks.total - failed)
+    return f"[{'#' * done + 'x' * failed:.<{width}}]"
+
+
+def task_counts(tasks: Tasks) -> str:
+    states = ("done", "running", "waiting", "failed")
+    return ", ".join(
+        f"{getattr(tasks, state):,} {state}" for state in states if getattr(tasks, state)
+    )
+
+
+def longest_task(tasks: Tasks) -> str:
+    return f"{tasks.longest[0]}, for {format_clock(tasks.longest[1])}" if tasks.longest else ""
+
+
+def task_errors(info: Info) -> list[str]:
+    errors = dict.fromkeys(info.failed_tasks, "") | dict(info.tasks.errors)
+    return [f"{key}: {error}".removesuffix(": ") for key, error in errors.items()]
+
+
 def details(info: Info) -> str:
     """For `mpicluster status`."""
     rows: list[tuple[str, object]] = [
@@ -131,6 +155,9 @@ def details(info: Info) -> str:
     if info.time_used is not None:
         left = "" if info.time_left is None else f", {format_clock(info.time_left)} left"
         rows.append((time_label(info), f"{format_clock(info.time_used)} used{left}"))
+    if info.tasks.total:
+        rows.append(("tasks", f"{bar(info.tasks, 20)} {task_counts(info.tasks)}"))
+        rows.append(("longest", longest_task(info.tasks)))
     if info.ends_in is not None:
         rows.append(("ends", f"in {format_clock(info.ends_in)}: {info.ends_because}"))
     if info.usage:
@@ -139,7 +166,7 @@ def details(info: Info) -> str:
         rows += [("pool", _pool_line(pool)) for pool in notable_pools(info)]
     rows += [("job", _job_line(job)) for job in info.jobs]
     rows += [("notice", notice) for notice in info.notices]
-    rows += [("failed task", key) for key in info.failed_tasks]
+    rows += [("failed task", line) for line in task_errors(info)]
     lines = [f"{label + ':':<13}{printable(str(value))}" for label, value in rows if value]
     return "\n".join([*lines, *(["", info.error] if info.error else [])])
 
@@ -150,7 +177,11 @@ def row(info: Info) -> tuple[str, ...]:
     used = "-" if info.time_used is None else format_clock(info.time_used)
     nodes = f"{info.nodes}/{info.nodes_wanted}" if info.status in ("Q", "R") else "-"
     reason = info.reason.partition("\n")[0]
-    cells = info.name, job or "-", info.state, nodes, used, str(info.workdir), reason
+    tasks = "-"
+    if info.tasks.total:
+        tasks = f"{bar(info.tasks, 10)} {info.tasks.done}/{info.tasks.total}"
+        tasks += f", {info.tasks.failed} failed" * bool(info.tasks.failed)
+    cells = info.name, job or "-", info.state, nodes, used, tasks, str(info.workdir), reason
     return tuple(map(printable, cells))
 
 

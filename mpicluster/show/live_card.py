@@ -23,7 +23,8 @@ _by_cluster: dict[str, "_LiveCard"] = {}
 
 
 def _gist(info: Info) -> Info:
-    return replace(info, time_used=None, time_left=None, ends_in=None, usage=None)
+    tasks = replace(info.tasks, longest=None)
+    return replace(info, time_used=None, time_left=None, ends_in=None, usage=None, tasks=tasks)
 
 
 class _Controls:

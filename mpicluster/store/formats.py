@@ -51,6 +51,8 @@ class ClusterFile(Struct):
     doctor: DoctorBrief | None = None
     #: The request as it was made, if the site's rules changed what was left to us.
     asked: Fields = {}
+    #: So many continuations are queued, which are jobs 1 to this.
+    resubmit: int = 0
     #: The interpreter that made the cluster.
     python: str = ""
 
@@ -82,6 +84,8 @@ class Plan(Struct):
     job_id: str | None = None
     #: Where it was submitted.
     host: str = ""
+    #: The number of its head's job, which for a head is its own.
+    head: int = 0
 
 
 class EndedJob(Struct):
@@ -117,6 +121,17 @@ class GroupReport(Struct):
     memory: int = 0
 
 
+class TaskReport(Struct):
+    done: int = 0
+    running: int = 0
+    waiting: int = 0
+    failed: int = 0
+    #: The key of the task that has been running for longest, and its seconds.
+    longest: tuple[str, float] | None = None
+    #: The first tasks that failed, each with the first line of its error.
+    errors: tuple[tuple[str, str], ...] = ()
+
+
 class HeadReport(Struct):
     """head.json."""
 
@@ -143,6 +158,13 @@ class HeadReport(Struct):
     trouble: str | None = None
     #: It can reach workers by a second address; see engine/detours.py.
     takes_detours: bool = False
+    #: None from a head that neither counts nor drains.
+    tasks: TaskReport | None = None
+
+    def for_next_head(self) -> "HeadReport":
+        return HeadReport(
+            time=self.time, groups=self.groups, notices=self.notices, tasks=self.tasks
+        )
 
 
 class Order(Struct, kw_only=True):
@@ -167,10 +189,14 @@ class SizeOrder(Order):
     stopped_by: str | None = None
     #: The stamps of the orders just before it, which a slow file system may still show.
     replaces: list[str] = []
+    #: Seconds for which idle nodes are kept.
+    idle: float | None = None
 
 
 def order_kind(name: str) -> type[Order]:
-    return StopOrder if name == "stop" else SizeOrder if name.startswith("size-") else Order
+    if name in ("stop", "drain"):
+        return StopOrder
+    return SizeOrder if name.startswith("size-") else Order
 
 
 class ListEntry(Struct):

@@ -29,7 +29,7 @@ from .formats import (
 
 FOLDER_PREFIX, SPILL_PREFIX = "mpicluster-", "mpicluster-spill-"
 RECORD, SCRIPT, SCHEDULER_FILE = "cluster.json", "scheduler.sh", "scheduler.json"
-CONTEXT = "context.json"
+CONTEXT, SCRIPT_COPY = "context.json", "script.py"
 #: The head adds jobs to ended.json so many at a time.
 ENDED_BATCH = 10
 
@@ -60,7 +60,7 @@ class Launch:
         fields = plan.job | {"token": self.token, "folder": folder}
         self.job: batch.Job = records.check(fields, batch.Job, folder / "plan.json")
         self.nodes: int = self.job.nodes
-        self.holds_head = self.number == 0
+        self.holds_head = self.number == plan.head
         self._declared: Verdict | None = None
         # What can no longer change is read only once.
         self._verdict = ended and ended.verdict
@@ -93,7 +93,7 @@ class Launch:
 
     @property
     def script(self) -> Path:
-        return self.record.workdir / SCRIPT if self.holds_head else self.folder / "job.sh"
+        return self.record.workdir / SCRIPT if self.number == 0 else self.folder / "job.sh"
 
     def job_id(self) -> str | None:
         if known := self.plan.job_id or self._text("id"):
@@ -135,6 +135,18 @@ class Launch:
         """Asked inside the job."""
         started = float(os.environ.get("MPICLUSTER_JOB_START") or time.time())
         return self.job.walltime - max(0.0, time.time() - started)
+
+    @property
+    def head_folder(self) -> Path:
+        return self.record.launch_folder(self.plan.head)
+
+    def head_has_ended(self) -> bool:
+        """As far as its own files tell."""
+        return bool({"exit", "outcome.json", "verdict.json"} & set(files.names(self.head_folder)))
+
+    def has_taken_over(self) -> bool:
+        """It is a continuation, and runs the script in its turn."""
+        return bool(self._text("took-over"))
 
     def is_up(self) -> bool:
         """All its workers have joined, or its head listens."""
@@ -217,6 +229,7 @@ class Record:
         return self.folder / f"job{number}-{self.id}"
 
     def launches(self) -> list[Launch]:
+        """The job of the latest head comes first."""
         if self.is_legacy:
             return self._legacy_launches()
         names = files.names(self.folder)
@@ -232,17 +245,16 @@ class Record:
                 else records.read(self.folder / name / "plan.json", Plan)
             ):
                 self._launches[name] = Launch(self, self.folder / name, plan, known or None)
-        return sorted(self._launches.copy().values(), key=lambda launch: launch.number)
+        launches = sorted(self._launches.copy().values(), key=lambda launch: launch.number)
+        for launch in reversed(launches[1 : self.stored.resubmit + 1]):
+            if launch.holds_head and launch.has_taken_over():
+                return [launch, *(other for other in launches if other is not launch)]
+        return launches
 
     def store_ended(self, launches: Iterable[Launch]) -> None:
         ended = {launch.token: launch.as_ended() for launch in launches}
         with suppress(OSError):  # a look is then only slower
             files.replace(self.folder / "ended.json", records.to_json(ended))
-
-    def head_has_ended(self) -> bool:
-        """As far as its own files tell."""
-        ends = {"exit", "outcome.json", "verdict.json"}
-        return bool(ends.intersection(files.names(self.launch_folder(0))))
 
     def _legacy_launches(self) -> list[Launch]:
         job_id = self.stored.job_id

@@ -68,7 +68,7 @@ def test_the_api_gives_each_parameter():
 
 
 def test_the_api_lists_every_field_state_and_cause():
-    records = (snapshot.Info, snapshot.Attempt, snapshot.PoolInfo, snapshot.Usage)
+    records = (snapshot.Info, snapshot.Attempt, snapshot.PoolInfo, snapshot.Usage, snapshot.Tasks)
     fields = {field.name for record in records for field in dataclasses.fields(record)}
     words = {str(word) for word in (*snapshot.State, *JobState, *Cause)}
     assert (fields | words) - names_in(section("Info")) == set()

@@ -10,6 +10,7 @@ from mpicluster.head.policy import (
     Cancel,
     Drain,
     Exhaust,
+    Expire,
     GiveUp,
     Group,
     History,
@@ -37,8 +38,8 @@ class Pool:
         minimum, maximum = size if isinstance(size, tuple) else (size, size)
         self.target, self.history = Target(request, minimum, maximum, stopped), History(**memory)
 
-    def sees(self, *groups, work=True, demand=0, head=math.inf, elsewhere=False):
-        seen = Observed(groups, work, demand, head)
+    def sees(self, *groups, work=True, demand=0, head=math.inf, elsewhere=False, **more):
+        seen = Observed(groups, work, demand, head, **more)
         self.history, actions = policy.decide(
             self.target, self.history, seen, recipient_elsewhere=elsewhere
         )
@@ -60,8 +61,8 @@ def lost_worker(number, cause=OOM, **fields):
 # Why a group ended, and what comes next
 
 
-@pytest.mark.parametrize("cause", [OOM, Cause.WALLTIME, Cause.CRASH])
-def test_memory_walltime_and_crashes_climb_until_the_retries_are_used_up(cause):
+@pytest.mark.parametrize("cause", [OOM, Cause.CRASH])
+def test_memory_and_crashes_climb_until_the_retries_are_used_up(cause):
     pool = Pool()
     for rung in range(5):
         actions = pool.sees(ended(rung, cause, rung=rung))
@@ -201,11 +202,11 @@ def test_before_the_walltime_a_successor_is_submitted_once_and_takes_over():
     pool = Pool()
     assert pool.sees(Group(1, busy=True, time_left=901)) == []
     old = Group(1, busy=True, time_left=899)
-    assert pool.sees(old) == [Retry(1, Cause.WALLTIME, 1), Submit(1)]
-    assert pool.sees(old, queued(2, rung=1)) == []
-    assert pool.sees(old, Group(2, rung=1)) == [Drain(1)]
+    assert pool.sees(old) == [Expire(1), Submit(0)]
+    assert pool.sees(old, queued(2)) == []
+    assert pool.sees(old, Group(2)) == [Drain(1)]
     last_moment = Group(1, busy=True, time_left=50)
-    assert pool.sees(last_moment, Group(2, rung=1)) == [Drain(1), Retire(1, force=True)]
+    assert pool.sees(last_moment, Group(2)) == [Drain(1), Retire(1, force=True)]
 
 
 def test_an_expired_group_whose_successor_is_queued_gets_no_second_one():
@@ -220,7 +221,7 @@ def test_no_successor_is_submitted_that_the_head_would_not_live_to_use():
 def test_results_alone_get_a_successor_on_the_same_rung_whatever_the_demand():
     pool = Pool(size=(0, 4), dormant=True)
     old = Group(1, holds_results=True, time_left=100)
-    assert pool.sees(old, work=False) == [Retry(1, Cause.WALLTIME, 0), Submit(0)]
+    assert pool.sees(old, work=False) == [Expire(1), Submit(0)]
     assert pool.sees(old, queued(2, idle_for=LONG_IDLE), work=False) == []
 
 
@@ -232,16 +233,23 @@ def test_a_group_that_expires_with_nothing_to_do_is_replaced_only_when_work_come
     assert pool.sees() == [Submit(0)]
 
 
-def test_the_longer_rung_is_kept_for_a_task_that_is_about_to_be_cut_short():
-    pool = Pool(rung=1, leaving={1: Leave.EXPIRING})
-    actions = pool.sees(Group(1, busy=True, time_left=500), Group(2, rung=1, spent=True))
-    assert Submit(1) in actions
+@pytest.mark.parametrize("asked", [LADDER, PLAIN])
+def test_a_walltime_is_a_normal_end(asked):
+    pool = Pool(asked, interruptions=3)
+    assert (pool.sees(ended(1, Cause.WALLTIME)), pool.history.interruptions) == ([Submit(0)], 0)
 
 
-def test_a_task_that_outlasts_a_retiring_group_gets_the_next_rung_too():
-    pool = Pool(leaving={1: Leave.SURPLUS})
-    actions = pool.sees(Group(1, busy=True, time_left=500), Group(2))
-    assert actions[:2] == [Retry(1, Cause.WALLTIME, 1), Submit(1)]
+@pytest.mark.parametrize(
+    ("tasks", "rung"), [({}, 0), ({"is_retrying": True}, 1), ({"needed_rung": 2}, 2)]
+)
+def test_a_successor_is_as_large_as_unfinished_tasks_need(tasks, rung):
+    old = Group(1, rung=1, busy=True, time_left=500)
+    assert Pool(rung=1).sees(old, **tasks) == [Expire(1), Submit(rung)]
+
+
+def test_a_group_that_has_no_time_for_what_waits_hands_over_as_soon_as_it_is_idle():
+    assert Pool().sees(Group(1, is_late=True, busy=True, time_left=2000)) == []
+    assert Pool().sees(Group(1, is_late=True, time_left=2000)) == [Expire(1), Submit(0), Retire(1)]
 
 
 # Size

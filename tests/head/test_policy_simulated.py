@@ -49,11 +49,7 @@ def scenarios(draw, events=FAULTS, max_retries=(0, 1, 2, 5), troubles=True):
     )
     kinds = [Work(), Work(seconds=60), Work(memory=2), Work(memory=4), Work(memory=99)]
     if troubles:
-        kinds += [Work(crashes=1), Work(crashes=10**6)]
-        # With no retries, or under a parent that spends each group's tasks_max, a task that fits
-        # no walltime is tried until the head's own walltime, which is not simulated.
-        is_long = request.max_retries and draw(st.booleans())
-        kinds += [Work(seconds=SHORT + 100) if is_long else Work(is_parent=True)]
+        kinds += [Work(crashes=1), Work(crashes=10**6), Work(is_parent=True)]
     arrivals = st.sampled_from([0, 0, 100, 500])
     work = st.builds(lambda kind, at: replace(kind, arrives=at), st.sampled_from(kinds), arrivals)
     shares_head = draw(st.sampled_from([False, False, False, True]))

@@ -11,10 +11,10 @@ from head.world import Work
 from mpicluster import MPICluster
 from mpicluster.base import files
 from mpicluster.base.errors import SubmissionRefused
-from mpicluster.store.formats import Order, SizeOrder
+from mpicluster.store.formats import Order, SizeOrder, TaskReport
 
 #: More can be tried: MPICLUSTER_TEST_SEEDS=500.
-SEEDS = int(os.environ.get("MPICLUSTER_TEST_SEEDS", 10))
+SEEDS = int(os.environ.get("MPICLUSTER_TEST_SEEDS", 12))
 
 
 async def befall(world, dice):
@@ -56,6 +56,7 @@ def test_whatever_befalls_a_cluster_every_future_ends_and_no_job_is_left(world, 
         if not stops_early:
             await world.finish_work()
             assert world.errors() == {}, world.notices()
+            assert world.head.supervisor.tasks.progress.report(world.head) == TaskReport(done=15)
 
     world.run(story)
 

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import distributed.scheduler
 from dask.task_spec import Task
+from dask.utils import key_split
 from distributed.comm import CommClosedError
 from distributed.core import Status
 from tornado.iostream import StreamClosedError
@@ -19,6 +20,7 @@ from tornado.iostream import StreamClosedError
 from mpicluster.base import files
 from mpicluster.base.errors import ClusterError, SubmissionDeferred, Unanswered
 from mpicluster.base.states import JobState
+from mpicluster.engine.worker import QuietWorker
 from mpicluster.head import scheduler as head_module
 from mpicluster.head import supervisor
 from mpicluster.jobs import faults
@@ -104,7 +106,7 @@ class Worker:
         self.job, self.world, self.rank = job, job.world, rank
         self.address = f"tcp://10.0.{job.id}.{rank}:{next(job.world.ports)}"
         self.pipe, self._queue, self._running = Pipe(self._hear), {}, None
-        self.is_draining = False
+        self.is_draining, self._budget, self._last_durations, self.began = False, None, {}, {}
         self.world.workers[self.address] = self
         launch = job.launch
         joining = self.world.head.add_worker(
@@ -124,6 +126,8 @@ class Worker:
     def _hear(self, message):
         if message.get("op") == "compute-task":
             self._queue[message["key"]] = message
+        elif message.get("op") == "mpicluster-time":
+            QuietWorker._hear_budget(self, message["budget"])
         elif message.get("op") == "free-keys":
             for key in message["keys"]:
                 self._queue.pop(key, None)
@@ -138,7 +142,15 @@ class Worker:
 
     async def _run(self, key, run_id):
         work, began = self.world.work[key], self.world.clock.time()
+        kind = key_split(key)
+        if self._budget and QuietWorker._is_too_long(self, key, kind, self._budget):
+            seconds = self._last_durations.get(kind, 0)
+            self.pipe.put({"op": "mpicluster-too-long", "key": key, "seconds": seconds})
+            self.pipe.put({"op": "reschedule", "key": key, "stimulus_id": "late"})
+            self._running = None
+            return self._next()
         self.world.starts[key] += 1
+        self.began = {key: began}
         if work.memory * 2**30 > self.job.launch.job.memory:
             await asyncio.sleep(1)
             self.job.ranks[self.rank].put({"op": "memory", "worker": self.address, "used": 1})
@@ -146,10 +158,14 @@ class Worker:
         await asyncio.sleep(work.seconds)
         await self.job.network.wait()
         self.world.finishes[key] += 1
+        self.began, self._last_durations[kind] = {}, work.seconds
         stopped = {"action": "compute", "start": began, "stop": self.world.clock.time()}
         report = {"key": key, "run_id": run_id, "stimulus_id": "done", "startstops": [stopped]}
         if work.fails:
-            self.pipe.put(report | {"op": "task-erred", "exception_text": "ValueError('bad')"})
+            self.pipe.put(
+                report
+                | {"op": "task-erred", "exception": b"", "exception_text": "ValueError('bad')"}
+            )
         else:
             sizes = {"nbytes": 8, "type": b"", "typename": "int", "metadata": {}}
             self.pipe.put(report | sizes | {"op": "task-finished", "status": "OK"})
@@ -212,7 +228,9 @@ class Job:
             for rank, pipe in self.ranks.items() if self.network.is_set() else ():
                 pipe.put({"op": "usage", "cpu": 0, "peak": 0})
                 if state := self.world.head.workers.get(self.workers[rank].address):
-                    state.last_seen = self.world.clock.time()
+                    state.last_seen = now = self.world.clock.time()
+                    began, tasks = self.workers[rank].began.items(), self.world.head.tasks
+                    state.executing = {tasks[key]: now - at for key, at in began}
             await asyncio.sleep(3)
             if self.world.has_ended:  # which its first process sees in the head's files
                 self.end("crash", status=1)
@@ -354,8 +372,8 @@ class World:
     async def order(self, name, order):
         await self.head.supervisor._apply_order(name, order)
 
-    async def scale(self, minimum, maximum=None):
-        await self.order("size-default", SizeOrder(minimum, maximum or minimum))
+    async def scale(self, minimum, maximum=None, **more):
+        await self.order("size-default", SizeOrder(minimum, maximum or minimum, **more))
 
     async def until(self, condition, seconds=7200):
         deadline = self.now + seconds

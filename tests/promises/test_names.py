@@ -34,7 +34,13 @@ def public_names():
         if not name.startswith("_"):
             yield from with_parameters(f"MPICluster.{name}", getattr(MPICluster, name))
     yield from (f"keyword {name}" for name in options.CLUSTER_OPTIONS)
-    for kind in (snapshot.Info, snapshot.Attempt, snapshot.PoolInfo, snapshot.Usage):
+    for kind in (
+        snapshot.Info,
+        snapshot.Attempt,
+        snapshot.PoolInfo,
+        snapshot.Usage,
+        snapshot.Tasks,
+    ):
         yield from (f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind))
     for kind in (Resources, Stopped):
         yield from (f"{kind.__name__}.{field}" for field in kind._fields)

@@ -46,12 +46,12 @@ class _Orders:
         return "" if os.path.exists(local.cancel_path(self._job_id)) else None
 
 
-def _wait_for(parents: Sequence[str], orders: _Orders) -> tuple[Cause, str] | None:
+def _wait_for(parents: Sequence[str], any_end: bool, orders: _Orders) -> tuple[Cause, str] | None:
     for parent in parents:
         while (seen := local.look(parent)) and seen.state is not JobState.ENDED:
             if (why := orders.wait(0.2)) is not None:
                 return Cause.CANCELLED, why
-        if seen is None or seen.cause is not Cause.FINISHED:
+        if not any_end and (seen is None or seen.cause is not Cause.FINISHED):
             return Cause.CANCELLED, f"job {parent}, which it waited for, did not end well"
     return None
 
@@ -111,6 +111,7 @@ def main(script: str, token: str, walltime: str, *parents: str) -> None:
         os._exit(0)  # so that the submitter has no child to collect
     signal.signal(signal.SIGCHLD, lambda *_: None)  # by default it is discarded, even if blocked
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    any_end, parents = local.ANY_END in parents, tuple(p for p in parents if p != local.ANY_END)
     state, reason = (JobState.QUEUED, "Dependency") if parents else (JobState.RUNNING, "")
     host, pid = os.uname().nodename, os.getpid()
     entry = local.Entry(token, host, pid, identity(pid), parents, state, reason, None, True)
@@ -122,7 +123,7 @@ def main(script: str, token: str, walltime: str, *parents: str) -> None:
     os.write(1, job_id.encode())
     os.dup2(2, 1)
 
-    ending = _wait_for(parents, orders := _Orders(job_id))
+    ending = _wait_for(parents, any_end, orders := _Orders(job_id))
     if ending is None:
         if parents:
             entry.state, entry.reason = JobState.RUNNING, ""

@@ -246,7 +246,7 @@ class Flux(BatchSystem):
             "output": job.log,
             "setopt": job.log and "output.mode=append",
         }
-        after = [("dependency", f"afterok:{_checked_id(id)}") for id in job.after]
+        after = [("dependency", f"{job.dependency_type}:{_checked_id(id)}") for id in job.after]
         return directives.long_options([*values.items(), *after], quote)
 
     def directives(self, job: Job) -> list[str]:

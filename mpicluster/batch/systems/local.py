@@ -29,6 +29,9 @@ ID_PREFIX, LASTS_AS_LONG_AS = "MPICLUSTER_LOCAL_PREFIX", "MPICLUSTER_LOCAL_FILE"
 #: and take it for lost after the second. NFS can hide a touch for a minute.
 TOUCH_SECONDS, DOUBTED_AFTER, LOST_AFTER = 10.0, 90.0, 900.0
 
+#: As the last of a job's parents: they need not end well.
+ANY_END = "any"
+
 
 class Entry(msgspec.Struct, omit_defaults=True):
     token: str
@@ -131,7 +134,7 @@ class Local(BatchSystem):
         command = [sys.executable, "-m", f"{__package__}._local_job", str(script), job.token]
         with open(job.log, "ab") as log:
             started = subprocess.run(
-                [*command, str(job.walltime), *job.after],
+                [*command, str(job.walltime), *job.after, *[ANY_END] * job.after_any],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,

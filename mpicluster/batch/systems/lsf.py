@@ -251,7 +251,8 @@ class Lsf(BatchSystem):
     def own_directives(self, job: Job) -> list[str]:
         slots, minutes = job.cpus or 1, -(-job.walltime // 60)
         model = f":gmodel={job.gpu_type}" if job.gpu_type else ""
-        after = " && ".join(f"done({_number(job_id)})" for job_id in job.after)
+        condition = "ended" if job.after_any else "done"
+        after = " && ".join(f"{condition}({_number(job_id)})" for job_id in job.after)
         return directives.present(
             f"-J {legal_name(job.name)}",
             job.account and f"-P {quote('account', job.account)}",

@@ -45,7 +45,7 @@ class PBS(BatchSystem):
             job.queue and f"-q {shlex.quote(job.queue)}",
             *requests.resources(job, self.given(job), skipped),
             f"-l walltime={format_hms(job.walltime)}",
-            after and f"-W depend=afterok:{after}",
+            after and f"-W depend={job.dependency_type}:{after}",
             "-j oe",
             # The script writes the log. PBS would overwrite it with its own copy at the end.
             job.folder and "-o /dev/null",

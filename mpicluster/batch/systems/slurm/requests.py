@@ -83,7 +83,7 @@ def own_directives(job: Job) -> list[str]:
         "mem": f"{mebibytes(job.memory)}M" if job.memory else all_memory,
         "gpus-per-node": f"{job.gpu_type}:{job.gpus}" if job.gpu_type else job.gpus,
         "time": format_hms(job.walltime),
-        "dependency": after and f"afterok:{after}",
+        "dependency": after and f"{job.dependency_type}:{after}",
         "kill-on-invalid-dep": after and "yes",
         "chdir": job.folder,
         "output": job.log and str(job.log).replace("%", "%%"),

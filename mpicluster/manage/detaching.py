@@ -1,0 +1,53 @@
+"""What `run --detach` adds to a submission: the script as it is now, and its continuations."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..base import files
+from ..base.errors import ClusterError, InvalidOption, InvalidRequest
+from ..jobs import scripts, submission, tracker
+from ..store.record import SCRIPT_COPY, Launch
+from .stopping import Stop
+
+
+def copy_of(script: Sequence[str]) -> dict[str, str | bytes]:
+    if not script:
+        return {}
+    try:
+        source = Path(script[0]).read_bytes()
+        compile(source, script[0], "exec", dont_inherit=True)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InvalidRequest(f"{script[0]} cannot run, so nothing was submitted: {error}") from None
+    return {SCRIPT_COPY: source}
+
+
+def check_resubmit(first: Launch) -> None:
+    system, job = first.system, first.job._replace(after=())
+    if not first.record.stored.script:
+        raise InvalidOption("resubmit: needs a script, and `run --detach`", ("resubmit",))
+    if not system.submits:
+        raise InvalidOption("resubmit: needs new jobs, and an allocation has none", ("resubmit",))
+    if any("depend" in option or option in ("-hold_jid", "-w") for option in system.given(job)):
+        message = (
+            f"resubmit: sets the jobs' dependencies, so use after, and not {system.name}_extra"
+        )
+        raise InvalidOption(message, ("resubmit",))
+
+
+def queue_continuations(first: Launch) -> None:
+    """Now, since many sites let no job submit another."""
+    record, before = first.record, first
+    try:
+        for number in range(1, record.stored.resubmit + 1):
+            job = first.job._replace(after=(str(before.job_id()),), after_any=True)
+            before = submission.plan(record, number, first.pool, 0, job, first.plan.system, number)
+            submission.store(before)
+            files.replace(before.script, scripts.render(before))
+            submission.submit(before)
+    except (ClusterError, OSError) as error:
+        Stop("the refusal of its continuation").run(tracker.survey([record]), dependents=False)
+        raise InvalidOption(
+            f"resubmit: continuation {before.number} could not be submitted, so the jobs before "
+            f"it were cancelled. {error}",
+            ("resubmit",),
+        ) from None
