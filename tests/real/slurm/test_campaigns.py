@@ -166,6 +166,7 @@ def test_a_drain_lets_the_running_task_finish(slurm, how):
 
 
 def test_every_collection_works_inside_a_pool(slurm):
+    import dask.bag
     import dask.dataframe
     import pandas
 
