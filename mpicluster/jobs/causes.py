@@ -164,6 +164,7 @@ def _words(
             "" if launch.record.is_legacy else f" of {format_hms(int(time_limit or job.walltime))}"
         )
         where = "walltime=, or a list of them to retry" if launch.pool else "head_options"
+        where = where if launch.system.submits else "the allocation, or with walltime="
         remedy = f"Ask for longer with {where}."
         if launch.holds_head and launch.record.stored.script:
             remedy += (

@@ -107,7 +107,8 @@ class Launch:
 
     def __str__(self) -> str:
         job_id = self.plain_id()
-        return f"job {job_id}" if job_id else "the job"
+        within = "" if self.system.submits else "the cluster in "  # that job goes on without it
+        return f"{within}job {job_id}" if job_id else "the job"
 
     def _text(self, name: str, end: str = "") -> str:
         """The shell writes in place, so its text counts only once it has its end."""
