@@ -55,6 +55,8 @@ def _stable(value: Any, outer: tuple[int, ...] = ()) -> object:
         return _stable((value.__func__, value.__self__), outer)
     if isinstance(value, functools.partial):
         return _stable((value.func, value.args, value.keywords), outer)
+    if hasattr(kind, "_checkpointed_as"):
+        return _stable(value._checkpointed_as(), outer)
     if isinstance(value, type | ModuleType):
         return getattr(value, "__module__", ""), value.__name__
     if isinstance(value, Enum):

@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import cycle, islice
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +14,12 @@ from dask.typing import Key
 from distributed import Scheduler, Worker
 from distributed.protocol.serialize import ToPickle
 from distributed.scheduler import TaskState, WorkerState
-from distributed.worker_state_machine import ComputeTaskEvent, StateMachineEvent, UnpauseEvent
+from distributed.worker_state_machine import (
+    ComputeTaskEvent,
+    ExecuteSuccessEvent,
+    StateMachineEvent,
+    UnpauseEvent,
+)
 
 from ..net.cores import ADMITTED
 
@@ -123,6 +130,7 @@ class LendingWorker(Worker):
         self._lent: dict[str, int] = {}
         self._callers: Counter[Key | None] = Counter()
         self._admitted: set[Key] = set()
+        self._waited: dict[Key, float] = {}
         self._changed = asyncio.Event()
         super().__init__(*args, **kwargs)
         self.cores = self.state.nthreads
@@ -142,6 +150,25 @@ class LendingWorker(Worker):
     def count_caller(self, key: Key | None, change: int) -> None:
         self._callers += Counter({key: change})
         self._adjust()
+
+    @contextmanager
+    def uncounted(self, key: Any) -> Iterator[None]:
+        """The wait for cores is not part of a task's duration, by which the head judges it."""
+        began, was_active = time.monotonic(), key in self.active_keys
+        self.active_keys.discard(key)
+        try:
+            yield
+        finally:
+            if was_active and (task := self.state.tasks.get(key)) and task.start_time:
+                self.active_keys.add(key)
+                task.start_time += time.monotonic() - began
+                self._waited[key] = self._waited.get(key, 0) + time.monotonic() - began
+
+    async def execute(self, key: Key, *, stimulus_id: str) -> Any:
+        outcome = await super().execute(key, stimulus_id=stimulus_id)
+        if (waited := self._waited.pop(key, 0)) and isinstance(outcome, ExecuteSuccessEvent):
+            outcome.start += waited
+        return outcome
 
     def admission(self, key: Key | None) -> Any:
         task = self.state.tasks.get(key)  # type: ignore[arg-type]

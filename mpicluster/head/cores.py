@@ -114,6 +114,8 @@ class Cores:
         if state == "no-worker":
             if not claim and (shape := _shape(task)):
                 self._add(f"head-{next(self._arrivals)}", shape, task, None)
+        elif claim and state == "memory" and not claim.was_asked:
+            self._remove(claim)
         elif claim and not (state == "processing" and claim.grant):
             self._revoke(claim)
         if state not in ("processing", "memory") and (grant := self._results.pop(task.key, None)):
@@ -257,6 +259,8 @@ class Cores:
         # Ordinary tasks get their turn on the cores that have come free.
         self._scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=_STIMULUS)
         self._refuse_impossible()
+        if not self._waiting:
+            return
         groups = {
             group.number: group
             for pool in self._pools.values()
@@ -264,7 +268,7 @@ class Cores:
             if group.phase is Phase.RUNNING and not group.released_at and not group.losses
         }
         workers = [worker for group in groups.values() for worker in group.workers.values()]
-        if not self._waiting or self.full.issuperset(workers):
+        if self.full.issuperset(workers):
             return
         first = [claim for lane in self._waiting.values() for claim in lane.peekn(LOOK_AHEAD)]
         claims = sorted([*self._granted, *first], key=lambda claim: claim.turn)

@@ -22,7 +22,7 @@ from .worlds import Call
 
 class _OverBlocks(Function):
     def __call__(self, /, *blocks: Any, **_: Any) -> Any:
-        call, keep = Call(self._pickled(), (), {}), any(isinstance(b, BlockKey) for b in blocks)
+        call, keep = Call(bytes(self._sealed), (), {}), any(isinstance(b, BlockKey) for b in blocks)
         return calls.call(self.mpi_shape, self.__name__, call, self._timeout, blocks, keep)
 
 

@@ -171,8 +171,9 @@ class Host:
                 )
             except Exception as error:  # mpiexec would wait for ever
                 world.processes[0].stop(f"the launcher's helper on {host} failed: {error}")
-            with suppress(OSError), open(done, "r+b", buffering=0) as agent:
-                agent.write(b"\n")
+            finally:
+                with suppress(OSError), open(done, "r+b", buffering=0) as agent:
+                    agent.write(b"\n")
 
         while True:
             await asyncio.sleep(min(5.0, 0.005 + (time.monotonic() - began) / 20))
@@ -207,7 +208,7 @@ class Host:
         launcher = world.processes[0]
         await asyncio.wait([launcher.ended], timeout=patience)
         launcher.stop()
-        await asyncio.wait([launcher.ended], timeout=worlds.STOP_SECONDS)
+        await asyncio.wait([launcher.ended], timeout=worlds.LAUNCHER_SECONDS)
         ending = launcher.ending()
         sign = batch.get(self._site.system).sign_in_log(ending.stderr.splitlines()[-200:])
         if ending.status and sign and sign[0] is Cause.OUT_OF_MEMORY:

@@ -39,8 +39,9 @@ echo "mpicluster: rank $rank ended with status $status" >&2; exit $status
 #: Stands in for ssh: leaves the command where the worker finds it, and waits until it has been run.
 AGENT = "agent"
 _AGENT = """
-echo $$ >>"${0%/*}/pids"; mkfifo "$0.$$.done" && exec 3<>"$0.$$.done" || exit
-printf %s "$*" >"$0.$$" && mv "$0.$$" "$0-$$" && read _ <&3
+mkfifo "$0.$$.done" && exec 3<>"$0.$$.done" || exit
+printf %s "$*" >"$0.$$" && mv "$0.$$" "$0-$$" || exit
+while [ -e "$0" ] && ! read -t 2 _ <&3; do :; done
 """
 _SHELL = ["/bin/bash", "--posix", "-c"]  # which reads no BASH_ENV
 _OF_SLURM_STEP = re.compile(
@@ -85,6 +86,7 @@ def on_own_node(cores: int) -> dict[str, str]:
         "OMPI_MCA_plm": "^slurm,tm,lsf",
         "OMPI_MCA_schizo": "^flux",
         "OMPI_MCA_pmix": "^flux",
+        "OMPI_MCA_pmix_flux_priority": "0",
         "OMPI_MCA_orte_set_default_slots": str(cores),
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "OMPI_MCA_hwloc_base_binding_policy": "none",  # or all would take the node's first cores
@@ -182,6 +184,10 @@ def with_lifeline(argv: Sequence[str]) -> list[str]:
     return [*_SHELL, _LIFELINE, "launcher", *argv]
 
 
+def is_lifeline(argv: Sequence[str]) -> bool:
+    return _LIFELINE in argv
+
+
 @cache
 def _slurm_plugin(mpi: Mpi, clusters: Mpi | None) -> str | None:
     """What started the cluster's own ranks is right only for the same MPI."""
@@ -200,13 +206,13 @@ def _mpiexec(site: Site, mpi: Mpi, hosts: Sequence[str], hostfile: Path) -> Laun
     agent.write_text(_AGENT)
     if mpi.is_open_mpi:
         words += ["--hostfile", str(hostfile), "--map-by", "seq", "--bind-to", "none"]
-        settings = {"agent": f"/bin/sh {agent}", "no_tree_spawn": "1", "disable_qrsh": "1"}
+        settings = {"agent": f"/bin/bash {agent}", "no_tree_spawn": "1", "disable_qrsh": "1"}
         env = {f"OMPI_MCA_plm_rsh_{name}": value for name, value in settings.items()}
         env |= {f"PRTE_MCA_plm_ssh_{name}": value for name, value in settings.items()}
         return Launcher(words, env | {"OMPI_MCA_orte_leave_session_attached": "1"})
     option = "-bootstrap" if mpi.vendor == "Intel MPI" else "-launcher"
     runs = ",".join(f"{host}:{len(list(run))}" for host, run in groupby(hosts))
-    words += [option, "rsh", f"{option}-exec", "/bin/sh", "-hosts", runs, "-genvnone"]
+    words += [option, "rsh", f"{option}-exec", "/bin/bash", "-hosts", runs, "-genvnone"]
     extra = dict.fromkeys(
         ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"), str(agent)
     )

@@ -192,7 +192,7 @@ def ranks_in(folders: Iterable[Path]) -> dict[Path, list[psutil.Process]]:
     return found
 
 
-def send_to(processes: Iterable[psutil.Process], number: int = signal.SIGKILL) -> None:
+def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
-            process.send_signal(number)
+            process.kill()

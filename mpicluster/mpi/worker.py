@@ -87,9 +87,11 @@ class WorkerHost(Host):
         self._worker.count_caller(task, +1)
         was_asked, has_succeeded, short_of_memory = inbox.empty(), False, None
         try:
-            if was_asked:
-                await self._tell_head(Ask(claim, shape, self._worker.address, task))
-            if isinstance(said := await inbox.get(), Revoke):
+            with self._worker.uncounted(task):
+                if was_asked:
+                    await self._tell_head(Ask(claim, shape, self._worker.address, task))
+                said = await inbox.get()
+            if isinstance(said, Revoke):
                 raise _error(said)
             result = await first_of(self._patiently(work(said)), self._until_revoked(inbox))
             has_succeeded = True

@@ -7,6 +7,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,17 +15,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
+from ..base import files
 from ..base.errors import ClusterError
+from ..base.processes import identity
 from ..batch.runner import GPU_VARIABLES
 from ..net.cores import Part, Shape
+from ..net.messages import STOP_SECONDS
 from . import channel, launching, processes
 from .launching import Site
 from .processes import Process
 
-#: Files in a world's folder: the first is for the node's memory watch, and the second from it.
-IDLE, OUT_OF_MEMORY = "idle", "out-of-memory"
+#: Files in a world's folder, by which its worker and the node's watch tell each other.
+IDLE, OUT_OF_MEMORY, TERMINATED = "idle", "out-of-memory", "terminated"
 #: How long a launcher is waited for, once it has been told to stop.
-STOP_SECONDS = 5.0
+LAUNCHER_SECONDS = 5.0
 
 
 class Program(NamedTuple):
@@ -139,6 +145,18 @@ class World:
         by_kernel = was_killed and self._site.memory_kills() > self._memory_kills
         return by_kernel or (self.folder / OUT_OF_MEMORY).exists()
 
+    def _ranks(self) -> list[psutil.Process]:
+        return processes.ranks_in([self.folder])[self.folder]
+
+    async def _let_save(self) -> None:
+        """Closing a cluster cancels its tasks first, and a second signal could spoil the saving."""
+        ranks, deadline = self._ranks(), time.monotonic() + STOP_SECONDS
+        for rank in ranks if ranks and files.claim(self.folder / TERMINATED, "") else ():
+            with suppress(psutil.Error):
+                rank.terminate()
+        while time.monotonic() < deadline and any(identity(rank.pid) for rank in ranks):
+            await asyncio.sleep(0.02)
+
     async def end(self, patience: float = 0) -> None:
         """Ranks that serve calls leave by themselves, if they are given time."""
         for connection in (*self._channels.values(), *self._listeners.values()):
@@ -149,9 +167,13 @@ class World:
             await asyncio.sleep(patience)
         for rank in self.part.ranks:  # one that has not started yet now cannot
             (self.folder / f"rank-{rank}").unlink(missing_ok=True)
-        processes.send_to(processes.ranks_in([self.folder])[self.folder])
+        if not self.program.is_server:
+            await self._let_save()
+        processes.kill(self._ranks())
         for process in self.processes:
             process.stop()
         if self.processes:
-            await asyncio.wait([process.ended for process in self.processes], timeout=STOP_SECONDS)
+            await asyncio.wait(
+                [process.ended for process in self.processes], timeout=LAUNCHER_SECONDS
+            )
         self._remove_folder()

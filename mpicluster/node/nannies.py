@@ -100,7 +100,7 @@ class Nannies:
         """The batch system has also signalled the programs, and will kill what stays too long."""
 
         async def leave() -> None:
-            await programs.await_end(self._worker_pids(), SIGNALLED_SECONDS)
+            await programs.await_end(self._worker_pids(), SIGNALLED_SECONDS, self._ranks)
             self._leave(143)
 
         Nannies.is_signalled = True
@@ -192,10 +192,10 @@ class Nannies:
             while True:
                 order: ToRank = records.check(await self._comm.read(), ToRank, "The head's order")
                 if isinstance(order, ExitRank):
-                    await programs.end(self._worker_pids(), order.seconds)
+                    await programs.end(self._worker_pids(), order.seconds, self._ranks)
                     return order.status
                 if isinstance(order, EndPrograms):
-                    frozen = await programs.end(self._worker_pids(), order.seconds)
+                    frozen = await programs.end(self._worker_pids(), order.seconds, self._ranks)
                     asyncio.get_running_loop().call_later(OVERRUN_SECONDS, programs.kill, frozen)
                     continue
                 for nanny in self._nannies.values():
@@ -208,7 +208,7 @@ class Nannies:
                 self.node.launch.declare(cut_off(os.uname().nodename))
             elif not self.node.launch.holds_head:
                 self.node.launch.declare(Verdict(Cause.HEAD_LOST, "exited, as its head was gone"))
-            await programs.end(self._worker_pids(), STOP_SECONDS)
+            await programs.end(self._worker_pids(), STOP_SECONDS, self._ranks)
             return 1
 
     async def _send(self) -> None:

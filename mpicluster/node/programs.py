@@ -9,6 +9,7 @@ from contextlib import suppress
 import psutil
 
 from ..base.processes import identity
+from .rank_watch import RankWatch
 
 
 def below_rank() -> list[psutil.Process]:
@@ -39,24 +40,31 @@ def _alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
     return [process for process in processes if identity(process.pid)]
 
 
-async def await_end(workers: Collection[int], seconds: float) -> None:
+def _programs(workers: Collection[int], ranks: RankWatch | None) -> list[psutil.Process]:
+    own = [process for process in below_rank() if process.pid not in workers]
+    return _alive(ranks.instead_of_launchers(own) if ranks else own)
+
+
+async def await_end(
+    workers: Collection[int], seconds: float, ranks: RankWatch | None = None
+) -> None:
     deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and _alive(p for p in below_rank() if p.pid not in workers):
+    while time.monotonic() < deadline and _programs(workers, ranks):
         await asyncio.sleep(0.1)
 
 
-async def end(workers: Collection[int], seconds: float) -> list[psutil.Process]:
+async def end(workers: Collection[int], seconds: float, ranks: RankWatch) -> list[psutil.Process]:
     """With SIGTERM, and time to save their state. Their workers are frozen first, and returned: a
     task must not take its program's early end for a failure, or for a result."""
-    frozen, running = [], _alive(p for p in below_rank() if p.pid not in workers)
+    frozen, running = [], _programs(workers, ranks)
     for pid in workers if running else ():
         with suppress(psutil.Error):
-            if _alive((worker := psutil.Process(pid)).children()):
+            if _alive((worker := psutil.Process(pid)).children()) or ranks.are_of(pid):
                 worker.suspend()
                 frozen.append(worker)
-    for process in running:
+    for process in set(running) - ranks.already_terminated():
         with suppress(psutil.Error):
             process.terminate()
     if running:
-        await await_end(workers, seconds)
+        await await_end(workers, seconds, ranks)
     return frozen

@@ -4,11 +4,11 @@ starts are not among our children."""
 import asyncio
 import os
 import shutil
-import signal
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -17,7 +17,7 @@ from ..base import files
 from ..base.processes import identity
 from ..batch import ALLOCATION, mpi_library
 from ..batch.runner import GPU_VARIABLES
-from ..mpi import processes, worlds
+from ..mpi import launching, processes, worlds
 from ..mpi.launching import Site
 from ..store.record import Launch
 from . import gpus, memory_kills
@@ -35,6 +35,10 @@ def _memory(some: Iterable[psutil.Process], *, is_exact: bool) -> int:
             info = process.memory_full_info() if is_exact else process.memory_info()
             total += getattr(info, "pss", info.rss)
     return total
+
+
+def _worker_of(world: str) -> int:
+    return int(world.split("-")[1])
 
 
 class RankWatch:
@@ -68,21 +72,38 @@ class RankWatch:
                 await asyncio.to_thread(self._look)
 
     def close(self) -> None:
-        self.signal_all(signal.SIGKILL)
+        processes.kill(chain(*self._ranks().values()))
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _ranks(self) -> dict[Path, list[psutil.Process]]:
         return processes.ranks_in(self._folder / name for name in files.names(self._folder))
 
-    def signal_all(self, number: int) -> None:
-        for ranks in self._ranks().values():
-            processes.send_to(ranks, number)
+    def are_of(self, worker: int) -> bool:
+        """Whether that worker looks after any."""
+        return any(_worker_of(name) == worker for name in files.names(self._folder))
+
+    def already_terminated(self) -> set[psutil.Process]:
+        """The others count as such from now on."""
+        found: set[psutil.Process] = set()
+        for world, ranks in self._ranks().items():
+            with suppress(OSError):  # it has just ended
+                found.update(() if files.claim(world / worlds.TERMINATED, "") else ranks)
+        return found
+
+    def instead_of_launchers(self, programs: list[psutil.Process]) -> list[psutil.Process]:
+        """With the ranks in their place. A launcher would leave them no time after a SIGTERM."""
+        launchers = set()
+        for program in programs:
+            with suppress(psutil.Error):
+                if launching.is_lifeline(program.cmdline()):
+                    launchers |= {program, *program.children(recursive=True)}
+        return [*set(programs) - launchers, *chain(*self._ranks().values())]
 
     def _look(self) -> None:
         by_world = self._ranks()
         for name in files.names(self._folder):
-            if not identity(int(name.split("-")[1])):  # its worker has died
-                processes.send_to(by_world.pop(self._folder / name, ()))
+            if not identity(_worker_of(name)):  # its worker has died
+                processes.kill(by_world.pop(self._folder / name, ()))
                 shutil.rmtree(self._folder / name, ignore_errors=True)
         if by_world:
             self._measure(by_world)
@@ -104,4 +125,4 @@ class RankWatch:
             world = max(sizes, key=lambda world: ((world / worlds.IDLE).exists(), sizes[world]))
             with suppress(FileNotFoundError):  # it has just ended
                 (world / worlds.OUT_OF_MEMORY).touch()
-            processes.send_to(by_world[world])
+            processes.kill(by_world[world])

@@ -11,7 +11,7 @@ from distributed import Client
 from mpi_tasks import let_go, started, waiting
 from support import driver, ended, onlooker, until
 
-from mpicluster import AttemptsExhausted, ClusterError, InvalidRequest, mpi
+from mpicluster import AttemptsExhausted, ClusterError, InvalidRequest, checkpoint, mpi
 
 
 def plainly(client, name, **shape):
@@ -75,6 +75,16 @@ def test_cores_and_gpus_are_never_shared_and_nobody_starves(local):
     lazy = client.compute([dask.delayed(negate)(dask.delayed(abs)(k)) for k in range(20)])
     expected = [[-k, -k] for k in range(100)]
     assert client.gather([inside, plain, lazy]) == [expected, expected, expected[:20]]
+
+    # Retries and checkpoints are those of any task.
+    second_time = ["sh", "-c", "echo >>tries; [ $(wc -l <tries) = 2 ]"]
+    stored = checkpoint(mpi.run, "results")
+    for _ in range(2):
+        assert client.submit(stored, second_time, ranks=1, retries=1, pure=False).result()
+    assert Path("tries").read_text() == "\n\n"
+    draws = [checkpoint(mpi.function(os.urandom, ranks=n), "results") for n in (2, 2, 1)]
+    first, again, other = (client.submit(draw, 8, pure=False).result() for draw in draws)
+    assert (again, len(other)) == (first, 1)
 
     # A warm world makes way when its cores are needed.
     pids = client.submit(mpi.function(os.getpid, ranks=2)).result()

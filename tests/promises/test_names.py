@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 
 import mpicluster
-from mpicluster import MPICluster, batch
+from mpicluster import MPICluster, batch, mpi
 from mpicluster.cli import main
 from mpicluster.jobs import snapshot
 from mpicluster.manage.selection import Stopped
@@ -30,6 +30,8 @@ def with_parameters(name, member):
 def public_names():
     for name in mpicluster.__all__:
         yield from with_parameters(name, getattr(mpicluster, name))
+    for name in mpi.__all__:
+        yield from with_parameters(f"mpi.{name}", getattr(mpi, name))
     for name in dir(MPICluster):
         if not name.startswith("_"):
             yield from with_parameters(f"MPICluster.{name}", getattr(MPICluster, name))

@@ -84,10 +84,14 @@ def test_programs_functions_and_blocks_run_and_a_failure_costs_one_task(system, 
     let_go("lost")
     assert survivor.result().returncode == 0
 
-    last = client.submit(mpi.run, waiting("last"), ranks=4)  # noqa: F841
+    # The cluster's end leaves the ranks time to save their state.
+    *shell, script = waiting("last")
+    saving = [*shell, f"trap 'sleep 1.2; touch saved-$$; exit' TERM; {script}"]
+    last = client.submit(mpi.run, saving, ranks=4)  # noqa: F841
     pids = until(lambda: started("last", 4))
     cluster.close()
     until(lambda: are_gone(pids))
+    assert len(list(Path().glob("saved-*"))) == 4
 
 
 @pytest.mark.parametrize("system", ["flux", "gridengine", "pbs", "slurm"], indirect=True)
