@@ -5,11 +5,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import closing, commands, queries, scale, soak, start, throughput, transfer
+from . import closing, commands, mpi, queries, scale, soak, start, throughput, transfer, work
 
 MEASURES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (start, commands, closing, throughput, transfer, scale, queries, soak)
+    for module in (start, work, commands, closing, throughput, transfer, scale, queries, mpi, soak)
 }
 
 

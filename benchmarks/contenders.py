@@ -27,16 +27,18 @@ def ours(nodes: int, workers: int, **keywords: Any) -> MPICluster:
 
 
 @contextmanager
-def mpicluster(nodes: int, workers: int, tls: bool = True) -> Iterator[Client]:
-    with ours(nodes, workers, tls=tls) as cluster, Client(cluster) as client:
+def mpicluster(nodes: int, workers: int, tls: bool = True, **more: Any) -> Iterator[Client]:
+    with ours(nodes, workers, tls=tls, **more) as cluster, Client(cluster) as client:
         client.wait_for_workers(nodes * workers, PATIENCE)
         yield client
 
 
 @contextmanager
-def dask_jobqueue(nodes: int, workers: int) -> Iterator[Client]:
+def dask_jobqueue(nodes: int, workers: int, **more: Any) -> Iterator[Client]:
     size = {"cores": workers, "processes": workers, "memory": f"{GIB_PER_WORKER * workers}GiB"}
-    with SLURMCluster(queue="compute", interface="eth0", death_timeout=PATIENCE, **size) as cluster:
+    with SLURMCluster(
+        queue="compute", interface="eth0", death_timeout=PATIENCE, **size, **more
+    ) as cluster:
         cluster.scale(jobs=nodes)
         with Client(cluster) as client:
             client.wait_for_workers(nodes * workers, PATIENCE)

@@ -67,10 +67,6 @@ class Campaign:
                 self.submit()
             time.sleep(0.5)
 
-    def work_for(self, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        self.work_until(lambda: time.monotonic() > end)
-
     def recover(self) -> None:
         """Until a member that is submitted now has finished."""
         self.work_until(self.submit(priority=1).done)
@@ -101,17 +97,17 @@ class Campaign:
     def suspend(self) -> None:
         job = self.group()
         with self.between(["scontrol", "suspend", job], ["scontrol", "resume", job]):
-            self.work_for(60)
+            time.sleep(60)
 
     def fill_quota(self) -> None:
         with self.between(["touch", "quota is full"], ["rm", "quota is full"]):
             run("scontrol", "requeue", self.group())
-            self.work_for(30)
+            time.sleep(30)
 
     def fail_node(self) -> None:
         node = ["scontrol", "update", "NodeName=node2"]
         with self.between([*node, "State=DOWN", "Reason=soak"], [*node, "State=RESUME"]):
-            self.work_for(20)
+            time.sleep(20)
 
     def faults(self) -> dict[str, Callable[[], object]]:
         controller = Path(os.environ["SLURM_CONF"]).with_name("slurmctld.pid")

@@ -14,13 +14,13 @@ PEERS = ("dask_jobqueue", "dask_mpi")
 SECONDS, CPU, MEMORY = "seconds", "CPU seconds", "PSS, MiB"
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds() -> float:
     """Of the whole machine, so that the driver, Slurm and processes that have exited all count."""
     times = psutil.cpu_times()
     return float(times.user + times.nice + times.system + times.irq + times.softirq)
 
 
-def _jobs_memory() -> int:
+def jobs_memory() -> int:
     processes = psutil.process_iter(["environ"])
     inside = [process for process in processes if "SLURM_JOB_ID" in (process.info["environ"] or ())]
     return sum(process.memory_full_info().pss for process in inside)
@@ -30,13 +30,13 @@ def trial(name: str, nodes: int, workers: int) -> Figures:
     from . import contenders
 
     driver_memory = psutil.Process().memory_info().rss
-    began, cpu = time.perf_counter(), _cpu_seconds()
+    began, cpu = time.perf_counter(), cpu_seconds()
     with getattr(contenders, name)(nodes, workers) as client:
         assert client.submit(abs, -1).result() == 1
-        figures = {SECONDS: time.perf_counter() - began, CPU: _cpu_seconds() - cpu}
+        figures = {SECONDS: time.perf_counter() - began, CPU: cpu_seconds() - cpu}
         time.sleep(5)  # to be idle
         # dask-jobqueue's scheduler is in the driver.
-        memory = _jobs_memory() + psutil.Process().memory_info().rss - driver_memory
+        memory = jobs_memory() + psutil.Process().memory_info().rss - driver_memory
     return figures | {MEMORY: memory / 2**20}
 
 
@@ -45,10 +45,10 @@ def floor(nodes: int) -> Figures:
 
     marks = f"imported-{os.getpid()}-"
     code = f"import distributed, os; open('{marks}' + os.environ['SLURM_PROCID'], 'w')"
-    began, cpu = time.perf_counter(), _cpu_seconds()
+    began, cpu = time.perf_counter(), cpu_seconds()
     with batch_job(nodes, nodes, f'srun --mpi=none {sys.executable} -c "{code}"'):
         until(lambda: len(list(Path().glob(marks + "*"))) == nodes)
-        return {SECONDS: time.perf_counter() - began, CPU: _cpu_seconds() - cpu}
+        return {SECONDS: time.perf_counter() - began, CPU: cpu_seconds() - cpu}
 
 
 def measure(repeats: int) -> None:

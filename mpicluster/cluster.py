@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from . import batch
 from .base import files, records
 from .base.errors import ClusterError, ClusterNotFound, InvalidOption, InvalidRequest, did_you_mean
+from .base.notices import logger
 from .base.units import parse_duration, parse_timeout
 from .driver import awaiting, dask_conventions, waiting, watcher
 from .engine import clients
@@ -494,6 +495,8 @@ class MPICluster:
         self._is_closed = True
         if self._watcher:
             self._watcher.stop()
+        for line in self._snapshot(ask=False).advice:
+            logger.info(line)
 
     def close_when_done(self) -> None:
         """Hand this process's unfinished futures to the head, which ends the cluster after the

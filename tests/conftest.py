@@ -17,6 +17,7 @@ from support import BASE
 
 import mpicluster
 from mpicluster import MPICluster, batch
+from mpicluster.base import preloads
 from mpicluster.engine import clients
 from mpicluster.jobs import poller
 
@@ -71,6 +72,7 @@ def folder(monkeypatch):
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
     poller._pollers.clear()
+    monkeypatch.setattr(preloads, "default", lambda _: [])  # this process has imported them all
     yield path
     try:
         _end_clusters()

@@ -4,11 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
 
 from .. import batch
+from ..base import preloads
 from ..cluster import MPICluster
 from ..manage import selection
 from ..net import keys
@@ -80,7 +83,10 @@ def run_command(words: tuple[str, ...], detach: bool, **flags: Any) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _exit_on_signal)
     beside = [os.path.dirname(script[0])]  # from which the workers import, as the script does
-    cluster = _create(spec, flags, script=script if detach else (), modules=beside)
+    imports: set[str] = set()
+    with suppress(OSError, SyntaxError, ValueError):  # which is told when it is compiled or run
+        imports = preloads.named_in(Path(script[0]).read_bytes())
+    cluster = _create(spec, flags, script=script if detach else (), modules=beside, imports=imports)
     if detach:
         click.echo(_submitted(cluster))
         return

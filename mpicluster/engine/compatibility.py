@@ -2,6 +2,7 @@
 Where another way exists, as for the fork server, the code falls back instead."""
 
 from importlib.metadata import version
+from operator import attrgetter
 from pkgutil import resolve_name
 
 from ..base.errors import ClusterError
@@ -18,10 +19,12 @@ _NEEDED = {
     "dask._task_spec:Task": "block_fusion substitute",
     "distributed:Nanny": "_on_worker_exit",
     "distributed.comm.tcp:BaseTCPConnector.client": "resolver",
+    "distributed.comm.tcp": "TLS._read_extra TLSConnector._get_connect_args "
+    "TLSListener._get_server_args TLSListener._prepare_stream TLSBackend._listener_class",
     "distributed.shuffle._core": "barrier_key id_from_key",
     "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin": "_calculate_worker_for "
     "_restart_shuffle",
-    "tornado.iostream:SSLIOStream": "close_fd read_from_fd write_to_fd",
+    "tornado.iostream:SSLIOStream": "close_fd",
     "tornado.tcpserver": "SSLIOStream",
 }
 
@@ -30,7 +33,7 @@ def check() -> None:
     for place, names in _NEEDED.items():
         try:
             for name in names.split():
-                getattr(resolve_name(place), name)
+                attrgetter(name)(resolve_name(place))
         except (ImportError, AttributeError) as error:
             package = place.replace(":", ".").partition(".")[0]
             raise ClusterError(

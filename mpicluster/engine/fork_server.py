@@ -4,12 +4,12 @@ import gc
 import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
+import shutil
 import signal
 import socket
 import tempfile
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ import distributed.utils
 
 from ..base.notices import logger
 from ..base.processes import adopt_orphans
+from . import local_sockets
 
 CONFIG_PATHS = tuple(dask.config.paths)
 _FORK_SERVER_STATE = {"_forkserver_address", "_forkserver_alive_fd", "_forkserver_pid"}
@@ -41,6 +42,7 @@ def start(on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
     folder = tempfile.mkdtemp(
         prefix="mpicluster-", dir="/tmp" if os.access("/tmp", os.W_OK) else None
     )
+    local_sockets.folder = folder
     address = os.path.join(folder, "fork")  # a socket's path must be short
     alive_read, alive_write = os.pipe()
     key = os.urandom(32) if "_forkserver_authkey" in state else None  # from Python 3.14
@@ -61,9 +63,7 @@ def start(on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
                 keywords: dict[str, Any] = {"authkey_r": _pipe_holding(key)} if key else {}
                 multiprocessing.forkserver.main(listener.detach(), alive_read, [], **keywords)
             except SystemExit:  # the rank and all workers are gone
-                with suppress(OSError):
-                    os.unlink(address)
-                    os.rmdir(folder)
+                shutil.rmtree(folder, ignore_errors=True)
                 on_end()
             except BaseException:
                 logger.exception("The fork server failed")

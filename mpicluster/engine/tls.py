@@ -1,5 +1,5 @@
-"""Patches of Tornado that make TLS safe when a connection breaks, and cheaper inside a job. The
-protocol, the ciphers and the checks stay as they are."""
+"""The keys as Dask takes them, and patches of Tornado's own TLS, which the driver and the head's
+HTTP listener use. The protocol, the ciphers and the checks stay as they are."""
 
 import errno
 import ssl
@@ -13,34 +13,7 @@ from tornado.iostream import IOStream, SSLIOStream, StreamClosedError
 from ..net import keys
 from ..net.openssl import forget_errors
 from ..store.record import Record
-
-#: OpenSSL handles one record of 16 KiB per call, and Tornado goes round its whole loop for each.
-#: A large buffer is moved in runs of this size instead.
-RUN_BYTES = 2**22
-LARGE = 2**17
-
-_read_record, _write_record = SSLIOStream.read_from_fd, SSLIOStream.write_to_fd
-
-
-def _rest_of_run(move: Any, buffer: bytearray | memoryview, done: int) -> int:
-    with memoryview(buffer)[:RUN_BYTES] as view:
-        size = len(view)
-        try:
-            while done < size and (moved := move(view[done:])):
-                done += moved
-        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
-            pass  # Tornado calls again when the socket is ready
-    return done
-
-
-def _read(stream: SSLIOStream, buf: bytearray | memoryview) -> int | None:
-    done = _read_record(stream, buf)
-    return _rest_of_run(stream.socket.recv_into, buf, done) if done and len(buf) > LARGE else done
-
-
-def _write(stream: SSLIOStream, data: memoryview) -> int:
-    done = _write_record(stream, data)
-    return _rest_of_run(stream.socket.send, data, done) if done and len(data) > LARGE else done
+from . import tls_comm
 
 
 def _accepted(socket: ssl.SSLSocket, **keywords: Any) -> SSLIOStream:
@@ -75,9 +48,8 @@ def security(record: Record) -> Security:
 
 
 def tune() -> None:
-    replacements = [(SSLIOStream, "read_from_fd", _read), (SSLIOStream, "write_to_fd", _write)]
-    for owner, name, replacement in [*replacements, (tcpserver, "SSLIOStream", _accepted)]:
-        setattr(owner, name, replacement)
+    tls_comm.register()
+    tcpserver.SSLIOStream = _accepted  # type: ignore[assignment, misc]
 
 
 def guard_streams() -> None:

@@ -20,8 +20,8 @@ from distributed.worker_state_machine import RescheduleEvent
 from tornado.httpserver import HTTPServer
 
 from ..base import records
-from ..net.messages import FromRank, TimeBudget, WorkerDied, WorkerOutOfMemory
-from . import setup
+from ..net.messages import NOTICES, FromRank, TimeBudget, WorkerDied, WorkerOutOfMemory
+from . import preloading, setup
 from .detours import ListensTwice
 from .fork_server import CONFIG_PATHS
 from .imports import fast_imports
@@ -47,6 +47,9 @@ class QuietWorker(ListensTwice, Worker):
         dask.config.paths[:] = CONFIG_PATHS
         setup.in_job()  # the stock fork server has not
         super().__init__(*args, **kwargs)
+        self.startup_information = self.startup_information | {
+            NOTICES: lambda _: preloading.failures
+        }
         self._last_tasks: set[Key] = set()
         self._budget: TimeBudget | None = None
         self._budget_ends = 0.0

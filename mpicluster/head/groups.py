@@ -23,6 +23,7 @@ from .policy import Phase
 CRASH_SETTLES, MEMORY_SETTLES = 1.0, 0.2
 #: A lost worker about which its rank says nothing has crashed.
 UNEXPLAINED = 60.0
+SAMPLE_SECONDS = 2.0
 
 
 @dataclass
@@ -82,6 +83,9 @@ class GroupState:
     exit_statuses: dict[str, int] = field(default_factory=dict)
     #: Why it was replaced while its job was still well.
     cause: Cause | None = None
+    peak_spill: int = 0
+    gil_seconds: float = 0
+    _sampled_at: float = 0
 
     @property
     def number(self) -> int:
@@ -147,6 +151,17 @@ class GroupState:
         left = self.deadline - time.monotonic()
         return max(5.0, left / 4) if -60 < left < 300 else math.inf
 
+    def sample(self, now: float) -> None:
+        """From the workers' heartbeats, for the advice on what a request has wasted."""
+        seconds, workers = now - self._sampled_at, self.workers.values()
+        if seconds < SAMPLE_SECONDS or not workers:
+            return
+        self._sampled_at = now
+        spilled = sum(w.metrics.get("spilled_bytes", {}).get("disk", 0) for w in workers)
+        self.peak_spill = max(self.peak_spill, spilled // self.launch.nodes)
+        held = sum(len(w.executing) >= 4 and 70 < w.metrics.get("cpu", 0) < 150 for w in workers)
+        self.gil_seconds += min(seconds, 2 * SAMPLE_SECONDS) * held / len(workers)
+
     def receive(self, rank: Rank, message: FromRank) -> None:
         self.heard_at = time.monotonic()
         match message:
@@ -199,4 +214,6 @@ class GroupState:
             cpu_seconds=sum(rank.cpu_seconds for rank in ranks),
             peak_memory=fullest.peak_memory if fullest else 0,
             memory=fullest.memory if fullest else 0,
+            peak_spill=self.peak_spill,
+            gil_seconds=self.gil_seconds,
         )

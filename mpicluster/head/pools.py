@@ -177,6 +177,7 @@ class Pool:
                 if cause is Cause.WALLTIME:  # which came sooner than we knew
                     self._long.cut_short(group, loss.running)
             group.losses.clear()
+        group.sample(now)
         self._check_pauses(group, now)
         self.check_budget(group)
         return policy.Group(

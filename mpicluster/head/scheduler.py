@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 from distributed.core import Status
@@ -140,12 +142,23 @@ class Head(PlacingScheduler):
         return reply
 
 
+def _import_collections(launch: Launch) -> None:
+    """While the workers' job starts, and not when their first graph comes."""
+    context = launch.record.context
+    for name in context.default_preload if context.preload is None else context.preload:
+        if name in ("xarray", "dask.array", "dask.dataframe"):
+            with suppress(Exception):  # the workers tell of that
+                import_module(name)
+
+
 def run(launch: Launch) -> int:
     """In a job of its own."""
     setup.in_job()
 
     async def serve() -> int:
         async with Head(launch) as head:
+            importing = head.supervisor.group_jobs.in_thread(_import_collections, launch)
+            head.supervisor.group_jobs.spawn(importing)
             await head.finished()
         return int(head.supervisor.status)
 

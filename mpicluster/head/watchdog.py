@@ -69,7 +69,7 @@ class Watchdog:
             text = f"{group.launch} is suspended"
         if not self._told_of_workers.issuperset(addresses := [w.address for w in silent]):
             self._told_of_workers.update(addresses)
-            self._announce(f"{text}. After Dask's worker-ttl, their tasks go to other workers.")
+            self._announce(f"{text}. After Dask's worker-ttl, the tasks go to other workers.")
         return text
 
     def _why_not(self, task: TaskState | None) -> str:

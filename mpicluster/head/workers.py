@@ -10,6 +10,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from ..engine import scheduling
 from ..killed import KilledForMemory
+from ..net.messages import NOTICES
 from . import announcements, handover, retried_tasks
 from .cores import Cores
 from .group_jobs import GroupJobs
@@ -36,6 +37,7 @@ class Workers:
             wake,
         )
         self._group_of: dict[str, GroupState] = {}
+        self._announced: set[str] = set()
         self._is_halted = False
         #: A task has asked for the end, so nothing that is lost from now on is retried.
         self.is_stopping = False
@@ -50,6 +52,9 @@ class Workers:
                 self._group_of[address] = group
                 group.workers[address] = worker
                 self._long.admit(group, worker)
+                for text in set(worker.extra.get(NOTICES, ())) - self._announced:
+                    self._announced.add(text)
+                    self._group_jobs.announce(text)
             if self.is_fenced(worker):
                 handover.fence(self._scheduler, [worker])
         elif group := self._group_of.pop(address, None):

@@ -17,7 +17,7 @@ from ..base.units import count, format_clock
 from ..request import Resources
 from ..store.formats import GroupReport, HeadReport, PoolReport
 from ..store.record import SCHEDULER_FILE, Record
-from . import causes
+from . import advice, causes
 from .looking import JobView, lost_purpose
 from .tracker import Observation
 
@@ -129,6 +129,8 @@ class Info:
     failed_tasks: tuple[str, ...] = ()
     usage: Usage | None = None
     tasks: Tasks = Tasks()
+    #: At most two lines on what the request has wasted.
+    advice: tuple[str, ...] = ()
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
@@ -224,6 +226,22 @@ def _usage(observation: Observation) -> Usage | None:
         return None
     share = min(1.0, cpu_seconds / offered) if offered else None
     return Usage(node_seconds / 3600, cpu_seconds, share, fullest[0] or None, fullest[1] or None)
+
+
+def _advice(observation: Observation) -> tuple[str, ...]:
+    """None before any work is done, or after a failure, which has a remedy of its own."""
+    record, views, head, _ = observation
+    verdict = views[0].verdict if views else None
+    if not (head.tasks and head.tasks.done) or (verdict and verdict.cause is Cause.OUT_OF_MEMORY):
+        return ()
+    pools = {name: (pool, list[advice.Run]()) for name, pool in record.request.pools.items()}
+    for view in views:
+        if view.launch.pool is not None:
+            run = advice.Run(
+                _reported(view, head), _seconds_run(view, head) or 0, view.launch.nodes
+            )
+            pools[view.launch.pool][1].append(run)
+    return advice.lines(pools)
 
 
 def _ended(info: Info, observation: Observation, verdict: Verdict) -> Info:
@@ -324,6 +342,7 @@ def take(observation: Observation) -> Info:
         notices=tuple(text for _, text in head.notices),
         failed_tasks=tuple(head.failed_tasks),
         usage=_usage(observation),
+        advice=_advice(observation),
         tasks=_tasks(head, is_over=bool(verdict) or not head.beat),
     )
     if views:

@@ -4,14 +4,14 @@ import json
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import batch, request
-from ..base import files, records
+from ..base import files, preloads, records
 from ..base.errors import ClusterError, InvalidOption, SubmissionRefused
 from ..base.notices import logger
 from ..batch.runner import SUBMIT_TIMEOUT
@@ -121,10 +121,11 @@ def create(
     spec: Spec | None = None,
     script: Sequence[str] = (),
     modules: Sequence[str] = (),
+    imports: Iterable[str] = (),
     dry_run: bool = False,
 ) -> Created:
     """`script` is a file and its arguments, to be run inside the head's job. `modules` are folders
-    to import from, beside this process's own."""
+    to import from, beside this process's own, and `imports` what a script is going to import."""
     batch.get(system)
     given = options.parse(keywords, options.CLUSTER_OPTIONS, system)
     for key, nothing in (("account", None), ("queue", (None,))):
@@ -167,6 +168,10 @@ def create(
         if record.stored.resubmit:
             detaching.check_resubmit(launch)
         record.context = context.capture(modules)
+        if values.get("preload") is None:
+            record.context.default_preload = preloads.default(imports)
+        else:
+            record.context.preload = list(values["preload"])
         _check_templates(launch)
         description = None
         if not is_real:

@@ -6,6 +6,8 @@ from msgspec import Struct
 from ..base.records import Fields
 
 STOP_SECONDS = 3.0
+#: Among what a worker says of itself as it joins: texts for the user.
+NOTICES = "mpicluster-notices"
 
 
 class Message(Struct, tag_field="op"):

@@ -13,12 +13,13 @@ from dask.system import CPU_COUNT
 from distributed import Scheduler
 from distributed.system import MEMORY_LIMIT
 
+from ..base import preloads
 from ..base.errors import ClusterError, Unanswered
 from ..base.processes import allow_open_files
 from ..base.states import Cause, Verdict
 from ..batch import mpi_library
 from ..batch.runner import RANK_VARIABLES
-from ..engine import dask_mpi, fork_server, setup, tls, worker
+from ..engine import dask_mpi, fork_server, preloading, setup, tls, worker
 from ..net import control, network
 from ..store.formats import Endpoint
 from ..store.record import Launch
@@ -26,6 +27,7 @@ from . import programs, shares, spill
 from .job_main import KEPT_VARIABLES
 from .nannies import SIGNALLED_SECONDS, Nannies, Node
 
+_LEAST_TO_PRELOAD = 2**29
 Nodes = dict[str, network.Interfaces]
 #: The sockets and pipes that a rank holds for each.
 _FILES_FOR_WORKER = 10
@@ -110,12 +112,30 @@ def _require_open_files(workers: int) -> None:
         )
 
 
+def _preloads(launch: Launch) -> list[str]:
+    """What is imported counts against each worker's memory, which a small one cannot spare."""
+    context, processes = launch.record.context, launch.group.processes
+    if context.preload is not None:
+        return context.preload
+    share = (launch.job.memory or MEMORY_LIMIT) / (processes if isinstance(processes, int) else 1)
+    return context.default_preload if share >= _LEAST_TO_PRELOAD else []
+
+
 def run(launch: Launch) -> int:
     setup.in_job()
     worker.warm_up()
     security = tls.security(launch.record)
     scratch = spill.make_folder(dask.config.get("temporary-directory", None), launch.job)
-    fork_server.start(_forget_launcher, partial(shutil.rmtree, scratch, True))
+    # The head needs Dask's collections to read their graphs, so it shares them with the workers.
+    names = _preloads(launch)
+    shared = [name for name in names if name in preloads.SAFE and launch.holds_head]
+    preloading.load(shared)
+
+    def prepare_fork_server() -> None:
+        _forget_launcher()
+        preloading.load(name for name in names if name not in shared)
+
+    fork_server.start(prepare_fork_server, partial(shutil.rmtree, scratch, True))
 
     library = _join_world(launch)
     rank = library.COMM_WORLD.Get_rank()

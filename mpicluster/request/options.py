@@ -51,6 +51,7 @@ class Keywords(_PoolKeywords, total=False):
     tags: Annotated[_Texts, values.labels]
     workdir: Annotated[_Path, optional(values.path)]
     after: Annotated[object, values.labels]
+    preload: Annotated[_Texts, optional(values.modules)]
     reuse: Annotated[bool, values.flag]
     submit: Annotated[bool, values.flag]
     tls: Annotated[bool, values.flag]

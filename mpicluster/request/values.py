@@ -136,6 +136,14 @@ def labels(value: object) -> tuple[str, ...]:
     return tuple(line(item) for item in _items(value, ordered=False) if item is not None)
 
 
+def modules(value: object) -> tuple[str, ...]:
+    names = tuple(name for text in _texts(value) for name in text.replace(",", " ").split())
+    for name in names:
+        if not all(map(str.isidentifier, name.split("."))):
+            raise InvalidRequest(f"takes the names of modules, and {name!r} is none")
+    return names
+
+
 def command(value: object) -> tuple[str, ...]:
     import shlex
 

@@ -145,7 +145,7 @@ def _footnotes(info: Info) -> list[str]:
     if info.status in ("Q", "R") and info.usage and info.usage.peak_memory:
         used = (f"{label} {text}" for label, text in display.usage_rows(info.usage, briefly=True))
         lines.append(f"So far: {' · '.join(used)}")
-    return lines
+    return [*lines, *info.advice]
 
 
 @cache

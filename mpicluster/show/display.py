@@ -162,6 +162,7 @@ def details(info: Info) -> str:
         rows.append(("ends", f"in {format_clock(info.ends_in)}: {info.ends_because}"))
     if info.usage:
         rows += usage_rows(info.usage)
+    rows += [("advice", line) for line in info.advice]
     if info.status in ("Q", "R"):
         rows += [("pool", _pool_line(pool)) for pool in notable_pools(info)]
     rows += [("job", _job_line(job)) for job in info.jobs]

@@ -24,7 +24,9 @@ _by_cluster: dict[str, "_LiveCard"] = {}
 
 def _gist(info: Info) -> Info:
     tasks = replace(info.tasks, longest=None)
-    return replace(info, time_used=None, time_left=None, ends_in=None, usage=None, tasks=tasks)
+    return replace(
+        info, time_used=None, time_left=None, ends_in=None, usage=None, advice=(), tasks=tasks
+    )
 
 
 class _Controls:

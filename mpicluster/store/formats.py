@@ -69,6 +69,9 @@ class Context(Struct):
     prefix: str = ""
     path_before: list[str] = []
     path_after: list[str] = []
+    #: The modules that the user has named, or else those that we chose.
+    preload: list[str] | None = None
+    default_preload: list[str] = []
 
 
 class Plan(Struct):
@@ -119,6 +122,10 @@ class GroupReport(Struct):
     #: Of its fullest node.
     peak_memory: int = 0
     memory: int = 0
+    #: The most bytes that a node had on disk, on average over its nodes.
+    peak_spill: int = 0
+    #: For which its workers ran many tasks at once, on one core's worth of CPU time.
+    gil_seconds: float = 0
 
 
 class TaskReport(Struct):

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("no_site")
 def test_help_shows_every_keyword(system):
     constructor = getattr(MPICluster, system)
     expected = {f"{system}_extra" if key == "extra" else key for key in options.CLUSTER_OPTIONS}
+    expected -= {"resubmit"}  # which needs `run --detach`
     if system == "local":
         expected -= {"account", "queue", "local_extra"}
     assert set(inspect.signature(constructor).parameters) == expected

@@ -4,10 +4,13 @@ import subprocess
 import sys
 
 import pytest
+import tasks
 from distributed import Client
 from support import cli, until
 
 from mpicluster.base.units import GIB, MIB, format_memory
+from mpicluster.jobs import advice
+from mpicluster.show import display
 
 #: A program, as in an ensemble: 2 s of CPU time and 500M, which it holds until it is told.
 MODEL = """
@@ -44,3 +47,24 @@ def test_usage_counts_the_programs_that_tasks_run_and_is_shown_after_the_end(sys
     assert f"CPU use:     {usage.cpu_use:.0%}" in status
     assert "node-hours:" in status
     assert f"<b>{format_memory(usage.peak_memory)}</b>" in card
+
+
+def test_a_worker_that_the_gil_holds_back_gets_that_advice(slurm, monkeypatch, capfd):
+    monkeypatch.setattr(advice, "LEAST_SECONDS", 0)
+    cluster = slurm.start(cpus_per_task=8, memory="16G")
+    client = Client(cluster)
+
+    def look_busy(dask_worker):
+        """A loaded machine may not have a whole core for it."""
+        recent = dask_worker.monitor.recent
+        dask_worker.monitor.recent = lambda: recent() | {"cpu": 100}
+
+    client.run(look_busy)
+    client.submit(abs, -1).result()
+    waiting = client.map(lambda _: tasks.wait_for("go"), range(8))
+    until(lambda: 'processes="auto"' in "".join(cluster.info().advice))
+    assert 'memory="1G" would do' in cluster.info().advice[1]
+    assert "GIL" in display.details(cluster.info()) and "GIL" in cluster._repr_html_()
+    client.cancel(waiting)
+    cluster.close()
+    assert "would do" in capfd.readouterr().err

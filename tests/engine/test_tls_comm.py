@@ -1,0 +1,91 @@
+"""Our TLS back end, against Dask's own."""
+
+import asyncio
+import os
+
+import numpy
+import pytest
+from distributed import Client
+from distributed.comm import CommClosedError, connect, listen, tcp
+from distributed.comm.registry import backends
+from distributed.protocol import to_serialize
+from distributed.security import Security
+
+from mpicluster.engine import local_sockets, tls_comm
+
+OURS, STOCK = tls_comm._Backend(), tcp.TLSBackend()
+SECURITY = Security.temporary()
+
+
+async def echo(comm):
+    try:
+        while True:
+            await comm.write(to_serialize(await comm.read()))
+    except CommClosedError:
+        comm.abort()
+
+
+def talk(monkeypatch, server, client, conversation, security=SECURITY):
+    async def main():
+        monkeypatch.setitem(backends, "tls", server)
+        async with listen("tls://127.0.0.1:0", echo, **SECURITY.get_listen_args("worker")) as heard:
+            monkeypatch.setitem(backends, "tls", client)
+            arguments = security.get_connection_args("worker")
+            comm = await connect(
+                heard.contact_address, timeout=0.5 + 60 * (security is SECURITY), **arguments
+            )
+            try:
+                await conversation(comm)
+            finally:
+                await comm.close()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("server", "client"), [(OURS, OURS), (OURS, STOCK), (STOCK, OURS)])
+def test_messages_of_every_size_arrive_whole_and_in_order(monkeypatch, server, client):
+    edges = [2**14, 2**16, tls_comm.CHUNK, tls_comm.RUN]
+    sizes = [0, 1, *(edge + step for edge in edges for step in (-1, 0, 1)), 2**25, 5]
+    blocks = [numpy.frombuffer(os.urandom(size), "u1") for size in sizes]
+
+    async def conversation(comm):
+        assert comm.extra_info["cipher"][1] in ("TLSv1.2", "TLSv1.3")
+        for block in blocks:  # more than the sockets hold, before anything is read
+            await comm.write(to_serialize(block))
+        for block in blocks:
+            assert numpy.array_equal(await comm.read(), block)
+
+    talk(monkeypatch, server, client, conversation)
+
+
+@pytest.mark.parametrize("client", [OURS, STOCK])
+@pytest.mark.parametrize("trusts_us", [True, False])
+def test_a_stranger_is_refused(monkeypatch, client, trusts_us):
+    stranger = Security.temporary()
+    if trusts_us:
+        stranger.tls_ca_file = SECURITY.tls_ca_file
+
+    async def conversation(comm):
+        await comm.write("let me in")
+        await comm.read()
+
+    with pytest.raises(OSError):
+        talk(monkeypatch, OURS, client, conversation, stranger)
+
+
+def test_a_nodes_processes_meet_in_a_private_folder_and_other_nodes_by_tls(slurm):
+    async def way_to(address, dask_worker):
+        comm = await dask_worker.rpc.connect(address)
+        dask_worker.rpc.reuse(address, comm)
+        folder = os.stat(local_sockets.folder)
+        return comm.stream.socket.family.name, "cipher" in comm.extra_info, folder.st_mode & 0o777
+
+    cluster = slurm.start(nworkers=2, cpus_per_task=2, processes=2)
+    client = Client(cluster)
+    cluster.wait()
+    first, sibling, remote, _ = sorted(client.nthreads())
+    assert client.run(way_to, sibling, workers=[first])[first] == ("AF_UNIX", False, 0o700)
+    assert client.run(way_to, remote, workers=[first])[first] == ("AF_INET", True, 0o700)
+    block = client.submit(numpy.arange, 2**21, workers=first)
+    sums = [client.submit(numpy.sum, block, workers=to, pure=False) for to in (sibling, remote)]
+    assert client.gather(sums) == [2**20 * (2**21 - 1)] * 2
