@@ -138,9 +138,12 @@ class Pool:
             has_successor &= policy.outlives(head_deadline - now, left)
             self._long.tell(group, (head_deadline - group.deadline) * has_successor)
             left = min(left, head_deadline - now)
-            if left < min(SAVE_SECONDS, lead) and not group.is_cut:
+            # Results move first, as the workers are frozen while their programs save.
+            is_moving = group.number in self.history.leaving and self._recipients()
+            saving = min(SAVE_SECONDS, lead / 2 if is_moving else lead)
+            if left < saving and not group.is_cut:
                 self._group_jobs.spawn(group.send(EndPrograms(left)))
-            group.is_cut = left < min(SAVE_SECONDS, lead) + 5 * group.is_cut
+            group.is_cut = left < (min(SAVE_SECONDS, lead) + 5 if group.is_cut else saving)
 
     def let_idle_groups_go(self, by: str) -> None:
         """For a drain."""

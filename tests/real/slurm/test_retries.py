@@ -203,11 +203,12 @@ def test_before_the_walltime_a_successor_takes_over_results_and_the_long_task(sl
     cluster = slurm.start(walltime=["1m", "10m"], cpus_per_task=2)
     client = Client(cluster)
     kept, scattered = client.submit(tasks.note, "early"), client.scatter(7)
-    long = client.submit(tasks.wait_for, "go")
+    long, _program = client.submit(tasks.wait_for, "go"), client.submit(tasks.run_trapping, "state")
     until(lambda: cluster.attempts[0].state == "ended")
     Path("go").touch()
     assert client.gather([kept, scattered, long]) == ["ran", 7, "go"]
     assert Path("early").read_text() == "ran\n"
+    assert Path("state").read_text().split()[:2] == ["started", "saved"]
     assert [attempt.resources.walltime for attempt in cluster.attempts] == [60, 600]
     assert cluster.attempts[0].cause == "walltime"
 
