@@ -39,7 +39,7 @@ from ..net.cores import (
 from ..request import pool_resource
 from . import capacity, placement
 from .groups import GroupState, Loss
-from .placement import Node, Wish
+from .placement import Node, CoreRequest
 from .policy import Phase
 from .pools import Pool
 
@@ -280,8 +280,8 @@ class Cores:
             }
         )
         nodes = {number: _nodes(group) for number, group in groups.items()}
-        wishes = [self._wish(claim, groups.values()) for claim in claims]
-        for name, parts in placement.decide(nodes, wishes, +ordinary).items():
+        requests = [self._core_request(claim, groups.values()) for claim in claims]
+        for name, parts in placement.decide(nodes, requests, +ordinary).items():
             group = next(group for group in groups.values() if parts[0].worker in group.workers)
             self._grant(self._claims[name], group, parts)
 
@@ -290,10 +290,10 @@ class Cores:
             return mpi_tasks.allowed_workers(self._scheduler, claim.task)
         return self._scheduler.running
 
-    def _wish(self, claim: Claim, groups: Iterable[GroupState]) -> Wish:
+    def _core_request(self, claim: Claim, groups: Iterable[GroupState]) -> CoreRequest:
         shape = claim.kind[1]
         if claim.grant:
-            return Wish(claim.name, shape, parts=claim.grant.parts)
+            return CoreRequest(claim.name, shape, parts=claim.grant.parts)
         allowed, homes = self._allowed(claim), _homes(claim.task)
         # A task that has started may finish, even in a group that takes no more.
         able = [
@@ -302,7 +302,7 @@ class Cores:
             if not allowed.isdisjoint(group.workers.values()) or claim.caller in group.workers
         ]
         able.sort(key=lambda g: -sum(worker in g.workers for worker in (claim.caller, *homes)))
-        return Wish(claim.name, shape, tuple(group.number for group in able), homes)
+        return CoreRequest(claim.name, shape, tuple(group.number for group in able), homes)
 
     def _grant(self, claim: Claim, group: GroupState, parts: placement.Parts) -> None:
         if not claim.was_asked:

@@ -108,7 +108,7 @@ class Ending:
             await asyncio.sleep(0.02)
         state = self._scheduler.clients.get(client)
         wanted = list(state.wants_what) if state else []
-        self._is_holding = True  # a task may fail before the wish to finish arrives
+        self._is_holding = True  # a task may fail before the order to finish arrives
         for task in wanted:
             if task.state == "erred":
                 self._note_failure(task)

@@ -18,7 +18,7 @@ class Node(NamedTuple):
     gpus: int = 0
 
 
-class Wish(NamedTuple):
+class CoreRequest(NamedTuple):
     claim: str
     shape: Shape
     #: Those that it may run in, the best first.
@@ -38,40 +38,40 @@ def usage(parts: Iterable[Part]) -> Usage:
 
 
 def decide(
-    groups: Mapping[int, Sequence[Node]], wishes: Sequence[Wish], ordinary: Usage
+    groups: Mapping[int, Sequence[Node]], requests: Sequence[CoreRequest], ordinary: Usage
 ) -> dict[str, Parts]:
-    """`wishes` are in their order of arrival. `ordinary` are the cores of other tasks, which are
+    """`requests` are in their order of arrival. `ordinary` are the cores of other tasks, which are
     taken only if no idle ones will do.
 
     A task may overtake one that is still waiting for earlier tasks. Once only overtakers are in
     the way, the cores that it needs are kept for it. So it waits for at most one round of them.
     """
-    taken = usage(part for wish in wishes for part in wish.parts)
+    taken = usage(part for request in requests for part in request.parts)
     by_elders: Usage = Counter()
     unfit: set[tuple[Shape, int, int]] = set()  # since the usages only grow
     granted = {}
 
-    def place(wish: Wish, *used: Usage) -> Parts:
-        for group in wish.groups:
-            if (attempt := (wish.shape, group, id(used[-1]))) not in unfit:
-                if parts := _place(wish, groups[group], sum(used, Counter())):
+    def place(request: CoreRequest, *used: Usage) -> Parts:
+        for group in request.groups:
+            if (attempt := (request.shape, group, id(used[-1]))) not in unfit:
+                if parts := _place(request, groups[group], sum(used, Counter())):
                     return parts
                 unfit.add(attempt)
         return ()
 
-    for wish in wishes:
-        if not (parts := wish.parts):
-            parts = (not wish.homes and place(wish, taken, ordinary)) or place(wish, taken)
+    for request in requests:
+        if not (parts := request.parts):
+            parts = (not request.homes and place(request, taken, ordinary)) or place(request, taken)
             if parts:
-                granted[wish.claim] = parts
-            parts = parts or place(wish, by_elders)
+                granted[request.claim] = parts
+            parts = parts or place(request, by_elders)
             taken.update(usage(parts))
         by_elders.update(usage(parts))
     return granted
 
 
-def _place(wish: Wish, nodes: Sequence[Node], used: Usage) -> Parts:
-    shape = wish.shape
+def _place(request: CoreRequest, nodes: Sequence[Node], used: Usage) -> Parts:
+    shape = request.shape
     cores = {
         node.name: {worker: max(0, own - used[worker]) for worker, own in node.cores.items()}
         for node in nodes
@@ -80,15 +80,15 @@ def _place(wish: Wish, nodes: Sequence[Node], used: Usage) -> Parts:
     room = {name: shape.ranks_on(sum(cores[name].values()), len(gpus[name])) for name in cores}
     if sum(room.values()) < shape.ranks:
         return ()
-    if wish.homes:
+    if request.homes:
         node_of = {worker: node.name for node in nodes for worker in node.cores}
-        hosts = _near([node_of.get(home or "") for home in wish.homes], room)
+        hosts = _near([node_of.get(home or "") for home in request.homes], room)
     else:
         hosts = _spread(shape, room) if shape.nodes else _packed(shape.ranks, room)
 
     parts: dict[str, Part] = {}
     for rank, host in enumerate(hosts):
-        free, home, needed = cores[host], wish.homes and wish.homes[rank], shape.threads
+        free, home, needed = cores[host], request.homes and request.homes[rank], shape.threads
         own_gpus = tuple(gpus[host].pop(0) for _ in range(shape.gpus))
         for worker in sorted(free, key=lambda worker: (not free[worker], worker != home)):
             is_first, given = needed == shape.threads, min(needed, free[worker])

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpicluster.head import policy
-from mpicluster.head.placement import Node, Wish, decide, usage
+from mpicluster.head.placement import Node, CoreRequest, decide, usage
 from mpicluster.head.policy import Group, History, MpiNeed, Observed, Phase, Submit, Target
 from mpicluster.net.cores import Shape
 from mpicluster.request import GroupRequest
@@ -24,24 +24,24 @@ def hosts(parts):
 
 
 def placed(nodes, shape, homes=(), ordinary=()):
-    return hosts(decide({0: nodes}, [Wish("", shape, (0,), homes)], Counter(ordinary))[""])
+    return hosts(decide({0: nodes}, [CoreRequest("", shape, (0,), homes)], Counter(ordinary))[""])
 
 
 def simulate(groups, tasks):
     """`tasks` are (arrival, shape, seconds). Yields the time and the claims after each decision."""
     events = [(arrival, 1, str(index)) for index, (arrival, _, _) in enumerate(tasks)]
     heapq.heapify(events)
-    wishes = {}
+    requests = {}
     while events:
         now, arrives, name = heapq.heappop(events)
         if arrives:
-            wishes[name] = Wish(name, tasks[int(name)][1], tuple(groups))
+            requests[name] = CoreRequest(name, tasks[int(name)][1], tuple(groups))
         else:
-            del wishes[name]
-        for name, parts in decide(groups, list(wishes.values()), Counter()).items():
-            wishes[name] = wishes[name]._replace(parts=parts)
+            del requests[name]
+        for name, parts in decide(groups, list(requests.values()), Counter()).items():
+            requests[name] = requests[name]._replace(parts=parts)
             heapq.heappush(events, (now + tasks[int(name)][2], 0, name))
-        yield now, list(wishes.values())
+        yield now, list(requests.values())
 
 
 def test_ranks_take_the_fewest_nodes_or_as_many_as_asked_for():
@@ -65,10 +65,10 @@ def test_ranks_go_where_their_blocks_are_while_there_is_room():
 def test_small_tasks_fill_a_gap_but_cannot_keep_a_large_one_waiting():
     small = [(0.5 * k, Shape(1), 1.2) for k in range(1, 60)]
     began = {}
-    for now, wishes in simulate(
+    for now, requests in simulate(
         {0: group("n", 1, 1, 4)}, [(0, Shape(2), 5), (0.1, Shape(4), 1), *small]
     ):
-        began = {wish.claim: now for wish in wishes if wish.parts} | began
+        began = {wish.claim: now for wish in requests if wish.parts} | began
     assert began["2"] == 0.5
     assert 5 <= began["1"] <= 5 + 1.2
 
@@ -97,10 +97,10 @@ def test_nothing_is_shared_and_every_task_that_fits_runs_as_it_asked(sizes, task
     nodes = [node for members in groups.values() for node in members]
     there = Counter({worker: n.cores[worker] for n in nodes for worker in n.cores})
     there.update((node.name, gpu) for node in nodes for gpu in range(node.gpus))
-    wishes = []
-    for _, wishes in simulate(groups, tasks):
-        assert usage(part for wish in wishes for part in wish.parts) <= there
-        for _, shape, _, _, parts in (wish for wish in wishes if wish.parts):
+    requests = []
+    for _, requests in simulate(groups, tasks):
+        assert usage(part for wish in requests for part in wish.parts) <= there
+        for _, shape, _, _, parts in (wish for wish in requests if wish.parts):
             ranks = Counter(hosts(parts))
             assert sorted(rank for part in parts for rank in part.ranks) == list(range(shape.ranks))
             assert parts[0].ranks[0] == 0
@@ -109,7 +109,7 @@ def test_nothing_is_shared_and_every_task_that_fits_runs_as_it_asked(sizes, task
             assert all(len(part.gpus) == shape.gpus * len(part.ranks) for part in parts)
             for node in ranks:
                 assert sum(p.cores for p in parts if p.node == node) == shape.threads * ranks[node]
-    for left in wishes:
+    for left in requests:
         assert all(left.shape.fewest_nodes(w * t, gpus) > n for n, w, t, gpus in sizes)
 
 
