@@ -39,7 +39,7 @@ from ..net.cores import (
 from ..request import pool_resource
 from . import capacity, placement
 from .groups import GroupState, Loss
-from .placement import Node, CoreRequest
+from .placement import CoreRequest, Node
 from .policy import Phase
 from .pools import Pool
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpicluster.head import policy
-from mpicluster.head.placement import Node, CoreRequest, decide, usage
+from mpicluster.head.placement import CoreRequest, Node, decide, usage
 from mpicluster.head.policy import Group, History, MpiNeed, Observed, Phase, Submit, Target
 from mpicluster.net.cores import Shape
 from mpicluster.request import GroupRequest
