@@ -1,10 +1,13 @@
 """Ending when it should: the same on every batch system."""
 
+import shutil
 from pathlib import Path
 
+import pytest
 import tasks
+import yaml
 from distributed import Client
-from support import driver, ended, onlooker, until
+from support import cli, driver, ended, onlooker, python, until
 
 
 def test_after_waits_for_a_cluster_that_ends_well(system):
@@ -72,3 +75,33 @@ def test_close_when_done_ends_after_the_last_task(system):
     info = ended(cluster)
     assert (info.status, info.cause) == (None, "finished")
     assert Path("result").read_text() == "go\n"
+
+
+def test_a_stop_gives_a_program_time_to_save_its_state(system):
+    cluster = system.start()
+    future = Client(cluster).submit(tasks.run_trapping, "model", 1)
+    until(Path("model").exists)
+    cluster.close()
+    assert Path("model").read_text().split() == ["started", "saved"]
+    assert future.status != "finished"
+
+
+def test_a_cluster_whose_workdir_was_deleted_can_be_stopped(system):
+    code = (
+        f"cluster = {system.call(workdir='w', name='mine')}; cluster.wait(); print(cluster.job_id)"
+    )
+    job_id = python(code).stdout.split()[-1]
+    until(lambda: shutil.rmtree("w", ignore_errors=True) or not Path("w").exists())
+    assert f"job {job_id}" in cli("stop", "mine").stdout
+    until(lambda: not system.has_job(job_id))
+
+
+@pytest.mark.parametrize(("status", "cause"), [(0, "finished"), (1, "script failed")])
+def test_a_script_that_has_ended_is_not_run_again(system, status, cause):
+    Path("spec.yaml").write_text(yaml.safe_dump({"system": system.name, **system.keywords}))
+    Path("camp.py").write_text(f"import tasks; tasks.note('runs'); raise SystemExit({status})")
+    cli("run", "--detach", "--resubmit=2", "spec.yaml", "camp.py")
+    info = ended(onlooker())
+    assert (info.cause, len(info.jobs)) == (cause, 3)
+    until(lambda: not any(system.has_job(job.job) for job in info.jobs))
+    assert Path("runs").read_text() == "ran\n"
