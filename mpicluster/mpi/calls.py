@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from itertools import chain
 from typing import Any, NoReturn, TypeVar
 
 from ..base.errors import ClusterError, ClusterTimeout
@@ -98,7 +97,7 @@ class _Attempt:
 
     async def settled(self, ending: Ending) -> Ending:
         if ending.status:
-            ending = ending.knowing(chain(*await self._each(lambda p: self._ask(p, Host.failures))))
+            ending = ending.knowing(await self._each(lambda part: self._ask(part, Host.ranks)))
         self._was_killed = ending.status == -signal.SIGKILL
         if ending.status in (-signal.SIGKILL, -signal.SIGTERM):
             await asyncio.sleep(_JOB_END_SECONDS)

@@ -21,7 +21,7 @@ from ..base.states import Cause
 from ..net.cores import Grant, Part, Shape
 from . import launching, worlds
 from .launching import Site
-from .processes import Ending, Process
+from .processes import Ending, Process, Ranks
 from .worlds import Call, Program, World
 
 T = TypeVar("T")
@@ -215,10 +215,11 @@ class Host:
             (world.folder / worlds.OUT_OF_MEMORY).touch()
         return ending
 
-    async def failures(self, claim: str) -> list[tuple[int, int]]:
-        """The ranks here that have failed, each with its status."""
-        lines = (files.read_text(self._busy[claim].folder / "failed") or "").splitlines()
-        return [(int(rank), int(status)) for rank, status in map(str.split, lines)]
+    async def ranks(self, claim: str) -> Ranks:
+        folder = self._busy[claim].folder
+        lines = (files.read_text(folder / "failed") or "").splitlines()
+        failures = [(int(rank), int(status)) for rank, status in map(str.split, lines)]
+        return Ranks((folder / "pids").exists(), failures)
 
     async def leave(self, claim: str, keep_as: Hashable = None, was_killed: bool = False) -> bool:
         """Returns whether its ranks ran out of memory. With a name, the world stays warm."""

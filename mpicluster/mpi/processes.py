@@ -48,6 +48,14 @@ def _explain(rank: int | None, status: int) -> tuple[int, str]:
     return -cause, f"{who} was killed by {cause.name} ({signal.strsignal(cause)})"
 
 
+class Ranks(NamedTuple):
+    """What the ranks of one worker have recorded of themselves."""
+
+    have_started: bool
+    #: Each a rank and its status.
+    failures: list[tuple[int, int]]
+
+
 class Ending(NamedTuple):
     #: As `subprocess` has it: negative for a signal.
     status: int
@@ -56,13 +64,20 @@ class Ending(NamedTuple):
     stdout: str
     stderr: str
 
-    def knowing(self, failures: Iterable[tuple[int, int]]) -> "Ending":
+    def knowing(self, ranks: Sequence[Ranks]) -> "Ending":
         """With the ranks' own record. A rank that misses one that crashed can fail so fast that
-        the launcher tells only of that."""
+        the launcher tells only of that. After an abort, launchers may drop all that was said."""
+        failures = [failure for part in ranks for failure in part.failures]
         crashes = [(rank, status) for rank, status in failures if status - 128 in _CRASHES]
-        if not crashes or -self.status in _CRASHES or "MPI_Abort" in self.words:
+        if crashes and -self.status not in _CRASHES and "MPI_Abort" not in self.words:
+            return Ending(*_explain(*crashes[0]), self.stdout, self.stderr)
+        if not self.words.startswith("the launcher exited"):
             return self
-        return Ending(*_explain(*crashes[0]), self.stdout, self.stderr)
+        if alike := [(rank, status) for rank, status in failures if status == self.status]:
+            return Ending(*_explain(*alike[0]), self.stdout, self.stderr)
+        if all(part.have_started for part in ranks):
+            return self._replace(words=f"{self.words}, as after MPI_Abort with code {self.status}")
+        return self
 
     def last_lines(self) -> str:
         is_explained = self.words.startswith("rank")

@@ -156,6 +156,20 @@ def test_a_missing_program_or_folder_is_named():
 
 def test_a_crash_is_named_before_the_failures_that_it_causes():
     heard = processes.Ending(15, "rank 0 exited with status 15", "", "")
-    known = heard.knowing([(0, 15), (3, 128 + signal.SIGSEGV), (2, 128 + signal.SIGTERM)])
+    others = processes.Ranks(True, [(0, 15), (2, 128 + signal.SIGTERM)])
+    known = heard.knowing([others, processes.Ranks(True, [(3, 128 + signal.SIGSEGV)])])
     assert known[:2] == (-signal.SIGSEGV, "rank 3 was killed by SIGSEGV (Segmentation fault)")
-    assert heard.knowing([(0, 15), (2, 128 + signal.SIGTERM)]) == heard
+    assert heard.knowing([others]) == heard
+
+
+@pytest.mark.parametrize(
+    ("have_started", "failures", "words"),
+    [
+        (True, [], "the launcher exited with status 5, as after MPI_Abort with code 5"),
+        (True, [(0, 128 + signal.SIGTERM), (1, 5)], "rank 1 exited with status 5"),
+        (False, [], "the launcher exited with status 5"),
+    ],
+)
+def test_the_ranks_record_stands_in_for_lines_that_a_launcher_drops(have_started, failures, words):
+    heard = processes.Ending(5, "the launcher exited with status 5", "", "")
+    assert heard.knowing([processes.Ranks(have_started, failures)])[:2] == (5, words)
