@@ -182,13 +182,17 @@ def _attempt(view: JobView, head: HeadReport) -> Attempt:
     )
 
 
-def _pools(record: Record, head: HeadReport, is_over: bool) -> Iterator[PoolInfo]:
+def _pools(observation: Observation, is_over: bool) -> Iterator[PoolInfo]:
+    record, views, head, _ = observation
+    live = [view.launch for view in views if view.state is not JobState.ENDED]
     for name, group in record.request.pools.items():
         if (report := head.pools.get(name)) is None:
             size = record.size_order(name)
             least, most = (size.minimum, size.maximum) if size else (group.nworkers,) * 2
             report = PoolReport(least, most, nodes_wanted=least)
         pool = PoolInfo(name=name, max_retries=group.max_retries, **asdict(report))
+        held = sum(launch.nodes for launch in live if launch.pool == name)
+        pool = replace(pool, nodes=min(pool.nodes, held))  # a job can end before the head reports
         if is_over:
             pool = replace(pool, nodes=0, nodes_wanted=0, workers=0)
         elif record.request.head == "shared":  # that group always stays
@@ -325,7 +329,7 @@ def _live(info: Info, observation: Observation) -> Info:
 def take(observation: Observation) -> Info:
     record, views, head, _ = observation
     verdict = views[0].verdict if views else None
-    pools = tuple(_pools(record, head, is_over=bool(verdict or not views)))
+    pools = tuple(_pools(observation, is_over=bool(verdict or not views)))
     info = Info(
         name=record.request.name,
         system=record.request.system,

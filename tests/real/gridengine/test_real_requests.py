@@ -149,13 +149,18 @@ def test_forked_workers_can_use_their_memory_where_the_site_counts_address_space
         ({"gridengine_extra": "-pe mpi 500"}, "only offers [0-9]+ slots"),
         ({"gridengine_extra": "-t 1-4"}, "with nworkers"),
         ({"after": "dask_job"}, "not a Grid Engine job id"),
-        ({"workdir": "a$HOME"}, r"would expand the \$HOME"),
     ],
 )
 def test_what_could_never_run_is_refused_and_leaves_nothing(gridengine, keywords, words):
     with pytest.raises(InvalidRequest, match=words):
         gridengine.start(**keywords)
     assert MPICluster.list(all=True) == []
+
+
+def test_a_path_that_grid_engine_would_expand_is_refused(gridengine, monkeypatch):
+    monkeypatch.setenv("PLACE", "a$HOME")
+    with pytest.raises(InvalidRequest, match=r"would expand the \$HOME"):
+        gridengine.start(workdir="$PLACE")
 
 
 def test_slots_that_are_spread_otherwise_than_asked_fail_the_job_with_the_reason(gridengine):
@@ -168,7 +173,7 @@ def test_slots_that_are_spread_otherwise_than_asked_fail_the_job_with_the_reason
 def test_any_name_and_path_are_taken(gridengine):
     names = ["1st", "all", "é/x:y@z*", "-q", "n" * 600]
     clusters = [
-        gridengine.start(name=name, workdir=f"a #b,c:d \"e' $x%{k}", job_extra="exit 3")
+        gridengine.start(name=name, workdir=f"a #b,c:d \"e' $%{k}", job_extra="exit 3")
         for k, name in enumerate(names)
     ]
     assert all("exit status 3" in ended(cluster).error for cluster in clusters)

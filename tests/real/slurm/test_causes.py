@@ -41,9 +41,8 @@ def test_what_can_never_run_is_refused_and_leaves_nothing(slurm, folder, keyword
 
 
 def test_a_job_that_slurm_would_hold_for_ever_is_cancelled(slurm, folder):
-    # With a QOS, which can lift limits, only the job's reason tells.
-    extra = {"slurm_extra": "--qos=normal", "name": folder.name}
-    cluster = slurm.start(queue="express", walltime="2h", **extra)
+    cluster = slurm.start(queue="closed", walltime="2h", name=folder.name)
+    output("scontrol", "update", f"JobId={cluster.job_id}", "Partition=express")
     with pytest.raises(ClusterFailed, match=r"can never start \(PartitionTimeLimit\)"):
         cluster.wait()
     until(lambda: jobs_named(folder.name) == [])
