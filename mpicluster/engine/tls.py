@@ -74,5 +74,5 @@ def guard_streams() -> None:
 
 def has_timed_out(error: CommClosedError) -> bool:
     """The network stayed down. A peer that ends, even by SIGKILL, closes the connection instead."""
-    origin = getattr(error.__cause__, "real_error", None)
+    origin = getattr(error.__cause__, "real_error", error.__cause__)
     return getattr(origin, "errno", 0) in (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)

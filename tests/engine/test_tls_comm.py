@@ -1,6 +1,7 @@
 """Our TLS back end, against Dask's own."""
 
 import asyncio
+import errno
 import os
 
 import numpy
@@ -11,7 +12,7 @@ from distributed.comm.registry import backends
 from distributed.protocol import to_serialize
 from distributed.security import Security
 
-from mpicluster.engine import local_sockets, tls_comm
+from mpicluster.engine import local_sockets, tls, tls_comm
 
 OURS, STOCK = tls_comm._Backend(), tcp.TLSBackend()
 SECURITY = Security.temporary()
@@ -89,3 +90,16 @@ def test_a_nodes_processes_meet_in_a_private_folder_and_other_nodes_by_tls(slurm
     block = client.submit(numpy.arange, 2**21, workers=first)
     sums = [client.submit(numpy.sum, block, workers=to, pure=False) for to in (sibling, remote)]
     assert client.gather(sums) == [2**20 * (2**21 - 1)] * 2
+
+
+@pytest.mark.parametrize("number", [errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ECONNRESET, None])
+def test_a_network_that_stayed_down_is_told_from_a_peer_that_ended(monkeypatch, number):
+    async def conversation(comm):
+        reading = asyncio.ensure_future(comm.read())
+        await asyncio.sleep(0)
+        comm.stream.close(exc_info=OSError(number, "") if number else False)
+        with pytest.raises(CommClosedError) as raised:
+            await reading
+        assert tls.has_timed_out(raised.value) == (number in (errno.ETIMEDOUT, errno.EHOSTUNREACH))
+
+    talk(monkeypatch, OURS, OURS, conversation)

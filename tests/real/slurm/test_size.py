@@ -143,8 +143,8 @@ def test_groups_go_when_their_heads_node_is_lost(slurm, cut_off):
         "slurm_extra": "--nodelist=node1",
         "head_options": {"slurm_extra": "--nodelist=node3"},
     }
-    cluster = slurm.start(**placed)
+    cluster = slurm.start(**placed, env={"DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP": "15s"})
     cluster.wait()
     cut_off("node3")
     until(lambda: not slurm.has_job(cluster.attempts[0].job))
-    assert "its head was gone" in until(lambda: cluster.attempts[0].reason)
+    assert "between node1 and the head" in until(lambda: cluster.attempts[0].reason)
