@@ -48,8 +48,9 @@ def _programs(workers: Collection[int], ranks: RankWatch | None) -> list[psutil.
 async def await_end(
     workers: Collection[int], seconds: float, ranks: RankWatch | None = None
 ) -> None:
+    """Also of their launchers, with which the ranks on other nodes would go."""
     deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and _programs(workers, ranks):
+    while time.monotonic() < deadline and (_programs(workers, None) or _programs(workers, ranks)):
         await asyncio.sleep(0.1)
 
 

@@ -84,9 +84,10 @@ def test_programs_functions_and_blocks_run_and_a_failure_costs_one_task(system, 
     let_go("lost")
     assert survivor.result().returncode == 0
 
-    # The cluster's end leaves the ranks time to save their state.
+    # The cluster's end leaves the ranks time to save their state, also the slowest.
     *shell, script = waiting("last")
-    saving = [*shell, f"trap 'sleep 1.2; touch saved-$$; exit' TERM; {script}"]
+    seconds = "$((${PMIX_RANK:-$PMI_RANK} / 3)).3"
+    saving = [*shell, f"trap 'sleep {seconds}; touch saved-$$; exit' TERM; {script}"]
     last = client.submit(mpi.run, saving, ranks=4)  # noqa: F841
     pids = until(lambda: started("last", 4))
     cluster.close()
