@@ -106,8 +106,10 @@ class Campaign:
 
     def fail_node(self) -> None:
         node = ["scontrol", "update", "NodeName=node2"]
-        with self.between([*node, "State=DOWN", "Reason=soak"], [*node, "State=RESUME"]):
-            time.sleep(20)
+        run(*node, "State=DOWN", "Reason=soak")
+        time.sleep(20)
+        if "down" in run("sinfo", "--noheader", "--nodes=node2", "--format=%T"):
+            run(*node, "State=RESUME")  # unless it has come back by itself
 
     def faults(self) -> dict[str, Callable[[], object]]:
         controller = Path(os.environ["SLURM_CONF"]).with_name("slurmctld.pid")

@@ -291,7 +291,7 @@ def test_a_mistake_in_the_configuration_says_that_it_is_there(section):
 
 def test_every_keyword_but_pools_has_a_flag():
     names = {flag.name for flag in flags.cluster_flags(lambda: None).__click_params__}
-    assert options.CLUSTER_OPTIONS.keys() - names == {"extra", "pools", "submit"}
+    assert options.CLUSTER_OPTIONS.keys() - names == {"extra", "pools", "resubmit", "submit"}
     assert "slurm_extra" in names
 
 

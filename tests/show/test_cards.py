@@ -145,9 +145,9 @@ def test_a_cluster_that_was_not_submitted_says_so():
 def test_a_text_table_has_one_aligned_line_for_each_cluster(infos):
     odd = replace(infos["queued"], name="a\x1b[2Jb", reason="first\nsecond")
     assert display.table([odd, infos["running"]]).splitlines() == [
-        "NAME    JOB   STATE    NODES  TIME  WORKDIR  REASON",
-        "a?[2Jb  4711  queued   0/4    -     /w       first",
-        "era5    4711  running  4/4    3:07  /w",
+        "NAME    JOB   STATE    NODES  TIME  TASKS  WORKDIR  REASON",
+        "a?[2Jb  4711  queued   0/4    -     -      /w       first",
+        "era5    4711  running  4/4    3:07  -      /w",
     ]
     assert repr(MPICluster.list()) == Page(MPICluster.list()._repr_html_()).text == "No clusters."
 
