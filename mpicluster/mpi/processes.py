@@ -35,9 +35,8 @@ _ABORTS = (
     r"MPI_Abort\(.*, (?P<code>-?\d+)\) - process (?P<rank>\d+)",
     r"(?s)MPI_ABORT was invoked on rank (?P<rank>\d+).{,200}?[Ee]rror ?code:? (?P<code>-?\d+)",
 )
-
-
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+_STOPS = (signal.SIGTERM, signal.SIGKILL)
 
 
 def _explain(rank: int | None, status: int) -> tuple[int, str]:
@@ -176,7 +175,10 @@ class Process:
     def ending(self) -> Ending:
         """Also while it runs, for its output so far."""
         stdout, stderr = str(self._stdout), re.sub(_RANK_FAILED, "", str(self._stderr))
-        rank, status = self._failed or (None, self._process.returncode or 0)
+        own = self._process.returncode or 0
+        rank, status = self._failed or (None, own)
+        if status == 128 + signal.SIGTERM and 0 < own < 128 and own not in _STOPS:
+            rank, status = None, own  # the launcher ended that rank, for another's sake
         status, words = _explain(rank, status)
         aborts = (re.search(abort, text) for abort in _ABORTS for text in (stderr, stdout))
         if status and (abort := next(filter(None, aborts), None)):

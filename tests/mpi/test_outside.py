@@ -1,5 +1,6 @@
 """MPI calls with no cluster, which run on this machine."""
 
+import asyncio
 import os
 import re
 import signal
@@ -152,6 +153,16 @@ def test_a_missing_program_or_folder_is_named():
         mpi.run(["./model"], ranks=1)
     with pytest.raises(FileNotFoundError, match=r"cwd: .*member-1"):
         mpi.run(["true"], ranks=1, cwd="member-1")
+
+
+@pytest.mark.parametrize(("launchers", "status"), [(5, 5), (143, -15), (15, -15), (9, -15)])
+def test_a_rank_that_its_launcher_ended_after_an_abort_is_not_blamed(launchers, status):
+    async def ending():
+        script = f"echo mpicluster: rank 0 ended with status 143 >&2; exit {launchers}"
+        return await processes.Process(["sh", "-c", script], ".", os.environ).ended
+
+    ended = asyncio.run(ending())
+    assert (ended.status, ended.words.startswith("rank 0")) == (status, status < 0)
 
 
 def test_a_crash_is_named_before_the_failures_that_it_causes():
