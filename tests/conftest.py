@@ -1,6 +1,7 @@
 import fcntl
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -29,6 +30,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# A shell's `&` leaves Ctrl-C ignored, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 #: What must not be skipped: batch systems, "site" for the test site, "chromium" and git's
 #: "history".

@@ -43,12 +43,7 @@ class Report:
 def running_doctor(*arguments):
     """With its job's id."""
     command = [sys.executable, "-m", "mpicluster", "doctor", *arguments]
-    with subprocess.Popen(
-        command,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process, re.search(r"job (\S+) is ", process.stderr.readline())[1]
         finally:
