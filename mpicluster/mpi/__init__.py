@@ -54,13 +54,7 @@ def run(
         place = folder if "/" in words[0] else "the PATH"
         raise FileNotFoundError(errno.ENOENT, f"There is no such executable in {place}", words[0])
 
-    ending = calls.run(shape, worlds.Program(words, folder, added), seconds)
-    if check and ending.status:
-        error = calls.ProgramFailed(
-            ending.status, words, output=ending.stdout, stderr=ending.stderr
-        )
-        error.words = ending.words + ending.last_lines()
-        raise error
+    ending = calls.run(shape, worlds.Program(words, folder, added), seconds, check)
     return subprocess.CompletedProcess(words, ending.status, ending.stdout, ending.stderr)
 
 

@@ -132,7 +132,7 @@ def _perform(shape: Shape, work: Callable[[Host, Grant], Awaitable[T]]) -> T:
         outcome.cancel()  # after Ctrl-C
 
 
-def run(shape: Shape, program: Program, timeout: float) -> Ending:
+def run(shape: Shape, program: Program, timeout: float, check: bool) -> Ending:
     async def work(host: Host, grant: Grant) -> Ending:
         async with _Attempt(host, grant) as attempt:
             await attempt.start(program)
@@ -144,7 +144,14 @@ def run(shape: Shape, program: Program, timeout: float) -> Ending:
                 raise subprocess.TimeoutExpired(
                     program.argv, timeout, output=out, stderr=err
                 ) from None
-            return await attempt.settled(ending)
+            ending = await attempt.settled(ending)
+        if check and ending.status:  # here, so that the cores are free before the task has failed
+            error = ProgramFailed(
+                ending.status, program.argv, output=ending.stdout, stderr=ending.stderr
+            )
+            error.words = ending.words + ending.last_lines()
+            raise error
+        return ending
 
     return _perform(shape, work)
 
