@@ -1,6 +1,7 @@
 """The ranks of one world that one worker looks after."""
 
 import asyncio
+import fcntl
 import os
 import shlex
 import shutil
@@ -9,15 +10,14 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
-from ..base import files
 from ..base.errors import ClusterError
 from ..base.processes import identity
 from ..batch.runner import GPU_VARIABLES
@@ -64,6 +64,15 @@ def _make_folder(parent: str | None) -> Path:
         if os.lstat(parent).st_uid != os.getuid():
             raise ClusterError(f"{parent}, the folder of this node's MPI tasks, is another user's.")
     return Path(tempfile.mkdtemp(prefix=f"mpi-{os.getpid()}-", dir=parent))
+
+
+@contextmanager
+def turn_to_terminate(folder: Path) -> Iterator[bool]:
+    """Whether it is the first. The node waits for it, or it might freeze a worker halfway."""
+    with open(folder / TERMINATED, "ab", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(b".")
+        yield file.tell() == 1
 
 
 class World:
@@ -151,10 +160,16 @@ class World:
     async def _let_save(self) -> None:
         """Closing a cluster cancels its tasks first, and a second signal could spoil the saving."""
         ranks, deadline = self._ranks(), time.monotonic() + STOP_SECONDS
-        for rank in ranks if ranks and files.claim(self.folder / TERMINATED, "") else ():
-            with suppress(psutil.Error):
-                rank.terminate()
-        while time.monotonic() < deadline and any(identity(rank.pid) for rank in ranks):
+        if ranks:
+            with turn_to_terminate(self.folder) as is_first:
+                for rank in ranks if is_first else ():
+                    with suppress(psutil.Error):
+                        rank.terminate()
+        while time.monotonic() < deadline and (
+            any(identity(rank.pid) for rank in ranks)
+            # The ranks on other nodes would go with it.
+            or not all(process.ended.done() for process in self.processes)
+        ):
             await asyncio.sleep(0.02)
 
     async def end(self, patience: float = 0) -> None:

@@ -45,27 +45,32 @@ def _programs(workers: Collection[int], ranks: RankWatch | None) -> list[psutil.
     return _alive(ranks.instead_of_launchers(own) if ranks else own)
 
 
+def _are_any(workers: Collection[int], ranks: RankWatch | None) -> bool:
+    """Launchers count, as the ranks on other nodes would go with them."""
+    return bool(_programs(workers, None) or _programs(workers, ranks))
+
+
 async def await_end(
     workers: Collection[int], seconds: float, ranks: RankWatch | None = None
 ) -> None:
-    """Also of their launchers, with which the ranks on other nodes would go."""
     deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and (_programs(workers, None) or _programs(workers, ranks)):
+    while time.monotonic() < deadline and _are_any(workers, ranks):
         await asyncio.sleep(0.1)
 
 
 async def end(workers: Collection[int], seconds: float, ranks: RankWatch) -> list[psutil.Process]:
     """With SIGTERM, and time to save their state. Their workers are frozen first, and returned: a
     task must not take its program's early end for a failure, or for a result."""
-    frozen, running = [], _programs(workers, ranks)
-    for pid in workers if running else ():
+    if not _are_any(workers, ranks):
+        return []
+    frozen, running = [], set(_programs(workers, ranks)) - ranks.already_terminated()
+    for pid in workers:
         with suppress(psutil.Error):
             if _alive((worker := psutil.Process(pid)).children()) or ranks.are_of(pid):
                 worker.suspend()
                 frozen.append(worker)
-    for process in set(running) - ranks.already_terminated():
+    for process in running:
         with suppress(psutil.Error):
             process.terminate()
-    if running:
-        await await_end(workers, seconds, ranks)
+    await await_end(workers, seconds, ranks)
     return frozen

@@ -86,8 +86,8 @@ class RankWatch:
         """The others count as such from now on."""
         found: set[psutil.Process] = set()
         for world, ranks in self._ranks().items():
-            with suppress(OSError):  # it has just ended
-                found.update(() if files.claim(world / worlds.TERMINATED, "") else ranks)
+            with suppress(OSError), worlds.turn_to_terminate(world) as is_first:  # it may be gone
+                found.update(() if is_first else ranks)
         return found
 
     def instead_of_launchers(self, programs: list[psutil.Process]) -> list[psutil.Process]:

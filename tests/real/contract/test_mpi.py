@@ -18,6 +18,13 @@ from support import until
 from mpicluster import InvalidRequest, mpi
 
 
+def saving(name):
+    """Like `waiting`, and saves its state at SIGTERM, unless that is cut short. Rank 3 is slow."""
+    *shell, script = waiting(name)
+    seconds = "$((${PMIX_RANK:-$PMI_RANK} / 3)).3"
+    return [*shell, f"trap 'sleep {seconds} && touch saved-{name}-$$; exit 0' TERM; {script}"]
+
+
 @pytest.mark.parametrize("library", mpi_libraries.COMPILERS)
 def test_programs_functions_and_blocks_run_and_a_failure_costs_one_task(system, library, need):
     model, env = mpi_libraries.build_model(library, need), mpi_libraries.environment(library)
@@ -68,10 +75,11 @@ def test_programs_functions_and_blocks_run_and_a_failure_costs_one_task(system, 
     holders = client.who_has(anomaly)
     assert [holders[key] for key in anomaly.__dask_keys__()] == [(home,) for home in homes]
 
-    cancelled = client.submit(mpi.run, waiting("cancelled"), ranks=4)
+    cancelled = client.submit(mpi.run, saving("cancelled"), ranks=4)
     pids = until(lambda: started("cancelled", 4))
     cancelled.cancel()
     until(lambda: are_gone(pids))
+    assert len(list(Path().glob("saved-cancelled-*"))) == 4
     assert (client.run(os.getpid), kept.result()) == (workers, "data")
 
     # A task is run again when a worker of its ranks is lost: its own, or the other.
@@ -85,14 +93,11 @@ def test_programs_functions_and_blocks_run_and_a_failure_costs_one_task(system, 
     assert survivor.result().returncode == 0
 
     # The cluster's end leaves the ranks time to save their state, also the slowest.
-    *shell, script = waiting("last")
-    seconds = "$((${PMIX_RANK:-$PMI_RANK} / 3)).3"
-    saving = [*shell, f"trap 'sleep {seconds}; touch saved-$$; exit' TERM; {script}"]
-    last = client.submit(mpi.run, saving, ranks=4)  # noqa: F841
+    last = client.submit(mpi.run, saving("last"), ranks=4)  # noqa: F841
     pids = until(lambda: started("last", 4))
     cluster.close()
     until(lambda: are_gone(pids))
-    assert len(list(Path().glob("saved-*"))) == 4
+    assert len(list(Path().glob("saved-last-*"))) == 4
 
 
 @pytest.mark.parametrize("system", ["flux", "gridengine", "pbs", "slurm"], indirect=True)
