@@ -16,7 +16,7 @@ MEASURES = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="MEASURE", help=f"of {', '.join(MEASURES)}")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - MEASURES.keys():
         parser.error(f"there is no measure {', '.join(unknown)}")

@@ -14,12 +14,11 @@ from statistics import median
 
 from .trials import Figures, in_new_process, interleave, judge, middle, show, until
 
-RANKS, WARM_CALLS, LAUNCHES = 4, 50, 3
-ROUNDS = 3
+RANKS, WARM_CALLS, LAUNCHES = 4, 50, 5
 MEMBERS, MEMBER_RANKS, MEMBER_SECONDS = 200, (1, 2, 4, 8), (2, 6)
 NODES, CORES = 2, 16
 PROGRAM = [sys.executable, "-c", "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"]
-WARM, COLD, LAUNCH = "warm call, ms", "cold call, s", "program, s"
+WARM, COLD, LAUNCH, EMPTY = "warm call, ms", "cold call, s", "program, s", "empty task, ms"
 OURS, DASKS, IN_USE = "mpi.map_blocks, s", "Dask's map_blocks, s", "cores in use"
 
 
@@ -43,13 +42,12 @@ def _function() -> Callable[[int], int]:
     return with_rank
 
 
-def _calls(submit: Callable[[int], list[int]], launch: Callable[[], object]) -> Figures:
+def _calls(submit: Callable[[int], list[int]]) -> Figures:
     def call() -> None:
         number = random.randrange(2**60)
         assert submit(number) == [number + rank for rank in range(RANKS)]
 
-    cold, warm = _seconds(call), 1000 * _seconds(call, WARM_CALLS)
-    return {WARM: warm, COLD: cold, LAUNCH: _seconds(launch, LAUNCHES)}
+    return {COLD: _seconds(call), WARM: 1000 * _seconds(call, WARM_CALLS)}
 
 
 def ours() -> Figures:
@@ -63,10 +61,11 @@ def ours() -> Figures:
     with MPICluster.slurm(None, "compute", **size) as cluster, Client(cluster) as client:
         cluster.wait()
         function = mpi.function(_function(), ranks=RANKS)
-        figures = _calls(
-            lambda number: client.submit(function, number).result(),
-            lambda: client.submit(mpi.run, PROGRAM, ranks=RANKS, pure=False).result(),
-        )
+        figures = _calls(lambda number: client.submit(function, number).result())
+        program = partial(client.submit, mpi.run, PROGRAM, ranks=RANKS, pure=False)
+        figures[LAUNCH] = _seconds(lambda: program().result(), LAUNCHES)
+        empty = partial(client.submit, abs, -1, pure=False)
+        figures[EMPTY] = 1000 * _seconds(lambda: empty().result(), WARM_CALLS)
         array = dask.array.arange(2**27, chunks=2**27 // RANKS, dtype=float).persist()
         wait(array)
         for name, lazy in [
@@ -88,16 +87,13 @@ def ours() -> Figures:
 def in_peers_job(path: str) -> None:
     from executorlib import SlurmJobExecutor
 
-    srun, function = (
-        ["srun", "--mpi=pmi2", "--overlap", "--mem=0", f"--ntasks={RANKS}"],
-        _function(),
-    )
+    function = _function()
     options = {"max_workers": 1, "block_allocation": True, "pmi_mode": "pmi2"}
     with SlurmJobExecutor(resource_dict={"cores": RANKS}, **options) as executor:
-        figures = _calls(
-            lambda number: executor.submit(function, number).result(),
-            lambda: subprocess.run([*srun, *PROGRAM], check=True),
-        )
+        figures = _calls(lambda number: executor.submit(function, number).result())
+    # Only now, as executorlib's idle ranks spin and would slow it.
+    srun = ["srun", "--mpi=pmi2", "--overlap", "--mem=0", f"--ntasks={RANKS}"]
+    figures[LAUNCH] = _seconds(lambda: subprocess.run([*srun, *PROGRAM], check=True), LAUNCHES)
     Path(path).write_text(json.dumps(figures))
 
 
@@ -132,7 +128,7 @@ def ensemble() -> Figures:
 def measure(repeats: int) -> None:
     peer = "executorlib, and a bare srun"
     trials = {"mpicluster": partial(in_new_process, ours), peer: partial(in_new_process, peers)}
-    results = interleave(trials, min(repeats, ROUNDS))
+    results = interleave(trials, repeats)
     show(f"{RANKS} ranks on one node; 1 GiB in {RANKS} blocks", results)
     members = in_new_process(ensemble)
     show(f"{MEMBERS} members on {NODES} x {CORES} cores", {"mpicluster": [members]})
