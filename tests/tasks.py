@@ -53,10 +53,13 @@ def rank_pid():
     return psutil.Process().parent().ppid()
 
 
-def run_trapping(name, saves_for=0):
+def run_trapping(name, saves_for=0, children=1):
     """A program that never ends by itself, and on SIGTERM saves its state and exits with 0."""
     import subprocess
 
     trap = f"trap 'sleep {saves_for}; echo saved >>{name}; exit 0' TERM"
-    subprocess.run(["bash", "-c", f"{trap}; echo started >>{name}; sleep 999 & wait"], check=True)
+    # It misses the signal if any of its children is ended before it.
+    start = "sleep 999 & " * children
+    script = f"{trap}; {start}echo started >>{name}; wait -n"
+    subprocess.run(["bash", "-c", script], check=True)
     return note(name, "taken for a result")

@@ -63,14 +63,16 @@ async def end(workers: Collection[int], seconds: float, ranks: RankWatch) -> lis
     task must not take its program's early end for a failure, or for a result."""
     if not _are_any(workers, ranks):
         return []
-    frozen, running = [], set(_programs(workers, ranks)) - ranks.already_terminated()
+    frozen, running, terminated = [], _programs(workers, ranks), ranks.already_terminated()
     for pid in workers:
         with suppress(psutil.Error):
             if _alive((worker := psutil.Process(pid)).children()) or ranks.are_of(pid):
                 worker.suspend()
                 frozen.append(worker)
-    for process in running:
+    # Parents first: a wrapper that saw its child end would exit before it heard of the stop.
+    for process in dict.fromkeys(running):
         with suppress(psutil.Error):
-            process.terminate()
+            if process not in terminated:
+                process.terminate()
     await await_end(workers, seconds, ranks)
     return frozen

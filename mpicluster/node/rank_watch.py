@@ -97,7 +97,8 @@ class RankWatch:
             with suppress(psutil.Error):
                 if launching.is_lifeline(program.cmdline()):
                     launchers |= {program, *program.children(recursive=True)}
-        return [*set(programs) - launchers, *chain(*self._ranks().values())]
+        others = [program for program in programs if program not in launchers]
+        return [*others, *chain(*self._ranks().values())]
 
     def _look(self) -> None:
         by_world = self._ranks()

@@ -79,7 +79,7 @@ def test_close_when_done_ends_after_the_last_task(system):
 
 def test_a_stop_gives_a_program_time_to_save_its_state(system):
     cluster = system.start()
-    future = Client(cluster).submit(tasks.run_trapping, "model", 1)
+    future = Client(cluster).submit(tasks.run_trapping, "model", 1, children=30)
     until(Path("model").exists)
     cluster.close()
     assert Path("model").read_text().split() == ["started", "saved"]
