@@ -4,6 +4,7 @@ import time
 from functools import partial
 from statistics import median
 
+from .start import CPU, SECONDS, cpu_seconds
 from .trials import Figures, in_new_process, interleave, middle, show
 
 CHUNKS, CHUNK_BYTES = 8, 2**27
@@ -17,16 +18,17 @@ def trial(name: str, tls: bool) -> Figures:
 
     with getattr(contenders, name)(2, 1, tls) as client:
         source, target = client.nthreads()
-        seconds = []
+        seconds, cpu = [], []
         for _ in range(3):
             sizes = [CHUNK_BYTES // 8] * CHUNKS
             chunks = client.map(numpy.ones, sizes, workers=source, pure=False)
             wait(chunks)
-            began = time.perf_counter()
+            began, used = time.perf_counter(), cpu_seconds()
             assert client.submit(len, chunks, workers=target).result() == CHUNKS
             seconds.append(time.perf_counter() - began)
+            cpu.append(cpu_seconds() - used)
             client.cancel(chunks)
-    return {"seconds": median(seconds)}
+    return {SECONDS: median(seconds), CPU: median(cpu)}
 
 
 def measure(repeats: int) -> None:
@@ -39,5 +41,5 @@ def measure(repeats: int) -> None:
     results = interleave(trials, repeats)
     show("1 GiB between two nodes", results)
     for name in names:
-        slow, fast = (middle(results, f"{name}, tls={tls}", "seconds") for tls in (True, False))
+        slow, fast = (middle(results, f"{name}, tls={tls}", SECONDS) for tls in (True, False))
         print(f"With TLS, {name} takes {slow / fast:.2f} times as long")
