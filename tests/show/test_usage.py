@@ -62,9 +62,10 @@ def test_a_worker_that_the_gil_holds_back_gets_that_advice(slurm, monkeypatch, c
     client.run(look_busy)
     client.submit(abs, -1).result()
     waiting = client.map(lambda _: tasks.wait_for("go"), range(8))
+    # The two lines rest on separate measurements, which arrive in either order.
     until(lambda: 'processes="auto"' in "".join(cluster.info().advice))
-    assert 'memory="1G" would do' in cluster.info().advice[1]
-    assert "GIL" in display.details(cluster.info()) and "GIL" in cluster._repr_html_()
+    until(lambda: 'memory="1G" would do' in "".join(cluster.info().advice))
+    until(lambda: "GIL" in display.details(cluster.info()) and "GIL" in cluster._repr_html_())
     client.cancel(waiting)
     cluster.close()
     assert "would do" in capfd.readouterr().err
