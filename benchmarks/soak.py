@@ -23,6 +23,12 @@ def run(*command: str) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
 
+def resume(node: str) -> None:
+    """As an operator would: by itself, Slurm can take many minutes to ask a down node again."""
+    if "down" in run("sinfo", "--noheader", f"--nodes={node}", "--format=%T"):
+        run("scontrol", "update", f"NodeName={node}", "State=RESUME")
+
+
 def member(number: int) -> int:
     subprocess.run(f"sleep 4; echo {number} >>finished", shell=True, check=True)
     return number
@@ -89,6 +95,7 @@ class Campaign:
         link = ["ip", "-n", node, "link", "set", "eth0"]
         with self.between([*link, "down"], [*link, "up"]):
             time.sleep(seconds)
+        resume(node)
 
     def freeze(self, pid: int, seconds: float) -> None:
         with self.between(["kill", "-STOP", str(pid)], ["kill", "-CONT", str(pid)]):
@@ -105,11 +112,9 @@ class Campaign:
             time.sleep(30)
 
     def fail_node(self) -> None:
-        node = ["scontrol", "update", "NodeName=node2"]
-        run(*node, "State=DOWN", "Reason=soak")
+        run("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=soak")
         time.sleep(20)
-        if "down" in run("sinfo", "--noheader", "--nodes=node2", "--format=%T"):
-            run(*node, "State=RESUME")  # unless it has come back by itself
+        resume("node2")
 
     def faults(self) -> dict[str, Callable[[], object]]:
         controller = Path(os.environ["SLURM_CONF"]).with_name("slurmctld.pid")
