@@ -98,6 +98,9 @@ def fabric(slurm):
     for number in (1, 2):
         output("ip", "-n", f"node{number}", "addr", "add", f"10.88.0.{number}/24", "dev", "ib0")
         output("ip", "-n", f"node{number}", "link", "set", "ib0", "up")
+    # The kernel takes up to a second to notice the carrier, and a job can start in less.
+    show = ("link", "show", "ib0")
+    until(lambda: all("state UP" in output("ip", "-n", node, *show) for node in ("node1", "node2")))
     yield
     output("ip", "-n", "node1", "link", "delete", "ib0")
 
@@ -109,7 +112,7 @@ def test_workers_use_a_fabric_that_the_login_host_lacks(slurm, fabric):
     for cluster in (chosen, named):
         with Client(cluster) as client:
             assert "//10.77.0." in client.scheduler.address
-            assert all("//10.88.0." in address for address in client.nthreads())
+            assert not [address for address in client.nthreads() if "//10.88.0." not in address]
             assert client.submit(sum, client.map(abs, range(-4, 0))).result() == 10
     with Client(scheduler_file=chosen.scheduler_file, security=chosen.security) as client:
         assert len(client.nthreads()) == 2
