@@ -24,6 +24,12 @@ def until(condition, timeout=PATIENCE):
     return value
 
 
+def until_fabric_is_up(*nodes):
+    """The kernel takes up to a second to notice a carrier, and a job can start in less."""
+    commands = [["ip", "-n", node, "link", "show", "ib0"] for node in nodes]
+    until(lambda: all("state UP" in _run(command, 0).stdout for command in commands))
+
+
 def _run(command, status):
     done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
     assert status is None or done.returncode == status, done.stdout + done.stderr

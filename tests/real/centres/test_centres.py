@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tasks
 from distributed import Client
-from support import cli, ended, fake_command, python, until
+from support import cli, ended, fake_command, python, until, until_fabric_is_up
 from systems import output
 
 from mpicluster import ClusterFailed, MPICluster, SubmissionRefused
@@ -194,6 +194,7 @@ def fabric(centre):
         output("ip", "link", "set", port, "master", "fabric", "up")
         output("ip", "-n", node, "addr", "add", f"10.78.0.{number}/24", "dev", "ib0")
         output("ip", "-n", node, "link", "set", "ib0", "up")
+    until_fabric_is_up("node1", "node2", "node3")
     yield
     for name in ("port1", "port2", "port3", "fabric"):
         output("ip", "link", "delete", name)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import tasks
 from distributed import Client
-from support import ROOT, cli, ended, until
+from support import ROOT, cli, ended, until, until_fabric_is_up
 from systems import output
 
 from mpicluster import ClusterFailed, MPICluster
@@ -98,9 +98,7 @@ def fabric(slurm):
     for number in (1, 2):
         output("ip", "-n", f"node{number}", "addr", "add", f"10.88.0.{number}/24", "dev", "ib0")
         output("ip", "-n", f"node{number}", "link", "set", "ib0", "up")
-    # The kernel takes up to a second to notice the carrier, and a job can start in less.
-    show = ("link", "show", "ib0")
-    until(lambda: all("state UP" in output("ip", "-n", node, *show) for node in ("node1", "node2")))
+    until_fabric_is_up("node1", "node2")
     yield
     output("ip", "-n", "node1", "link", "delete", "ib0")
 
