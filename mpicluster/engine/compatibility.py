@@ -12,7 +12,7 @@ _NEEDED = {
     "client_desires_keys client_send "
     "client_releases_keys gather_on_worker handle_task_erred handle_worker_status_change "
     "request_remove_replicas start_http_server start_unsafe transition transitions worker_send",
-    "distributed:Worker": "_instances execute start_http_server trigger_profile",
+    "distributed:Worker": "_instances execute start_http_server trigger_profile update_data",
     "distributed.scheduler:SchedulerState": "_add_to_processing decide_worker_non_rootish "
     "bulk_schedule_unrunnable_after_adding_worker is_rootish valid_workers",
     "distributed.stealing:WorkStealing": "move_task_request",

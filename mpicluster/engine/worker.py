@@ -65,6 +65,17 @@ class QuietWorker(ListensTwice, Worker):
         self.http_server = HTTPServer(self.http_application)
         self.http_server.address, self.http_server.port = "", 0  # type: ignore[attr-defined]
 
+    def update_data(self, data: dict[Key, object], stimulus_id: str | None = None) -> Any:
+        """A handover may bring a result that is already being fetched from the worker that leaves.
+        When that fetch came back empty, Dask would drop the copy, which is now the only one."""
+        reply, state = super().update_data(data, stimulus_id), self.state
+        for task in [task for task in state.in_flight_tasks if task.state == "memory"]:
+            assert task.coming_from
+            source, task.coming_from = task.coming_from, None
+            state.in_flight_workers[source] = state.in_flight_workers[source] - {task.key}
+            state.in_flight_tasks.remove(task)
+        return reply
+
     def _drain(self) -> list[Key]:
         """Start nothing more. Returns the tasks that have not started."""
         if self.status in (Status.running, Status.paused):
