@@ -143,7 +143,8 @@ def _use(name, request):
         monkeypatch.setenv(variable, value)
     request.getfixturevalue("need")(name, _is_available(name))
     with ExitStack() as stack:
-        _take_turn(stack, name, "alone" in request.keywords)
+        # The site's batch systems share its nodes, whose links some tests cut.
+        _take_turn(stack, "local" if name == "local" else "site", "alone" in request.keywords)
         system = System(name)
         yield system
         system.clear_up()
