@@ -19,6 +19,7 @@ from support import BASE
 import mpicluster
 from mpicluster import MPICluster, batch
 from mpicluster.base import preloads
+from mpicluster.driver import watcher
 from mpicluster.engine import clients
 from mpicluster.jobs import poller
 
@@ -80,6 +81,7 @@ def folder(monkeypatch):
     try:
         _end_clusters()
     finally:
+        _end_watchers()
         shutil.rmtree(path, ignore_errors=True)
 
 
@@ -89,6 +91,14 @@ def _end_clusters():
         print(f"--- {cluster!r}\n{cluster.logs()[-20_000:]}")  # shown if the test failed
     clients.close(clients._all())
     mpicluster.stop(all=True)
+
+
+def _end_watchers():
+    """Or one would ask the next test's fake commands, and warn in its output."""
+    for each in list(watcher._watchers):
+        each.stop()
+        with each._lock:
+            pass
 
 
 @cache

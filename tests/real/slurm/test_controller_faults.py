@@ -40,7 +40,7 @@ def test_a_job_on_another_cluster_is_queried_and_cancelled_there(slurm, monkeypa
     assert job_id.isdigit()
     python("import mpicluster; mpicluster.MPICluster.load().close()")
     calls = Path("calls").read_text().splitlines()
-    assert all("--clusters=blue" in call for call in calls)
+    assert not [call for call in calls if "--clusters=blue" not in call]
     assert any("scancel" in call for call in calls)
     assert not slurm.has_job(job_id)
 
