@@ -8,6 +8,7 @@ SPEAK = """
     from mpicluster.base.notices import _heard
     from mpicluster import MPICluster
     with {call} as cluster:
+        cluster.wait()  # before Dask is imported, which can take as long as the start
         client = cluster.get_client()
         Path("home/clusters/live/damaged.json").write_text("[")
         MPICluster.list()
@@ -25,7 +26,7 @@ def test_notices_go_to_stderr_unless_the_program_redirects_them(local, set_up):
     first = f"\n    import logging, sys; logger = logging.getLogger('mpicluster'); {set_up}"
     done = python(first + SPEAK.format(call=local.call()))
     if set_up == "pass":
-        assert all(f"mpicluster: {text}" in done.stderr for text in TEXTS)
+        assert all(f"mpicluster: {text}" in done.stderr for text in TEXTS), done.stderr
     else:
         assert all(text in done.stdout for text in TEXTS)
         assert done.stdout.count("from the head") == 1
