@@ -33,7 +33,8 @@ def lines_run_in_a_step(nodes, tasks, groups):
 @pytest.mark.parametrize("nodes_per_job", [1, 10])
 def test_a_step_is_linear_in_the_nodes_and_ignores_the_tasks(nodes_per_job):
     small = lines_run_in_a_step(10, 2_000, 10 // nodes_per_job)
-    assert lines_run_in_a_step(10, 20_000, 10 // nodes_per_job) == small
+    # A few lines depend on the clock and the collector. Looking at the tasks would add thousands.
+    assert lines_run_in_a_step(10, 20_000, 10 // nodes_per_job) == pytest.approx(small, abs=200)
     assert small < lines_run_in_a_step(100, 2_000, 100 // nodes_per_job) < 10 * small
 
 

@@ -11,6 +11,7 @@ import mpi_libraries
 import mpi_tasks
 import numpy
 import pytest
+import systems
 from distributed import Client
 from mpi_tasks import are_gone, let_go, started, waiting
 from support import until
@@ -25,7 +26,12 @@ def saving(name):
     return [*shell, f"trap 'sleep {seconds} && touch saved-{name}-$$; exit 0' TERM; {script}"]
 
 
+#: Without a batch system, the suite would otherwise end waiting for this one.
+SYSTEMS = [pytest.param(n, marks=[pytest.mark.long] * (n == "local")) for n in systems.NAMES]
+
+
 @pytest.mark.parametrize("library", mpi_libraries.COMPILERS)
+@pytest.mark.parametrize("system", SYSTEMS, indirect=True)
 def test_programs_functions_and_blocks_run_and_a_failure_costs_one_task(system, library, need):
     model, env = mpi_libraries.build_model(library, need), mpi_libraries.environment(library)
     cluster = system.start(nworkers=2, cpus_per_task=2, memory="2G", env=env)
