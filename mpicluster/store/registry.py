@@ -71,6 +71,7 @@ def read_all(*, ended_too: bool = False) -> tuple[list[Record], list[Unreadable]
     """Oldest first; and those that cannot be read, but may still have a job."""
     found, unreadable = [], []
     for cluster_id, entry in entries(ended_too=ended_too).items():
+        is_deleted = True
         try:
             record = Record.in_folder(Path(entry.folder))
             if record.request and record.launches():
@@ -80,9 +81,11 @@ def read_all(*, ended_too: bool = False) -> tuple[list[Record], list[Unreadable]
         except ClusterNotFound:
             problem = f"There is no record of {entry.folder}."
         except (ClusterError, OSError) as error:
-            problem = f"{str(error).rstrip('.')}."
+            problem, is_deleted = f"{str(error).rstrip('.')}.", False
         if (_list_folder(False) / f"{cluster_id}.json").exists():
             unreadable.append(Unreadable(cluster_id, entry, problem))
+        elif not is_deleted:  # to delete an ended cluster's folder is no fault
+            warn_once(f"skipped: {problem}")
     return sorted(found, key=lambda record: record.stored.submitted), unreadable
 
 

@@ -10,6 +10,7 @@ from distributed import Client
 from support import cli, ended, python
 
 from mpicluster import ClusterError, InvalidRequest, MPICluster
+from mpicluster.store import registry
 
 IDLE = {"job_extra": "sleep 600 & wait"}
 FAILING = {"job_extra": "echo no luck; exit 3"}
@@ -100,12 +101,14 @@ def test_a_damaged_or_newer_record_does_not_hide_the_others(local):
     damaged, newer, sound = (local.start(name=name, **FAILING) for name in ("a", "b", "sound"))
     for cluster in (damaged, newer, sound):
         ended(cluster)
+    registry.mark_ended(damaged._record.id)
     (damaged.workdir / "cluster.json").write_text('{"format": 1')
     stored = json.loads((newer.workdir / "cluster.json").read_text())
     (newer.workdir / "cluster.json").write_text(json.dumps(stored | {"format": 99}))
     done = cli("list", "--all")
     assert "sound" in done.stdout
     assert "is damaged" in done.stderr
+    assert "newer mpicluster" in done.stderr
     with pytest.raises(ClusterError, match="newer mpicluster"):
         MPICluster.load(newer.workdir)
 
