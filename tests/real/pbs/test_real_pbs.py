@@ -1,4 +1,4 @@
-"""What the contract suite leaves out, on a real PBS with two nodes or more."""
+"""What the contract suite leaves out, on a real PBS with two to six nodes of 16 cores."""
 
 import glob
 import os
