@@ -5,11 +5,26 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import closing, commands, mpi, queries, scale, soak, start, throughput, transfer, work
+from . import (
+    checkpoint,
+    closing,
+    commands,
+    mpi,
+    queries,
+    scale,
+    soak,
+    start,
+    throughput,
+    transfer,
+    work,
+)
 
 MEASURES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (start, work, commands, closing, throughput, transfer, scale, queries, mpi, soak)
+    for module in (
+        *(start, work, commands, closing, throughput, transfer, scale, queries, mpi, checkpoint),
+        soak,
+    )
 }
 
 

@@ -11,7 +11,7 @@ if sys.argv[:1] == ["-m"] and not getattr(sys.flags, "safe_path", sys.flags.isol
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .base.errors import (
+from .errors import (
     AttemptsExhausted,
     ClusterError,
     ClusterFailed,
@@ -41,13 +41,13 @@ __all__ = [
 # Loaded on first use: every rank and every command imports this package, and few need these.
 _MODULE_OF = {
     "MPICluster": "cluster",
-    "checkpoint": "checkpoints",
+    "checkpoint": "checkpoints.checkpointing",
     "stop": "manage.selection",
     "stop_workflow": "manage.workflow",
 }
 
 if TYPE_CHECKING:
-    from .checkpoints import checkpoint
+    from .checkpoints.checkpointing import checkpoint
     from .cluster import MPICluster
     from .manage.selection import stop
     from .manage.workflow import stop_workflow

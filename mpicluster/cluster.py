@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from . import batch
 from .base import files, records
-from .base.errors import ClusterError, ClusterNotFound, InvalidOption, InvalidRequest, did_you_mean
 from .base.notices import logger
 from .base.units import parse_duration, parse_timeout
 from .driver import awaiting, dask_conventions, waiting, watcher
 from .engine import clients
+from .errors import ClusterError, ClusterNotFound, InvalidOption, InvalidRequest, did_you_mean
 from .jobs import snapshot, tracker
 from .jobs.snapshot import Attempt, Info
 from .manage import selection, workflow
@@ -494,6 +494,7 @@ class MPICluster:
         act.raise_problems()  # the watcher then goes on trying
         self._is_closed = True
         if self._watcher:
+            self._watcher.relay(self._tracker.look(ask=False))  # the head's last words
             self._watcher.stop()
         for line in self._snapshot(ask=False).advice:
             logger.info(line)

@@ -4,7 +4,7 @@ from typing import Any
 
 from distributed import KilledWorker
 
-from .base.errors import ClusterError
+from .errors import ClusterError
 
 
 class KilledForMemory(KilledWorker, ClusterError):

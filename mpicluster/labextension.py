@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from . import batch, dashboard
-from .base.errors import ClusterError, InvalidRequest
 from .base.notices import logger
 from .cluster import MPICluster
 from .driver.by_address import NO_ADDRESS
+from .errors import ClusterError, InvalidRequest
 from .request import defaults
 from .request.values import whole
 from .show import display

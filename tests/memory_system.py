@@ -4,9 +4,9 @@ what befalls each job, and the job's own files are written as by its script."""
 import time
 from itertools import count
 
-from mpicluster.base.errors import Unanswered
 from mpicluster.base.states import Cause, JobState, JobStatus
 from mpicluster.batch.systems.slurm import Slurm
+from mpicluster.errors import Unanswered
 
 
 class Clock:

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from .errors import ClusterError
+from ..errors import ClusterError
 from .passing import past_hiccups
 
 
@@ -14,6 +14,13 @@ def home() -> Path:
     if moved := os.environ.get("MPICLUSTER_HOME"):
         return Path(moved).expanduser().absolute()
     return Path.home() / ".local/state/mpicluster"
+
+
+def make_folders(folder: Path) -> None:
+    """With its parents. Whatever the umask, nobody else can write to those that are made."""
+    if not folder.is_dir():
+        make_folders(folder.parent)
+        folder.mkdir(0o755, exist_ok=True)
 
 
 def _create(path: Path, content: str | bytes) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from .errors import SubmissionDeferred, Unanswered
+from ..errors import SubmissionDeferred, Unanswered
 
 P = ParamSpec("P")
 T = TypeVar("T")

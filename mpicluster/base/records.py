@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ..errors import ClusterError
 from . import files
-from .errors import ClusterError
 from .notices import warn_once
 from .passing import is_passing
 

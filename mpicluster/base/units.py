@@ -5,7 +5,7 @@ import re
 from datetime import timedelta
 from numbers import Real
 
-from .errors import InvalidRequest
+from ..errors import InvalidRequest
 
 MIB = 2**20
 GIB = 2**30

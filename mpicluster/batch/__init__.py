@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from ..base.errors import InvalidOption, did_you_mean
+from ..errors import InvalidOption, did_you_mean
 from .job import Job
 from .launchers import Launcher, Mpi
 from .system import BatchSystem

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 
-from ..base.errors import InvalidRequest
+from ..errors import InvalidRequest
 
 
 def words(keyword: str, directive: str, dashes: str = "", **lexing: str) -> list[str]:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..base import files
-from ..base.errors import ClusterError, InvalidRequest
 from ..base.units import count
+from ..errors import ClusterError, InvalidRequest
 from . import runner
 from .job import Job
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection
 
-from ..base.errors import SubmissionRefused, did_you_mean
 from ..base.units import MIB, count, format_hms, format_memory
+from ..errors import SubmissionRefused, did_you_mean
 from .job import Job
 
 #: For each field of a job: its keyword, and how to show what was asked and what is allowed.

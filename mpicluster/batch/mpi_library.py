@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base import files, records
-from ..base.errors import ClusterError
+from ..errors import ClusterError
 from .launchers import Mpi
 
 #: The MPICH wheel would hook every allocation for UCX, and search the kernel's symbols for RDMA.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..base import files
-from ..base.errors import SubmissionRefused, Unanswered
+from ..errors import SubmissionRefused, Unanswered
 
 QUERY_TIMEOUT = 30.0
 #: sbatch itself retries for two minutes when the job table is full.

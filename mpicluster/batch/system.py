@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from ..base.errors import InvalidRequest, SubmissionDeferred, SubmissionRefused, Unanswered
 from ..base.states import Cause, JobStatus
+from ..errors import InvalidRequest, SubmissionDeferred, SubmissionRefused, Unanswered
 from . import directives
 from .dependents import Dependents, Waiting, find_dependents
 from .job import Job

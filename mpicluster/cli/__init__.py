@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..base.errors import ClusterError, did_you_mean
+from ..errors import ClusterError, did_you_mean
 
 #: Each command and its module, in which it is the function `<name>_command`.
 _COMMANDS = {

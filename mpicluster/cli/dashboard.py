@@ -11,9 +11,9 @@ import click
 
 from .. import dashboard
 from ..base import files
-from ..base.errors import ClusterError
 from ..dashboard.access import Access
 from ..driver import waiting
+from ..errors import ClusterError
 from ..jobs import tracker
 from ..manage import selection
 from ..store.record import Record

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .. import batch
-from ..base.errors import InvalidRequest
 from ..base.units import count, parse_timeout
+from ..errors import InvalidRequest
 from .flags import cluster_flags, keywords
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from ..base import files, records
-from ..base.errors import ClusterError
 from ..base.processes import identity
+from ..errors import ClusterError
 from ..store.record import Record
 from .access import PARAMETER, Access
 

@@ -15,9 +15,9 @@ from tornado.httputil import (
     parse_request_start_line,
 )
 
-from ..base.errors import ClusterError
 from ..base.notices import logger
 from ..base.states import JobState
+from ..errors import ClusterError
 from ..jobs.tracker import HEARTBEAT, Tracker
 from ..net import control, keys
 from ..store.formats import Endpoint

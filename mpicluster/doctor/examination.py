@@ -14,9 +14,9 @@ from typing import Any
 
 from .. import batch, request
 from ..base import files
-from ..base.errors import ClusterError, SubmissionRefused, Unanswered
 from ..base.states import Cause
 from ..base.units import GIB, count, format_clock
+from ..errors import ClusterError, SubmissionRefused, Unanswered
 from ..jobs import job_extra
 from ..manage import creation
 from ..request import DEFAULT_POOL, Request, Resources, defaults, options

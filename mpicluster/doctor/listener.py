@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from ..base.errors import Unanswered
+from ..errors import Unanswered
 from ..net import control, keys, network
 from ..store.formats import Endpoint
 from ..store.record import Launch, Record

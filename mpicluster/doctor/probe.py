@@ -13,11 +13,11 @@ from contextlib import suppress
 
 from .. import batch
 from ..base import files, records
-from ..base.errors import ClusterError, SubmissionRefused
 from ..base.processes import end_process
 from ..base.states import Cause, Verdict
 from ..base.units import format_clock, parse_timeout
 from ..batch import mpi_library
+from ..errors import ClusterError, SubmissionRefused
 from ..jobs import causes, submission
 from ..node import interpreter
 from ..store.record import Launch

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from .. import __version__
 from ..base import records
-from ..base.errors import ClusterError
 from ..batch import mpi_library
+from ..errors import ClusterError
 from ..net import network
 from ..store.record import Launch
 from .findings import Answer, Findings, Imports, Survey, World

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from ..base import files
-from ..base.errors import ClusterError
+from ..errors import ClusterError
 
 
 def _quoted(value: Any) -> Any:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base import files, records
-from ..base.errors import ClusterError, InvalidOption, StopFailed
 from ..base.states import JobState, Verdict
+from ..errors import ClusterError, InvalidOption, StopFailed
 from ..jobs import acting, causes, scripts, snapshot
 from ..jobs.tracker import Tracker
 from ..manage import creation, site_rules, workdirs

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ..base.errors import ClusterError
 from ..engine import clients
+from ..errors import ClusterError
 from .waiting import Goal
 
 T = TypeVar("T")

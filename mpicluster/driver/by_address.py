@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from .. import dashboard
-from ..base.errors import ClusterError
+from ..errors import ClusterError
 from ..net import keys
 from ..store import registry
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ..base.errors import InvalidRequest, Unanswered, did_you_mean
+from ..errors import InvalidRequest, Unanswered, did_you_mean
 from ..jobs.tracker import Observation
 from ..net import control, keys
 

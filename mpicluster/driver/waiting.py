@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Callable
 
-from ..base.errors import ClusterFailed, ClusterNotFound, ClusterTimeout
 from ..base.units import format_clock
+from ..errors import ClusterFailed, ClusterNotFound, ClusterTimeout
 from ..jobs import snapshot
 from ..jobs.snapshot import Info
 from ..jobs.tracker import Observation, Tracker

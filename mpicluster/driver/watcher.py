@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ..base.errors import ClusterError, ClusterFailed, Unanswered
 from ..base.notices import from_head, logger
 from ..engine import clients
+from ..errors import ClusterError, ClusterFailed, Unanswered
 from ..jobs import snapshot
 from ..jobs.snapshot import Info
 from ..jobs.tracker import Observation, Tracker

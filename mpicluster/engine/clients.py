@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NoReturn
 
-from ..base.errors import ClusterFailed
 from ..base.notices import logger
+from ..errors import ClusterFailed
 from ..store.record import Record
 
 _CLIENT_CONSTRUCTOR = ("distributed.client", "__init__")

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from operator import attrgetter
 from pkgutil import resolve_name
 
-from ..base.errors import ClusterError
+from ..errors import ClusterError
 
 _NEEDED = {
     "distributed:Scheduler": "_reschedule check_idle_saturated check_worker_ttl "

@@ -5,7 +5,8 @@ import ctypes
 import io
 import logging
 import sys
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache, partial, wraps
 from typing import Any
 
 import dask
@@ -15,6 +16,7 @@ from distributed.core import Status
 
 from ..base.notebook import latest_cell
 from ..base.notices import from_head
+from ..checkpoints.outcomes import MARK
 from ..net.keys import TCP_TIMEOUT
 from . import compatibility, tls
 
@@ -32,9 +34,24 @@ def _is_no_closing_noise(entry: logging.LogRecord) -> bool:
     return "non-started TCPListener" not in str(error)
 
 
+def _asking_checkpoints(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Dask would answer a checkpointed call with an earlier future that is still held, though an
+    input file has changed since, or though its token merely cannot tell the arguments apart."""
+
+    @wraps(method)
+    def submit(self: Client, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(getattr(func, "func", func), MARK, None) is True:
+            kwargs.setdefault("pure", False)
+        return method(self, func, *args, **kwargs)
+
+    return submit
+
+
 @cache
 def _in_any_process() -> None:
     tls.guard_streams()
+    for name in ("submit", "map"):
+        setattr(Client, name, _asking_checkpoints(getattr(Client, name)))
     dask.config.update_defaults({"distributed": {"comm": {"timeouts": {"tcp": TCP_TIMEOUT}}}})
     for name in ("distributed.client", "distributed.worker", "tornado.application"):
         logging.getLogger(name).addFilter(_is_no_closing_noise)

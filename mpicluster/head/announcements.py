@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from dask.typing import Key
 
-from ..base.errors import AttemptsExhausted
 from ..base.states import Cause
 from ..base.units import count, format_clock, format_hms, format_memory
+from ..errors import AttemptsExhausted
 from ..jobs.causes import more_memory
 from ..request import Resources
 from ..store.record import Launch

@@ -5,8 +5,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ..base.errors import ClusterError
 from ..base.passing import Backoff
+from ..errors import ClusterError
 
 T = TypeVar("T")
 

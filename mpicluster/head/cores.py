@@ -18,11 +18,11 @@ from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
 from ..base import records
-from ..base.errors import InvalidRequest
 from ..base.records import Fields
 from ..base.units import format_memory
 from ..engine import mpi_tasks, scheduling
 from ..engine.mpi_tasks import Collective, TakeBlock
+from ..errors import InvalidRequest
 from ..jobs.causes import more_memory
 from ..net.cores import (
     IN_KEYWORDS,

@@ -9,10 +9,10 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState, heartbeat_interval
 
-from ..base.errors import ClusterError
 from ..base.states import Cause, Verdict
 from ..base.units import count
 from ..engine import scheduling
+from ..errors import ClusterError
 from ..request import Request
 from ..store.record import lease_period
 from . import lifetime

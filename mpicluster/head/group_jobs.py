@@ -12,11 +12,11 @@ from distributed.comm import Comm, CommClosedError
 from distributed.scheduler import WorkerState
 
 from ..base import files, records
-from ..base.errors import ClusterError, SubmissionDeferred, SubmissionRefused, Unanswered
 from ..base.notices import logger
 from ..base.passing import Backoff, is_passing
 from ..base.states import Cause, JobState, JobStatus, Verdict
 from ..engine import detours, tls
+from ..errors import ClusterError, SubmissionDeferred, SubmissionRefused, Unanswered
 from ..jobs import acting, looking, poller, scripts, submission
 from ..jobs.faults import cut_off
 from ..jobs.looking import JobView

@@ -12,9 +12,9 @@ from tornado import web
 from tornado.httputil import HTTPMessageDelegate, HTTPServerRequest
 
 from ..base import records
-from ..base.errors import ClusterError
 from ..base.notices import logger
 from ..dashboard.access import PARAMETER, REFUSAL, Access, is_same
+from ..errors import ClusterError
 from ..net import control, keys
 from ..net.messages import FromDriver, Reply
 from ..store.record import Record

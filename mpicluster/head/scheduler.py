@@ -137,6 +137,8 @@ class Head(PlacingScheduler):
             super().handle_task_erred(key, stimulus_id, **msg)
 
     async def gather(self, keys: Any, serializers: Any = None) -> Any:
+        if not self.supervisor.tasks.progress.unfinished:  # the driver may be about to leave
+            self.supervisor.checkpoints.tally.tell_new()
         reply = await super().gather(keys, serializers)
         self.supervisor.ending.fetched(keys)
         return reply

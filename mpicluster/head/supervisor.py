@@ -12,12 +12,12 @@ from distributed.core import Status
 from distributed.scheduler import TaskState
 
 from ..base import files, records
-from ..base.errors import ClusterError, ClusterFailed
 from ..base.notices import logger, warn_once
 from ..base.records import Fields
 from ..base.states import Cause, Verdict
 from ..base.units import format_clock
 from ..engine import scheduling
+from ..errors import ClusterError, ClusterFailed
 from ..jobs import job_extra
 from ..jobs.faults import declare_fault
 from ..net import network
@@ -33,6 +33,7 @@ from ..store.formats import (
 )
 from ..store.record import SCHEDULER_FILE, Launch, lease_period
 from . import handover, lifetime, policy
+from .checkpoint_watch import CheckpointWatch
 from .chores import until_set
 from .cores import Cores
 from .demand import nodes_for
@@ -61,6 +62,7 @@ class Supervisor:
         self.ending = Ending(scheduler, request)
         self.pools: dict[str, Pool] = {}
         self.cores = Cores(scheduler, self.pools, self.reporter.fault)
+        self.checkpoints = CheckpointWatch(self._announce)
         long_tasks = LongTasks(scheduler, self._announce)
         self.workers = workers = Workers(
             scheduler, self.group_jobs, self.pools, self.cores, long_tasks, self._woken.set
@@ -93,6 +95,8 @@ class Supervisor:
     async def start(self, endpoints: list[Endpoint]) -> None:
         self._endpoints = endpoints
         self._scheduler.add_plugin(self.tasks)
+        self._scheduler.add_plugin(self.checkpoints)
+        self.checkpoints.listen(self._scheduler)
         self._scheduler.handlers["mpicluster_rank"] = self._serve_rank
         self._scheduler.handlers["mpicluster_cores"] = self.cores.answer
         self._scheduler.stream_handlers["mpicluster-hold"] = self.ending.hold
@@ -219,6 +223,7 @@ class Supervisor:
         runnable = self.tasks.runnable() + self.scatters
         self._mark_groups_up()
         self.cores.step()
+        self.checkpoints.step(now, self.tasks.progress)
         if self.ending.stopped_by is None:
             self._step_pools(now, runnable)
         for pool in self.pools.values():
@@ -323,7 +328,8 @@ class Supervisor:
     async def _wind_up(self, outcome: Verdict | None) -> None:
         group_jobs = self.group_jobs
         group_jobs.is_closed = True
-        self._last_tasks = self.tasks.progress.report(self._scheduler)  # before the workers go
+        self._last_tasks = self._task_report()  # before the workers go
+        self.checkpoints.tally.tell_all()
         self.status = int(outcome is None)
         if outcome:
             logger.info(f"{self._launch} {outcome.summary}")
@@ -361,5 +367,10 @@ class Supervisor:
             and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
             failed_tasks=list(self.ending.failed),
             trouble=self._watchdog.trouble,
-            tasks=self._last_tasks or self.tasks.progress.report(scheduler),
+            tasks=self._last_tasks or self._task_report(),
         )
+
+    def _task_report(self) -> TaskReport:
+        report = self.tasks.progress.report(self._scheduler)
+        report.checkpoints = self.checkpoints.tally.lines()
+        return report

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..base import files
-from ..base.errors import Unanswered
 from ..base.states import JobState, JobStatus, Verdict
+from ..errors import Unanswered
 from ..store import registry
 from . import causes, poller
 from .looking import JobView, is_ours, lost_purpose

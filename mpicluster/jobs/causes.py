@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base import files
-from ..base.errors import Unanswered
 from ..base.states import Cause, JobState, JobStatus, Verdict
 from ..base.units import format_clock, format_hms, format_memory
+from ..errors import Unanswered
 from ..store.record import Exit, Launch
 
 EVIDENCE_LINES = 12

@@ -3,9 +3,9 @@
 import os
 import traceback
 
-from ..base.errors import ClusterError
 from ..base.notices import logger
 from ..base.states import Cause, Verdict
+from ..errors import ClusterError
 from ..store.record import Launch
 
 

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 from .. import batch
 from ..base import files
-from ..base.errors import Unanswered
 from ..base.states import Cause, JobState, JobStatus, Verdict
 from ..batch.runner import SUBMIT_TIMEOUT
+from ..errors import Unanswered
 from ..store.record import Launch
 from . import causes, poller
 from .submission import NOT_ACCEPTED

@@ -7,8 +7,8 @@ import time
 from collections.abc import Collection, Hashable, Mapping
 
 from .. import batch
-from ..base.errors import Unanswered
 from ..base.states import JobState, JobStatus
+from ..errors import Unanswered
 
 FIRST_INTERVAL = 2.0
 HURRIED_INTERVAL = 0.1

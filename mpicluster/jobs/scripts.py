@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .. import batch
 from ..base import files
-from ..base.errors import InvalidOption
+from ..errors import InvalidOption
 from ..request import GroupRequest, Request
 from ..store.record import Launch
 

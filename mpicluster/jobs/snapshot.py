@@ -83,6 +83,8 @@ class Tasks:
     longest: tuple[str, float] | None = None
     #: The first tasks that failed, each with the first line of its error.
     errors: tuple[tuple[str, str], ...] = ()
+    #: How many results `checkpoint` has reused, and why others were computed again.
+    checkpoints: tuple[str, ...] = ()
 
     @property
     def total(self) -> int:

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from .. import batch
 from ..base import files, records
-from ..base.errors import ClusterError, SubmissionRefused, Unanswered
 from ..base.states import Cause, Verdict
 from ..batch.runner import CommandMissing
+from ..errors import ClusterError, SubmissionRefused, Unanswered
 from ..store.formats import Plan
 from ..store.record import Launch, Record
 from . import poller

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from .. import batch, request
 from ..base import files, preloads, records
-from ..base.errors import ClusterError, InvalidOption, SubmissionRefused
 from ..base.notices import logger
 from ..batch.runner import SUBMIT_TIMEOUT
+from ..errors import ClusterError, InvalidOption, SubmissionRefused
 from ..jobs import scripts, submission, tracker
 from ..request import Request, defaults, notices, options
 from ..request.spec import Spec

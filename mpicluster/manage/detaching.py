@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..base import files
-from ..base.errors import ClusterError, InvalidOption, InvalidRequest
+from ..errors import ClusterError, InvalidOption, InvalidRequest
 from ..jobs import scripts, submission, tracker
 from ..store.record import SCRIPT_COPY, Launch
 from .stopping import Stop

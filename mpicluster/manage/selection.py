@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from ..base.errors import ClusterNotFound, InvalidRequest, did_you_mean
 from ..base.states import JobState
+from ..errors import ClusterNotFound, InvalidRequest, did_you_mean
 from ..jobs import snapshot, tracker
 from ..jobs.snapshot import Info, State
 from ..jobs.tracker import Observation

@@ -7,8 +7,8 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from .. import batch
-from ..base.errors import InvalidOption, SubmissionRefused
 from ..base.units import format_hms
+from ..errors import InvalidOption, SubmissionRefused
 from ..jobs.scripts import job_for
 from ..request import GroupRequest, Request
 from ..request.building import HEAD_DEFAULTS

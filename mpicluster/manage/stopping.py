@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from .. import batch
-from ..base.errors import ClusterError, InvalidRequest, StopFailed, Unanswered
 from ..base.notices import logger
 from ..base.states import Cause, JobState, Verdict
 from ..base.units import count
+from ..errors import ClusterError, InvalidRequest, StopFailed, Unanswered
 from ..jobs import acting, tracker
 from ..jobs.looking import JobView
 from ..net import control

@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 
 from .. import batch
-from ..base.errors import Unanswered
 from ..base.states import JobState
+from ..errors import Unanswered
 from ..jobs.snapshot import Info, State
 from ..store.registry import Unreadable
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base import files, records
-from ..base.errors import ClusterError, InvalidOption
+from ..errors import ClusterError, InvalidOption
 from ..jobs import submission
 from ..jobs.tracker import Tracker
 from ..net import keys

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..base import files
-from ..base.errors import ClusterNotFound
 from ..base.notices import logger
+from ..errors import ClusterNotFound
 from ..jobs import tracker
 from ..jobs.tracker import Observation
 from ..net import control

@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..base.errors import InvalidRequest
 from ..base.units import parse_timeout
+from ..errors import InvalidRequest
 from ..net import cores
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ def run(
     `env` adds to the environment, and `timeout` counts from the launch. With `check`, a status
     other than zero raises `subprocess.CalledProcessError`.
     """
+    from ..checkpoints import tracing
     from . import calls, launching, worlds
 
     shape, seconds = cores.Shape.checked(ranks, nodes, threads, gpus), _seconds(timeout)
@@ -54,6 +55,7 @@ def run(
         place = folder if "/" in words[0] else "the PATH"
         raise FileNotFoundError(errno.ENOENT, f"There is no such executable in {place}", words[0])
 
+    tracing.note_launch(words, os.fspath(cwd or ""), os.environ | added)
     ending = calls.run(shape, worlds.Program(words, folder, added), seconds, check)
     return subprocess.CompletedProcess(words, ending.status, ending.stdout, ending.stderr)
 

@@ -11,8 +11,8 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import TaskRef
 
-from ..base.errors import ClusterError, InvalidRequest
 from ..engine.mpi_tasks import BlockKey, Collective, TakeBlock
+from ..errors import ClusterError, InvalidRequest
 from ..net.cores import Shape
 from . import calls
 from .functions import Function

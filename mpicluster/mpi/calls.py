@@ -11,8 +11,9 @@ import sys
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from ..base.errors import ClusterError, ClusterTimeout
 from ..base.units import format_clock
+from ..checkpoints import tracing
+from ..errors import ClusterError, ClusterTimeout
 from ..net.cores import Grant, Part, Shape
 from .host import Host, OutOfMemory
 from .processes import Ending
@@ -125,7 +126,8 @@ def _perform(shape: Shape, work: Callable[[Host, Grant], Awaitable[T]]) -> T:
     if asyncio._get_running_loop() is host.loop:
         raise ClusterError("An MPI call cannot run on a worker's event loop. Use client.submit.")
     routine = host.with_cores(shape, host.calling_task(), lambda grant: work(host, grant))
-    outcome = asyncio.run_coroutine_threadsafe(routine, host.loop)
+    with tracing.traced(None):  # the routine inherits this, and its files are only ours
+        outcome = asyncio.run_coroutine_threadsafe(routine, host.loop)
     try:
         return outcome.result()
     finally:

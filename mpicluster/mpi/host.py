@@ -16,8 +16,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from .. import batch
 from ..base import files
-from ..base.errors import ClusterError
 from ..base.states import Cause
+from ..errors import ClusterError
 from ..net.cores import Grant, Part, Shape
 from . import launching, worlds
 from .launching import Site

@@ -16,8 +16,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from ..base.errors import ClusterError
 from ..batch import LOCAL, Job, Launcher, Mpi, launchers, mpi_library
+from ..errors import ClusterError
 
 #: Runs the launcher for as long as our end of its standard input is open, so it outlives no worker.
 _LIFELINE = """

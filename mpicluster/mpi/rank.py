@@ -18,6 +18,8 @@ from . import channel
 
 #: For MPI_Finalize, which waits for ranks that may have been killed.
 EXIT_SECONDS = 3
+#: `checkpoint` looks for this in the main module.
+SERVES_MPI_FUNCTIONS = True
 
 
 def _pickled(error: BaseException) -> bytes:

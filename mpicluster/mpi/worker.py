@@ -12,11 +12,13 @@ from distributed.utils import thread_state
 from distributed.utils_comm import gather_from_workers
 
 from ..base import records
-from ..base.errors import ClusterError, InvalidRequest
 from ..base.records import Fields
 from ..batch.runner import TASK_VARIABLES
+from ..checkpoints import outcomes
+from ..engine.checkpoint_link import CheckpointLink
 from ..engine.mpi_tasks import BlockKey, LendingWorker
 from ..engine.worker import QuietWorker
+from ..errors import ClusterError, InvalidRequest
 from ..net.cores import GPUS, OPERATION, Ask, Drop, Grant, Release, Revoke, Shape, ToHead, ToWorker
 from .calls import Unreachable, first_of
 from .host import Host, OutOfMemory
@@ -35,6 +37,7 @@ class MpiWorker(LendingWorker, QuietWorker):
         self.stream_handlers[OPERATION] = host.hear
         self.startup_information = self.startup_information | {GPUS: lambda _: site.gpus}
         _allow_plain_mpi(site)
+        outcomes.set_listener(CheckpointLink(self))
 
 
 def _allow_plain_mpi(site: Site) -> None:

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ..base.errors import ClusterError
 from ..base.processes import identity
 from ..batch.runner import GPU_VARIABLES
+from ..errors import ClusterError
 from ..net.cores import Part, Shape
 from ..net.messages import STOP_SECONDS
 from . import channel, launching, processes

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from http.client import HTTPException, HTTPSConnection
 
 from ..base import records
-from ..base.errors import ClusterError, Unanswered
+from ..errors import ClusterError, Unanswered
 from ..store.formats import Endpoint, Order
 from ..store.record import Record
 from . import keys, openssl

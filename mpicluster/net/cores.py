@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..base.errors import InvalidRequest
 from ..base.units import count
+from ..errors import InvalidRequest
 from .messages import Message
 
 #: The operation that carries these messages.

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from ..base.errors import ClusterError
+from ..errors import ClusterError
 
 #: Name to IPv4 address.
 Interfaces = Mapping[str, str]

@@ -5,9 +5,9 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from ..base.errors import ClusterError
 from ..base.notices import logger
 from ..base.processes import allow_open_files
+from ..errors import ClusterError
 from ..jobs.faults import declare_fault
 from ..store.record import Launch
 from . import context

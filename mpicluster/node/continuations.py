@@ -5,9 +5,9 @@ import time
 from contextlib import suppress
 
 from ..base import files, records
-from ..base.errors import ClusterError
 from ..base.notices import logger
 from ..base.states import Cause, JobState, Verdict
+from ..errors import ClusterError
 from ..jobs import acting, causes, looking
 from ..store.record import Launch
 

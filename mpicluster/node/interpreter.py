@@ -7,8 +7,8 @@ import shutil
 import subprocess
 import sys
 
-from ..base.errors import ClusterError
 from ..batch import Mpi, mpi_library
+from ..errors import ClusterError
 from ..store.record import Launch
 
 

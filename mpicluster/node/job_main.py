@@ -11,7 +11,6 @@ import time
 from contextlib import suppress
 
 from ..base import files
-from ..base.errors import ClusterError, Unanswered
 from ..base.notices import logger
 from ..base.passing import Backoff
 from ..base.processes import end_process
@@ -19,6 +18,7 @@ from ..base.states import Cause, JobState, Verdict
 from ..base.units import format_clock, parse_timeout
 from ..batch import mpi_library
 from ..batch.runner import RANK_VARIABLES
+from ..errors import ClusterError, Unanswered
 from ..jobs import causes
 from ..store.record import Launch
 from . import interpreter

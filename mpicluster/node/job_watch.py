@@ -4,10 +4,10 @@ import os
 import time
 
 from ..base import files
-from ..base.errors import ClusterError, Unanswered
 from ..base.notices import logger, warn_once
 from ..base.states import Cause, Verdict
 from ..base.units import format_clock, parse_timeout
+from ..errors import ClusterError, Unanswered
 from ..jobs import causes
 from ..store.record import Launch
 

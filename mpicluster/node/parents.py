@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base import files
-from ..base.errors import Unanswered
 from ..base.notices import logger
 from ..base.states import Cause, Verdict
+from ..errors import Unanswered
 from ..store import registry
 from ..store.record import Launch
 

@@ -14,12 +14,12 @@ from distributed import Scheduler
 from distributed.system import MEMORY_LIMIT
 
 from ..base import preloads
-from ..base.errors import ClusterError, Unanswered
 from ..base.processes import allow_open_files
 from ..base.states import Cause, Verdict
 from ..batch import mpi_library
 from ..batch.runner import RANK_VARIABLES
 from ..engine import dask_mpi, fork_server, preloading, setup, tls, worker
+from ..errors import ClusterError, Unanswered
 from ..net import control, network
 from ..store.formats import Endpoint
 from ..store.record import Launch

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import batch
-from ..base.errors import InvalidOption
 from ..base.units import GIB, YEAR, count
+from ..errors import InvalidOption
 from . import options
 from .frozen import DEFAULT_POOL, GroupRequest, Request, Resources
 

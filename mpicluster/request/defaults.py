@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from .. import batch
-from ..base.errors import InvalidRequest, did_you_mean
 from ..base.notices import warn_once
+from ..errors import InvalidRequest, did_you_mean
 from . import options, typed
 from .building import HEAD_DEFAULTS
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypedDict, TypeVar
 
 from .. import batch
 from ..base import units
-from ..base.errors import InvalidOption, did_you_mean
+from ..errors import InvalidOption, did_you_mean
 from . import foreign_keywords, values
 from .frozen import GroupRequest, Request, Resources
 from .values import Ladder, Parser, line, optional, whole

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ..base.errors import InvalidOption, InvalidRequest, did_you_mean
+from ..errors import InvalidOption, InvalidRequest, did_you_mean
 from . import foreign_keywords, typed, values
 from .frozen import SPEC_AS_TYPED, SPEC_RESOLVED
 from .spec_templates import Expander, literal

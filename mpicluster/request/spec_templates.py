@@ -9,7 +9,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
-from ..base.errors import InvalidRequest, did_you_mean
+from ..errors import InvalidRequest, did_you_mean
 
 MAX_LENGTH = 64 * 1024
 #: Names, filters and calls, in a whole spec.

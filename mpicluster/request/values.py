@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from ..base import units
-from ..base.errors import InvalidRequest, did_you_mean
+from ..errors import InvalidRequest, did_you_mean
 
 Parser = Callable[[Any], Any]
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.errors import InvalidOption
 from ..base.units import YEAR
 from ..batch.systems.allocation import enclosing
+from ..errors import InvalidOption
 from . import defaults, options
 
 NO_NEW_JOB = (

@@ -13,8 +13,8 @@ import jinja2
 
 from .. import dashboard
 from ..base import notebook
-from ..base.errors import ClusterError
 from ..base.units import count, format_clock, format_memory
+from ..errors import ClusterError
 from ..jobs.snapshot import Info, State, Usage
 from ..store.record import Record
 from . import display
@@ -145,7 +145,7 @@ def _footnotes(info: Info) -> list[str]:
     if info.status in ("Q", "R") and info.usage and info.usage.peak_memory:
         used = (f"{label} {text}" for label, text in display.usage_rows(info.usage, briefly=True))
         lines.append(f"So far: {' · '.join(used)}")
-    return [*lines, *info.advice]
+    return [*lines, *info.tasks.checkpoints, *info.advice]
 
 
 @cache

@@ -158,6 +158,7 @@ def details(info: Info) -> str:
     if info.tasks.total:
         rows.append(("tasks", f"{bar(info.tasks, 20)} {task_counts(info.tasks)}"))
         rows.append(("longest", longest_task(info.tasks)))
+    rows += [("checkpoint", line) for line in info.tasks.checkpoints]
     if info.ends_in is not None:
         rows.append(("ends", f"in {format_clock(info.ends_in)}: {info.ends_because}"))
     if info.usage:

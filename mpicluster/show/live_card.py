@@ -13,7 +13,7 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
-from ..base.errors import ClusterError
+from ..errors import ClusterError
 from ..jobs.snapshot import Info
 
 PERIOD = 1.0

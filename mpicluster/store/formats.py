@@ -137,6 +137,8 @@ class TaskReport(Struct):
     longest: tuple[str, float] | None = None
     #: The first tasks that failed, each with the first line of its error.
     errors: tuple[tuple[str, str], ...] = ()
+    #: How many results `checkpoint` has reused, and why others were computed again.
+    checkpoints: tuple[str, ...] = ()
 
 
 class HeadReport(Struct):

@@ -11,8 +11,8 @@ from zlib import crc32
 
 from .. import batch
 from ..base import files, records
-from ..base.errors import ClusterError, ClusterNotFound
 from ..base.states import Verdict
+from ..errors import ClusterError, ClusterNotFound
 from ..request import DEFAULT_POOL, GroupRequest, Request, Resources
 from .formats import (
     FORMAT,

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from zlib import crc32
 
 from ..base import files
-from ..base.errors import ClusterError, ClusterNotFound
 from ..base.notices import warn_once
 from ..base.processes import identity
 from ..base.records import read, to_json
+from ..errors import ClusterError, ClusterNotFound
 from .formats import FORMAT, ListEntry
 from .record import Record
 

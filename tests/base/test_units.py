@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpicluster.base import units
-from mpicluster.base.errors import InvalidRequest
 from mpicluster.base.units import GIB, MIB
+from mpicluster.errors import InvalidRequest
 
 SECONDS = st.integers(1, 10 * units.YEAR)
 

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from mpicluster.base.errors import Unanswered
 from mpicluster.base.states import Cause, JobState
 from mpicluster.batch.systems import local
+from mpicluster.errors import Unanswered
 
 
 def elsewhere(silence, serves_other_hosts=True):

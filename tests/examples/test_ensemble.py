@@ -47,15 +47,21 @@ def test_one_is_stopped_one_stops_itself_and_one_is_left_running(slurm, folder, 
     assert cli("stop", "ens-*").stdout.count("Stopped ens-drifting") == 2
 
 
-def test_the_campaign_is_resumed_with_only_what_is_not_done(slurm, folder):
+def test_the_campaign_is_resumed_with_only_what_is_not_done_or_was_edited(slurm, folder):
     leave_out = shutil.ignore_patterns("campaign")
     shutil.copytree(ROOT / "examples/ensemble", folder, dirs_exist_ok=True, ignore=leave_out)
     flags = "--env=MODEL_SECONDS=0", "--walltime=5m"
-    for _ in range(2):
+    for is_first in (True, False):
+        if not is_first:
+            Path("campaign/7.nml").write_text("time_step = 30\n")
         cli("run", "--detach", *flags, "campaign.yaml", "campaign.py")
         (cluster,) = MPICluster.list()
         until(lambda cluster=cluster: cluster.info().tasks.done == 18)
         until(lambda: "18 done, 1 running, 1 failed" in cli("status", "campaign").stdout)
         cli("stop", "campaign")
-    assert sorted(map(int, Path("campaign/finished").read_text().split())) == list(range(18))
+    assert sorted(map(int, Path("campaign/finished").read_text().split())) == sorted([*range(18), 7])
+    assert Path("campaign/7.out").read_text() == "time_step = 30\n"
+    status = cli("status", "campaign").stdout
+    assert "17 results of member are reused" in status
+    assert "1 result of member is computed again: campaign/7.nml changed" in status
     assert set(Path("campaign/saved").read_text().split()) == {"hangs"}

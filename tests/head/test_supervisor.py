@@ -10,7 +10,7 @@ from head.world import Work
 
 from mpicluster import MPICluster
 from mpicluster.base import files
-from mpicluster.base.errors import SubmissionRefused
+from mpicluster.errors import SubmissionRefused
 from mpicluster.store.formats import Order, SizeOrder, TaskReport
 
 #: More can be tried: MPICLUSTER_TEST_SEEDS=500.

@@ -18,9 +18,9 @@ from distributed.core import Status
 from tornado.iostream import StreamClosedError
 
 from mpicluster.base import files
-from mpicluster.base.errors import ClusterError, SubmissionDeferred, Unanswered
 from mpicluster.base.states import JobState
 from mpicluster.engine.worker import QuietWorker
+from mpicluster.errors import ClusterError, SubmissionDeferred, Unanswered
 from mpicluster.head import scheduler as head_module
 from mpicluster.head import supervisor
 from mpicluster.jobs import faults

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpicluster.base.errors import ClusterError
 from mpicluster.base.units import GIB, MIB
 from mpicluster.batch import Job
+from mpicluster.errors import ClusterError
 from mpicluster.net import network
 from mpicluster.net.messages import WorkerDied, WorkerOutOfMemory
 from mpicluster.node import gpus, memory_kills, shares, spill

@@ -1,15 +1,11 @@
 """The release, installed from its commit, and today's code each drive the other's live cluster."""
 
 import shutil
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import pytest
-from support import BASE, ROOT, python
+from support import ROOT, python
 
-RELEASES = ["5c0969c"]
 START = """
     cluster = {call}
     cluster.wait()
@@ -34,23 +30,6 @@ DRIVE = """
     assert info.cause == "stopped" and all(job.state == "ended" for job in info.jobs), info
     print(mpicluster.__file__)
 """
-
-
-def install(source, target):
-    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", target]
-    subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
-
-
-@pytest.fixture(scope="module", params=RELEASES)
-def release(request, need):
-    command = ["git", "-C", ROOT, "archive", request.param]
-    archive = subprocess.run(command, capture_output=True) if shutil.which("git") else None
-    need("history", archive and archive.returncode == 0)
-    BASE.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=BASE) as place:
-        subprocess.run(["tar", "-x", "-C", place], input=archive.stdout, check=True)
-        install(place, Path(place, "installed"))
-        yield Path(place, "installed")
 
 
 @pytest.mark.parametrize("system", ["slurm"], indirect=True)

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpicluster import MPICluster, request
-from mpicluster.base.errors import InvalidOption, InvalidRequest
 from mpicluster.base.units import GIB, YEAR
 from mpicluster.cli import flags, main
+from mpicluster.errors import InvalidOption, InvalidRequest
 from mpicluster.request import Request, options
 
 pytestmark = pytest.mark.usefixtures("no_site")

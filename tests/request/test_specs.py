@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from mpicluster import MPICluster
-from mpicluster.base.errors import InvalidRequest
+from mpicluster.errors import InvalidRequest
 from mpicluster.request import spec
 from mpicluster.request.frozen import SPEC_AS_TYPED, SPEC_RESOLVED
 

@@ -17,9 +17,9 @@ from typing import Any
 
 import msgspec
 
-from ...base.errors import InvalidRequest, Unanswered
 from ...base.states import Cause, JobState, JobStatus
 from ...base.units import format_memory, parse_walltime
+from ...errors import InvalidRequest, Unanswered
 from .. import directives, launchers, runner
 from ..dependents import Waiting
 from ..job import Job

@@ -14,10 +14,10 @@ from pathlib import Path
 import msgspec
 
 from ...base import files
-from ...base.errors import ClusterError, InvalidRequest, SubmissionRefused, Unanswered
 from ...base.processes import identity
 from ...base.states import Cause, JobState, JobStatus
 from ...base.units import format_clock
+from ...errors import ClusterError, InvalidRequest, SubmissionRefused, Unanswered
 from .. import launchers, runner
 from ..dependents import Waiting
 from ..job import Job

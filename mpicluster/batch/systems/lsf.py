@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...base import files
-from ...base.errors import ClusterError, InvalidRequest, Unanswered
 from ...base.states import Cause, JobState, JobStatus
 from ...base.units import mebibytes
+from ...errors import ClusterError, InvalidRequest, Unanswered
 from .. import directives, launchers, runner
 from ..dependents import Waiting
 from ..job import Job

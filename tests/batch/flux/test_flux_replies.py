@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from replay import Recording, answering
 
 from mpicluster import InvalidRequest, MPICluster, SubmissionRefused
-from mpicluster.base.errors import Unanswered
 from mpicluster.batch import Job, Mpi
 from mpicluster.batch.runner import Reply
 from mpicluster.batch.systems import flux
 from mpicluster.batch.systems.flux import SYSTEM
+from mpicluster.errors import Unanswered
 
 REAL = Recording(Path(__file__).with_name("replies.json"))
 IDS = REAL.ids

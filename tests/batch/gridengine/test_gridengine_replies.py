@@ -9,11 +9,11 @@ from support import fake_command
 from systems import output
 
 from mpicluster import InvalidRequest, MPICluster
-from mpicluster.base.errors import Unanswered
 from mpicluster.base.units import format_hms
 from mpicluster.batch import Job, directives, runner
 from mpicluster.batch.systems.gridengine import SYSTEM, replies, requests, resources
 from mpicluster.batch.systems.gridengine.resources import Host, Offer
+from mpicluster.errors import Unanswered
 
 TEXT = st.text(st.characters(exclude_categories=["Cc", "Cs"]), min_size=1)
 RULES = ["$pe_slots", "$fill_up", "$round_robin", "1", "2", "4"]

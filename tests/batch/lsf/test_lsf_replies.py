@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpicluster import ClusterError, InvalidRequest
-from mpicluster.base.errors import Unanswered
 from mpicluster.batch import Job, Mpi
 from mpicluster.batch.dependents import Waiting, find_dependents
 from mpicluster.batch.runner import Reply
 from mpicluster.batch.systems import lsf
+from mpicluster.errors import Unanswered
 
 # "bhist", option -l: lines break anywhere, and go on after 21 spaces.
 HISTORY = """

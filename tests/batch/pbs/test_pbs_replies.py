@@ -15,11 +15,11 @@ from replay import Recording, answering
 from support import fake_command
 
 from mpicluster import InvalidRequest, MPICluster, SubmissionRefused
-from mpicluster.base.errors import Unanswered
 from mpicluster.base.units import GIB, format_hms
 from mpicluster.batch import Job, Mpi, directives, runner
 from mpicluster.batch.runner import Reply
 from mpicluster.batch.systems.pbs import SYSTEM, replies, requests, resources
+from mpicluster.errors import Unanswered
 
 REAL = Recording(Path(__file__).with_name("replies.json"))
 IDS = REAL.ids

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpicluster import MPICluster
-from mpicluster.base.errors import InvalidRequest, SubmissionDeferred, SubmissionRefused
 from mpicluster.base.states import Cause, JobState
 from mpicluster.batch import Job
 from mpicluster.batch.runner import Reply
 from mpicluster.batch.systems import slurm
 from mpicluster.batch.systems.slurm import SYSTEM, parse_history
+from mpicluster.errors import InvalidRequest, SubmissionDeferred, SubmissionRefused
 
 pytestmark = pytest.mark.usefixtures("no_site")
 

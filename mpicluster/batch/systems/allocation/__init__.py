@@ -11,9 +11,9 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ....base.errors import InvalidRequest, SubmissionRefused, Unanswered
 from ....base.states import Cause, JobState, JobStatus
 from ....base.units import YEAR, count, format_memory
+from ....errors import InvalidRequest, SubmissionRefused, Unanswered
 from ... import get, names, runner
 from ...job import Job
 from ...launchers import Launcher, Mpi

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ....base import files
-from ....base.errors import InvalidRequest, Unanswered
 from ....base.units import clock_seconds
+from ....errors import InvalidRequest, Unanswered
 from ... import directives, runner
 
 

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ....base.errors import InvalidRequest, SubmissionRefused, Unanswered
 from ....base.notices import logger
 from ....base.states import Cause, JobStatus
 from ....base.units import count, format_hms, format_memory
+from ....errors import InvalidRequest, SubmissionRefused, Unanswered
 from ... import directives, launchers, runner
 from ...dependents import Waiting
 from ...job import Job

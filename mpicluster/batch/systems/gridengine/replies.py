@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from ....base.errors import Unanswered
 from ....base.states import Cause, JobState, JobStatus
+from ....errors import Unanswered
 from ... import directives, runner
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from ....base.errors import InvalidRequest
 from ....base.units import mebibytes
+from ....errors import InvalidRequest
 from ... import directives
 from ...job import Job
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from ....base.errors import SubmissionRefused
 from ....base.units import MIB, count, mebibytes
+from ....errors import SubmissionRefused
 from ... import directives, runner
 from ...job import Job
 from ...limits import check_limits, check_name, longest

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from ....base.errors import InvalidRequest
 from ....base.states import Cause, JobState, JobStatus
 from ....base.units import format_hms
+from ....errors import InvalidRequest
 from ... import directives, launchers, runner
 from ...dependents import Waiting
 from ...job import Job

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 
-from ....base.errors import Unanswered
 from ....base.states import Cause, JobState, JobStatus
+from ....errors import Unanswered
 from ... import directives, runner
 from ...directives import integer
 

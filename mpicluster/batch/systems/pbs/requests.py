@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from ....base.errors import InvalidRequest
 from ....base.units import mebibytes
+from ....errors import InvalidRequest
 from ... import directives
 from ...directives import integer
 from ...job import Job

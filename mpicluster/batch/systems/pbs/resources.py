@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 
-from ....base.errors import SubmissionRefused, Unanswered
 from ....base.units import MIB
+from ....errors import SubmissionRefused, Unanswered
 from ... import directives, runner
 from ...directives import integer
 from ...job import Job

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ....base.errors import InvalidRequest, SubmissionRefused, Unanswered
 from ....base.units import GIB, MIB, clock_seconds, count
+from ....errors import InvalidRequest, SubmissionRefused, Unanswered
 from ... import runner
 from ...job import Job
 from ...limits import check_limits, check_name

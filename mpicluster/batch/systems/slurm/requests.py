@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Collection, Iterator
 
-from ....base.errors import InvalidRequest
 from ....base.units import format_hms, mebibytes
+from ....errors import InvalidRequest
 from ... import directives, runner
 from ...job import Job
 from .replies import split_id

@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from ....base.errors import Unanswered
 from ....base.units import MIB, clock_seconds, parse_memory
+from ....errors import Unanswered
 from ... import runner
 from .replies import query
 

@@ -1,4 +1,5 @@
-"""`checkpoint`: a function whose results are stored, so that a campaign can be resumed."""
+"""Finds the results that release 80625d1 stored, in format 1. They do not say what they depend on,
+and are named by Dask's tokens, so this is that release's way to name them."""
 
 import functools
 import inspect
@@ -10,23 +11,18 @@ from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any
 
-import cloudpickle
 from dask.tokenize import TokenizationError, tokenize
 from dask.utils import funcname
 
-from .base import files
-from .base.errors import InvalidRequest
-from .base.notices import logger
+from ..base import files
+from ..base.units import count
 
-P = ParamSpec("P")
-T = TypeVar("T")
-Folder = str | os.PathLike[str]
+_NO_TOKEN = (TokenizationError, TypeError, pickle.PicklingError)
 
 
 def _of_function(function: FunctionType, outer: tuple[int, ...]) -> object:
-    """Not the global names' values: they are elsewhere in the script."""
     enclosed = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it is not assigned yet
@@ -55,15 +51,15 @@ def _stable(value: Any, outer: tuple[int, ...] = ()) -> object:
         return _stable((value.__func__, value.__self__), outer)
     if isinstance(value, functools.partial):
         return _stable((value.func, value.args, value.keywords), outer)
-    if hasattr(kind, "_checkpointed_as"):
-        return _stable(value._checkpointed_as(), outer)
+    if hasattr(kind, "_in_first_format"):
+        return _stable(value._in_first_format(), outer)
     if isinstance(value, type | ModuleType):
         return getattr(value, "__module__", ""), value.__name__
     if isinstance(value, Enum):
         return kind.__name__, value.name
     if (kind.__module__, kind.__name__) == ("numpy", "ndarray"):  # as it is after a transfer
         return value if value.flags.c_contiguous else value.copy()
-    is_by_value = kind.__module__.partition(".")[0] in ("__main__", __package__)
+    is_by_value = kind.__module__.partition(".")[0] in ("__main__", "mpicluster")
     if is_by_value and not hasattr(value, "__dask_tokenize__"):
         _, *state = value.__reduce_ex__(2)
         state[2:] = [list(items or ()) for items in state[2:4]]
@@ -73,16 +69,6 @@ def _stable(value: Any, outer: tuple[int, ...] = ()) -> object:
 
 def _token(value: object, outer: tuple[int, ...] = ()) -> str:
     return str(tokenize(_stable(value, outer), ensure_deterministic=True))
-
-
-def _checked_token(value: object, what: str) -> str:
-    try:
-        return _token(value)
-    except (TokenizationError, TypeError, pickle.PicklingError):
-        raise InvalidRequest(
-            f"checkpoint: {what} has no stable token, so no later process could recognise it. "
-            "Pass plain values, paths or arrays, or give its class a __dask_tokenize__ method."
-        ) from None
 
 
 def _named(f: Callable[..., Any], args: Any, kwargs: Any) -> Mapping[str, object]:
@@ -95,46 +81,39 @@ def _named(f: Callable[..., Any], args: Any, kwargs: Any) -> Mapping[str, object
     return call.arguments
 
 
-def _call(f: Callable[..., T], folder: Path, args: Any, kwargs: Any) -> T:
-    tokens = [
-        (name, _checked_token(value, f"the argument {name} of {funcname(f)}"))
-        for name, value in sorted(_named(f, args, kwargs).items())
-    ]
-    path = folder / f"{tokenize(tokens)}.pickle"
+def _prefix(name: str) -> str:
+    return re.sub(r"[^\w.-]", "", name, flags=re.ASCII)
+
+
+def folder_of(f: Callable[..., Any], folder: str) -> str | None:
+    """None if that release would have refused the function."""
+    with suppress(*_NO_TOKEN):
+        return os.path.join(folder, f"{_prefix(funcname(f))}-{_token(f)[:16]}")
+    return None
+
+
+def find(folder: str, f: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
     try:
-        with open(path, "rb") as file:
-            stored: T = pickle.load(file)
-            return stored
-    except FileNotFoundError:
-        pass
-    except Exception as error:  # a class that was renamed can raise anything
-        logger.warning(f"checkpoint: {path} cannot be read, so it is computed again: {error!r}")
-    folder.mkdir(parents=True, exist_ok=True)  # now, so that a wrong folder costs no work
-    result = f(*args, **kwargs)
-    try:
-        files.replace(path, cloudpickle.dumps(result, protocol=5))
-    except (OSError, TypeError, pickle.PicklingError) as error:
-        logger.warning(f"checkpoint: a result of {funcname(f)} is not stored in {folder}: {error}")
-    return result
+        tokens = [(name, _token(value)) for name, value in sorted(_named(f, args, kwargs).items())]
+    except _NO_TOKEN:
+        return None
+    path = os.path.join(folder, f"{tokenize(tokens)}.pickle")
+    return path if os.path.exists(path) else None
 
 
-@overload
-def checkpoint(f: Callable[P, T], folder: Folder) -> Callable[P, T]: ...
-@overload
-def checkpoint(*, folder: Folder) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
-def checkpoint(f: Any = None, folder: Any = None) -> Any:
-    """`f`, but each result is stored in `folder`, and returned when `f` is called with equal
-    arguments again, in any later process. Also a decorator: `@checkpoint(folder=...)`."""
-    if not isinstance(folder, str | os.PathLike) or not (f is None or callable(f)):
-        raise InvalidRequest("Write checkpoint(f, folder), or @checkpoint(folder=...).")
-    if f is None:
-        return functools.partial(checkpoint, folder=folder)
-    name = re.sub(r"[^\w.-]", "", funcname(f), flags=re.ASCII)
-    token = _checked_token(f, f"a value that {funcname(f)} encloses")
-    own = Path(folder).expanduser().absolute() / f"{name}-{token[:16]}"
-
-    @functools.wraps(f)
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        return _call(f, own, args, kwargs)
-
-    return checkpointed
+@functools.cache
+def notice(folder: str, name: str) -> str | None:
+    """If a function of this name has any."""
+    pattern = re.escape(_prefix(name)) + r"-[0-9a-f]{16}"
+    number = 0
+    with suppress(OSError):
+        for own in files.names(Path(folder)):
+            if re.fullmatch(pattern, own):
+                number += sum(file.endswith(".pickle") for file in files.names(Path(folder, own)))
+    if not number:
+        return None
+    return (
+        f"{folder} holds {count(number, 'result')} of {name} from mpicluster 0.1, which did not "
+        "record what a result depends on. They are kept, but not used. If they are still true, "
+        "checkpoint(..., adopt=True) takes them over."
+    )

@@ -1,0 +1,68 @@
+"""A call as a person would know it, as `member(7)`: short, and on one line."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from functools import partial
+from itertools import islice
+from numbers import Number
+from pathlib import PurePath
+
+LONGEST = 100
+_LONGEST_VALUE, _ITEMS = 40, 6
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
+
+
+def shortened(text: str, length: int = LONGEST) -> str:
+    """The end stays too, as it is where paths differ."""
+    if len(text) <= length:
+        return text
+    start = length // 2
+    return f"{text[:start]}…{text[start + 1 - length :]}"
+
+
+def name_of(function: object) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def of_call(name: str, args: Iterable[object], kwargs: Mapping[str, object]) -> str:
+    return shortened(f"{name}({_listed([('', value) for value in args], kwargs, 0)})")
+
+
+def _listed(unnamed: list[tuple[str, object]], named: Mapping[str, object], depth: int) -> str:
+    items = unnamed + [(f"{name}=", value) for name, value in islice(named.items(), _ITEMS + 1)]
+    texts = [prefix + of_value(value, depth) for prefix, value in items[:_ITEMS]]
+    if len(items) > _ITEMS:
+        texts.append("…")
+    return ", ".join(texts)
+
+
+def of_value(value: object, depth: int = 0) -> str:
+    """Never by a class's own `repr`, which may be slow, long or broken."""
+    kind = type(value)
+    if isinstance(value, Enum):
+        return f"{kind.__name__}.{value.name}"
+    if isinstance(value, str | PurePath):
+        return repr(shortened(str(value), _LONGEST_VALUE))
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "<int>"
+    if value is None or isinstance(value, Number) or kind.__module__ == "datetime":
+        return shortened(str(value), _LONGEST_VALUE)
+    if depth < 2 and isinstance(value, list | tuple | set | frozenset) and kind in _BRACKETS:
+        items: list[tuple[str, object]] = [("", item) for item in islice(value, _ITEMS + 1)]
+        return _listed(items, {}, depth + 1).join(_BRACKETS[kind])
+    if depth < 2 and isinstance(value, dict):
+        pairs = islice(value.items(), _ITEMS + 1)
+        return _listed([(f"{of_value(k, 2)}: ", v) for k, v in pairs], {}, depth + 1).join("{}")
+    if depth < 2 and (names := _field_names(value)):
+        fields = {name: getattr(value, name, None) for name in names}
+        return f"{kind.__name__}({_listed([], fields, depth + 1)})"
+    return f"<{kind.__name__}>"
+
+
+def _field_names(value: object) -> Iterable[str]:
+    if dataclasses.is_dataclass(type(value)):
+        return [field.name for field in dataclasses.fields(value) if field.repr]  # type: ignore[arg-type]
+    return getattr(type(value), "_fields", ()) if isinstance(value, tuple) else ()

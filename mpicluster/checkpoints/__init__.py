@@ -1,0 +1,1 @@
+"""`checkpoint`: results that are stored, and reused for as long as they are true."""

@@ -1,0 +1,48 @@
+"""Connects the checkpointed calls on a worker with the head."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dask.typing import Key
+from distributed.utils import thread_state
+
+from ..base import records
+from ..checkpoints.outcomes import END_TURN, TAKE_TURN, TELL, Outcome
+from .mpi_tasks import LendingWorker
+
+
+class CheckpointLink:
+    def __init__(self, worker: LendingWorker) -> None:
+        self._worker, self._loop = worker, asyncio.get_running_loop()
+
+    def _send(self, operation: str, **fields: object) -> None:
+        self._loop.call_soon_threadsafe(self._worker.batched_send, {"op": operation, **fields})
+
+    def tell(self, outcome: Outcome) -> None:
+        self._send(TELL, outcome=records.plain(outcome))
+
+    @contextmanager
+    def turn(self, call: str) -> Iterator[None]:
+        """Two runs of one call would write the same files. Only a task's own thread can wait."""
+        if (key := getattr(thread_state, "key", None)) is None:
+            yield
+            return
+        call = ascii(call)  # a path need not be UTF-8
+        asyncio.run_coroutine_threadsafe(self._take_turn(call, key), self._loop).result()
+        try:
+            yield
+        finally:
+            self._send(END_TURN, call=call)
+
+    async def _take_turn(self, call: str, key: Key) -> None:
+        worker = self._worker
+        ask = getattr(worker.scheduler, TAKE_TURN)
+        if await ask(call=call, worker=worker.address, wait=False) is not False:
+            return
+        worker.count_caller(key, +1)  # the first run may need this core for its ranks
+        try:
+            with worker.uncounted(key):
+                await ask(call=call, worker=worker.address, wait=True)
+        finally:
+            worker.count_caller(key, -1)
