@@ -10,7 +10,7 @@ from dask.task_spec import Task
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
-from mpicluster.head.groups import GroupState, Rank
+from mpicluster.head.groups.group_state import GroupState, Rank
 from mpicluster.head.scheduler import Head
 from mpicluster.jobs import scripts, submission
 from mpicluster.manage import creation, workdirs

@@ -21,9 +21,9 @@ from .jobs import snapshot, tracker
 from .jobs.snapshot import Attempt, Info
 from .manage import selection, workflow
 from .manage.stopping import Stop, caller
-from .net import control, keys
+from .net import control, keys, needs
 from .net.messages import AwaitFlush
-from .request import options, pool_resource
+from .request import options
 from .request.values import optional, whole
 from .show import display
 from .store.formats import ClusterFile, Order, SizeOrder
@@ -461,10 +461,7 @@ class MPICluster:
         import dask
 
         self._pools_named(name)
-        others = {pool_resource(pool) for pool in self._record.request.pools}
-        resources = dask.get_annotations().get("resources", {})
-        kept = {key: amount for key, amount in resources.items() if key not in others}
-        with dask.annotate(resources=kept | {pool_resource(name): 1}):
+        with dask.annotate(**{needs.POOL: name}):
             yield
 
     # Ending

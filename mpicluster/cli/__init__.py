@@ -16,10 +16,10 @@ _COMMANDS = {
     "list": "showing",
     "status": "showing",
     "logs": "showing",
-    "dashboard": "dashboard",
+    "dashboard": "dashboard_link",
     "scale": "changing",
     "stop": "changing",
-    "doctor": "doctor",
+    "doctor": "examining",
     "clean": "changing",
 }
 

@@ -19,7 +19,7 @@ from ..base.units import format_clock, parse_timeout
 from ..batch import mpi_library
 from ..errors import ClusterError, SubmissionRefused
 from ..jobs import causes, submission
-from ..node import interpreter
+from ..node.job import interpreter
 from ..store.record import Launch
 from . import ranks
 from .findings import Answer, Findings, Imports, Survey, Tried, World

@@ -80,7 +80,7 @@ def survey(folder: Path) -> None:
 def imports(folder: Path) -> None:
     began, host = time.monotonic(), os.uname().nodename
     try:
-        import_module("mpicluster.node.rank")
+        import_module("mpicluster.node.host.host_main")
     except Exception as error:  # a broken package can raise anything
         _tell(Imports(host, error=f"{type(error).__name__}: {error}"))
     else:

@@ -1,19 +1,15 @@
 """Makes room for MPI tasks in Dask's graphs, scheduler and workers."""
 
 import asyncio
-import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import cycle, islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from dask._task_spec import DataNode, Task
+from dask._task_spec import Task
 from dask.typing import Key
-from distributed import Scheduler, Worker
-from distributed.protocol.serialize import ToPickle
-from distributed.scheduler import TaskState, WorkerState
+from distributed import Worker
 from distributed.worker_state_machine import (
     ComputeTaskEvent,
     ExecuteSuccessEvent,
@@ -21,12 +17,10 @@ from distributed.worker_state_machine import (
     UnpauseEvent,
 )
 
-from ..net.cores import ADMITTED
+from ..net.reservation_messages import ADMITTED
 
 #: Beyond its cores, so many of a worker's tasks may wait inside an MPI call, each on a thread.
 WAITING_CALLS = 32
-#: So many tasks are moved off a full worker at a time.
-_MOVES = 100
 
 
 class _Unfused(Task):
@@ -53,74 +47,6 @@ class TakeBlock(_Unfused):
 
 class BlockKey(NamedTuple):
     key: Key
-
-
-class Placer(Protocol):
-    #: Workers whose cores are all held by MPI tasks.
-    full: set[WorkerState]
-
-    def is_placed(self, task: TaskState) -> bool: ...
-    def narrow(
-        self, task: TaskState, valid: set[WorkerState] | None
-    ) -> set[WorkerState] | None: ...
-    def admission(self, task: TaskState) -> object: ...
-
-
-class PlacingScheduler(Scheduler):
-    placer: Placer
-
-    def is_rootish(self, ts: TaskState) -> bool:
-        return super().is_rootish(ts) and not self.placer.is_placed(ts)
-
-    def valid_workers(self, ts: TaskState) -> set[WorkerState] | None:
-        return self.placer.narrow(ts, super().valid_workers(ts))
-
-    def decide_worker_non_rootish(self, ts: TaskState) -> WorkerState | None:
-        is_held = ts.loose_restrictions and self.placer.is_placed(ts) and not self.valid_workers(ts)
-        return None if is_held else super().decide_worker_non_rootish(ts)
-
-    def check_idle_saturated(self, ws: WorkerState, occ: float = -1.0) -> None:
-        super().check_idle_saturated(ws, occ)
-        if ws in self.placer.full:
-            self.idle.pop(ws.address, None)
-            self.idle_task_count.discard(ws)
-
-    def _add_to_processing(self, ts: TaskState, ws: WorkerState, stimulus_id: str) -> Any:
-        if (admission := self.placer.admission(ts)) is None:
-            return super()._add_to_processing(ts, ws, stimulus_id)
-        # Dask would refuse a task whose inputs are more than its one worker can hold.
-        limit, is_collective = ws.memory_limit, isinstance(ts.run_spec, Collective)
-        ws.memory_limit = 0 if is_collective else limit
-        outcome = super()._add_to_processing(ts, ws, stimulus_id)
-        ws.memory_limit = limit
-        for order in outcome[2].get(ws.address, ()):
-            if order["op"] == "compute-task":
-                order["annotations"] = order["annotations"] | {ADMITTED: admission}
-                order["priority"] = (-math.inf, *order["priority"])
-            if isinstance(ts.run_spec, Collective):
-                keys: Any = {key: DataNode(key, BlockKey(key)) for key in order["who_has"]}
-                order.update(who_has={}, nbytes={}, run_spec=ToPickle(ts.run_spec.substitute(keys)))
-        return outcome
-
-
-def allowed_workers(scheduler: Scheduler, task: TaskState) -> set[WorkerState]:
-    """By the restrictions of its user, its pool and its ladder."""
-    valid = Scheduler.valid_workers(scheduler, task)
-    return scheduler.running if valid is None or (task.loose_restrictions and not valid) else valid
-
-
-def move_unstarted(scheduler: Scheduler, full: Iterable[WorkerState]) -> None:
-    """To idle workers. Dask sees no need, as it does not know that the threads are taken."""
-    stealing: Any = scheduler.extensions.get("stealing")
-    idle = {
-        worker for worker in scheduler.idle.values() if len(worker.processing) < worker.nthreads
-    }
-    turns = cycle(idle)
-    for victim in full if stealing and idle else ():
-        for task in list(islice(victim.processing, _MOVES)):
-            has_started = task in victim.executing or task in victim.long_running
-            if not has_started and (able := idle & (scheduler.valid_workers(task) or set())):
-                stealing.move_task_request(task, victim, next(w for w in turns if w in able))
 
 
 class LendingWorker(Worker):

@@ -1,98 +1,162 @@
-"""Changes to the scheduler's tasks for which Dask has no public call."""
+"""What the head does to Dask's scheduler and its tasks, for which Dask has no public call."""
 
+import math
 import pickle
-from collections.abc import Iterable
-from itertools import islice
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import cycle, islice
 from typing import Any
 
 from dask.typing import Key
-from distributed import Scheduler, shuffle
-from distributed.scheduler import TaskState, WorkerState
+from distributed import Scheduler
+from distributed.collections import HeapSet
+from distributed.scheduler import TaskState, WorkerState, heartbeat_interval
 
-from ..request import pool_resource
+__all__ = ["HeapSet"]
 
-_BEFORE_SHUFFLE = "shuffle_original_restrictions"
+_STIMULUS = "mpicluster"
+#: Dask's own client for tasks that nobody waits for.
+_FIRE_AND_FORGET = "fire-and-forget"
+#: So many tasks are moved off a full worker at a time.
+_MOVES = 100
+
+
+def listen(
+    scheduler: Scheduler,
+    *,
+    calls: Mapping[str, Callable[..., Any]] = {},
+    streams: Mapping[str, Callable[..., Any]] = {},
+) -> None:
+    """`calls` are answered; `streams` come in order with a worker's or client's other messages."""
+    scheduler.handlers.update(calls)
+    scheduler.stream_handlers.update(streams)
+
+
+def send_to_worker(scheduler: Scheduler, worker: str, operation: str, **fields: object) -> None:
+    if worker in scheduler.workers:
+        scheduler.worker_send(worker, {"op": operation, **fields})
+
+
+# Clients
 
 
 def is_receiving_graph(scheduler: Scheduler) -> bool:
-    return bool(getattr(scheduler, "_active_graph_updates", 0))
+    return bool(scheduler._active_graph_updates)
 
 
-def users_restriction(task: TaskState) -> set[str] | None:
-    """A shuffle puts its own in that place, and names a worker that may be gone by the retry."""
-    noted: dict[str, set[str] | None] = task.annotations or {}
-    return noted.get(_BEFORE_SHUFFLE, task.worker_restrictions)
+def has_live_client(scheduler: Scheduler) -> bool:
+    """Dask never drops a frozen client, so one counts only while its heartbeats come."""
+    clients = scheduler.clients
+    heard_since = time.time() - 2.5 * 10 * heartbeat_interval(len(clients))
+    own = [name for name in scheduler.client_comms if not name.startswith("Client-worker")]
+    return any(name in clients and clients[name].last_seen > heard_since for name in own)
 
 
-def restrict(task: TaskState, workers: set[str] | None) -> None:
-    """A shuffle pins its output task only once. Moved off that worker, the task would reschedule
-    itself for ever; so ours takes effect when the shuffle lets go."""
-    if task.annotations and _BEFORE_SHUFFLE in task.annotations:
-        task.annotations[_BEFORE_SHUFFLE] = workers
-    else:
-        task.worker_restrictions = workers
+def keep_until_done(scheduler: Scheduler, keys: Collection[Key]) -> None:
+    scheduler.client_desires_keys(keys, _FIRE_AND_FORGET)
 
 
-def restart_shuffle(scheduler: Scheduler, barrier: Key, stimulus_id: str) -> None:
-    plugin: Any = scheduler.plugins["shuffle"]
-    plugin._restart_shuffle(shuffle._core.id_from_key(barrier), scheduler, stimulus_id=stimulus_id)
+def cancel_futures(scheduler: Scheduler, tasks: Iterable[TaskState], reason: str, why: str) -> None:
+    """Also those of all tasks that wait for these."""
+    doomed = set(tasks)
+    unvisited = list(doomed)
+    while unvisited:
+        waiters = (unvisited.pop().waiters or set()) - doomed
+        doomed |= waiters
+        unvisited += waiters
+    wanted: dict[str, list[Key]] = {}
+    for task in doomed:
+        for client in task.who_wants or ():
+            wanted.setdefault(client.client_key, []).append(task.key)
+    for client_key, keys in wanted.items():
+        message = {"op": "cancelled-keys", "keys": keys, "reason": reason, "msg": why}
+        scheduler.client_send(client_key, message)
+        scheduler.client_releases_keys(keys, client_key, _STIMULUS)
 
 
-def is_shuffle_barrier(key: Key) -> bool:
-    return shuffle._core.id_from_key(key) is not None
+# Tasks
+
+
+def go_first(task: TaskState) -> None:
+    if task.priority and task.state != "queued":  # the queue is a heap, ordered by priority
+        task.priority = (-math.inf, *task.priority[1:])
+
+
+def count_deaths(task: TaskState, change: int = 0) -> int:
+    """Of workers that had it. Beyond `allowed-failures`, Dask fails the task."""
+    task.suspicious = max(0, task.suspicious + change)
+    return task.suspicious
+
+
+def is_pinned(task: TaskState) -> bool:
+    """To particular workers, by its user or by Dask."""
+    return bool(task.worker_restrictions or task.host_restrictions or task.actor)
+
+
+def start(scheduler: Scheduler, tasks: Iterable[TaskState]) -> None:
+    """Those that have no worker get one, if they can now."""
+    waiting = [task for task in tasks if task.state == "no-worker"]
+    waiting.sort(key=lambda task: task.priority or (), reverse=True)  # Dask takes the last first
+    scheduler.transitions({task.key: "processing" for task in waiting}, _STIMULUS)
+
+
+def start_queued(scheduler: Scheduler) -> None:
+    scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=_STIMULUS)
+
+
+def offer_waiting_tasks(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
+    """Dask looks at all of them for any one worker that takes tasks."""
+    if worker := next((each for each in workers if each in scheduler.running), None):
+        runnable = scheduler.bulk_schedule_unrunnable_after_adding_worker(worker)
+        scheduler.transitions(runnable, _STIMULUS)
 
 
 def reschedule(scheduler: Scheduler, key: Key, worker: str | None = None) -> None:
     if key in scheduler.tasks:
-        scheduler._reschedule(key, worker, stimulus_id="mpicluster-reschedule")
+        scheduler._reschedule(key, worker, stimulus_id=_STIMULUS)
+
+
+def compute_again(scheduler: Scheduler, keys: Iterable[Key]) -> None:
+    finished = [key for key in keys if scheduler.tasks[key].state == "memory"]
+    scheduler.transitions(dict.fromkeys(finished, "released"), _STIMULUS)
 
 
 def fail_task(scheduler: Scheduler, key: Key, error: Exception) -> None:
-    """For a task that is queued, has no worker, or is on a worker that has just died."""
-    stimulus = "mpicluster-fail"
+    """For a task that is queued, has no worker, or is on a worker that is leaving."""
     follow_ups = scheduler.transition(
         key,
         "erred",
-        stimulus,
+        _STIMULUS,
         cause=key,
         exception=pickle.dumps(error),
         exception_text=repr(error),
     )
-    scheduler.transitions(follow_ups, stimulus)
+    scheduler.transitions(follow_ups, _STIMULUS)
 
 
-def is_free_to_move(task: TaskState, ours: set[str]) -> bool:
-    is_pinned = task.worker_restrictions and task.worker_restrictions is not ours
-    return not (is_pinned or task.host_restrictions or task.loose_restrictions or task.actor)
+# Workers
 
 
-def offer_waiting_tasks(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
-    for worker in islice((w for w in workers if w in scheduler.running), 1):
-        runnable = scheduler.bulk_schedule_unrunnable_after_adding_worker(worker)
-        scheduler.transitions(runnable, "mpicluster-offer")
+def mark_all_heard(scheduler: Scheduler) -> None:
+    for worker in scheduler.workers.values():
+        worker.last_seen = time.time()
 
 
-def keep_shuffles_in_their_pool(scheduler: Scheduler) -> None:
-    """Dask spreads a shuffle's outputs over all workers, whatever resources they need."""
-    plugin: Any = scheduler.plugins["shuffle"]
-    spread = plugin._calculate_worker_for
+def note_capacity(scheduler: Scheduler, worker: WorkerState) -> None:
+    """After it has become full, or has room again."""
+    scheduler.check_idle_saturated(worker)
 
-    def spread_over_able(spec: Any) -> Any:
-        barrier = scheduler.tasks[shuffle._core.barrier_key(spec.id)]
-        able = {worker.address for worker in scheduler.running} or set(scheduler.workers)
-        needs = {name for task in barrier.dependents for name in task.resource_restrictions or ()}
-        having = able.intersection(*(scheduler.resources.get(name, ()) for name in needs))
-        for task in () if having else barrier.dependents:  # pinned, they could never run
-            task.resource_restrictions = {
-                name: amount
-                for name, amount in (task.resource_restrictions or {}).items()
-                if not name.startswith(pool_resource(""))
-            }
-        own = barrier.worker_restrictions
-        barrier.worker_restrictions = (own and own & (having or able)) or having or able
-        try:
-            return spread(spec)
-        finally:
-            barrier.worker_restrictions = own
 
-    plugin._calculate_worker_for = spread_over_able
+def move_unstarted(scheduler: Scheduler, full: Iterable[WorkerState]) -> None:
+    """To idle workers. Dask sees no need, as it does not know that the threads are taken."""
+    stealing: Any = scheduler.extensions.get("stealing")
+    idle = {each for each in scheduler.idle.values() if len(each.processing) < each.nthreads}
+    if not (stealing and idle):
+        return
+    turns = cycle(idle)
+    for victim in full:
+        for task in list(islice(victim.processing, _MOVES)):
+            if task in victim.executing or task in victim.long_running:
+                continue
+            if able := idle & (scheduler.valid_workers(task) or set()):
+                stealing.move_task_request(task, victim, next(w for w in turns if w in able))

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from dask.typing import Key
 from distributed import Scheduler
-from distributed.scheduler import TaskState, heartbeat_interval
+from distributed.scheduler import TaskState
 
 from ..base.states import Cause, Verdict
 from ..base.units import count
@@ -21,7 +21,6 @@ from . import lifetime
 RESULT_SECONDS = 10.0
 FLUSH_SECONDS = 600.0
 NAMED_FAILURES = 100
-_HELD = "fire-and-forget"
 
 
 class Ending:
@@ -54,14 +53,7 @@ class Ending:
         self._used_at += pause
 
     def _has_driver(self, now: float) -> bool:
-        clients = self._scheduler.clients
-        # Dask never drops a frozen client, so one counts only while its heartbeats come.
-        heard_since = time.time() - 2.5 * 10 * heartbeat_interval(len(clients))
-        return now < self._lease_until or any(
-            name in clients and clients[name].last_seen > heard_since
-            for name in self._scheduler.client_comms
-            if not name.startswith("Client-worker")  # made by a task
-        )
+        return now < self._lease_until or scheduling.has_live_client(self._scheduler)
 
     def next_end(self, now: float, runnable: int, is_ready: bool) -> lifetime.End | None:
         scheduler = self._scheduler
@@ -113,7 +105,7 @@ class Ending:
             if task.state == "erred":
                 self._note_failure(task)
         unfinished = [task.key for task in wanted if task.state not in ("memory", "erred")]
-        self._scheduler.client_desires_keys(unfinished, _HELD)
+        scheduling.keep_until_done(self._scheduler, unfinished)
         self._flushed.setdefault(mark, asyncio.Event()).set()
 
     async def flushed(self, marks: Iterable[str]) -> None:

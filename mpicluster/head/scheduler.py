@@ -6,18 +6,17 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from distributed.core import Status
+from distributed.scheduler import WorkerState
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from .. import batch
 from ..engine import setup, tls
-from ..engine.mpi_tasks import PlacingScheduler
+from ..engine.dask_scheduler import HookedScheduler
 from ..net import keys, network
 from ..store.formats import Endpoint
 from ..store.record import Launch
-from .http_app import HttpApp
-from .shuffles import Shuffles
+from .report.http_app import HttpApp
 from .supervisor import Supervisor
 
 
@@ -29,25 +28,24 @@ def _interfaces(launch: Launch) -> dict[str, str]:
     return network.to_listen_on(own, wanted)
 
 
-class Head(PlacingScheduler):
+class Head(HookedScheduler):
     def __init__(self, launch: Launch) -> None:
         setup.keep_freed_memory()
         self._launch = launch
         self._interfaces = _interfaces(launch)
         self._http_ports: list[int] = []
         self.endpoints: list[Endpoint] = []
-        self._shuffles = Shuffles(self)
         self.supervisor = Supervisor(self, launch)
-        self.placer = self.supervisor.cores
+        self.placer = self.supervisor.placer
         super().__init__(
-            host=list(self._interfaces.values()),  # type: ignore[arg-type]
+            host=list(self._interfaces.values()),
             port=0,
             protocol="tls" if launch.record.request.tls else "tcp",
             security=tls.security(launch.record),
             dashboard=False,
         )
 
-    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+    def serve_http(self) -> None:
         record = self._launch.record
         self.http_application = HttpApp(self, record, self.supervisor.answer)
         server: Any = HTTPServer(
@@ -60,29 +58,25 @@ class Head(PlacingScheduler):
         server.address, server.port = next(iter(self._interfaces.values())), self._http_ports[0]
         self.http_server = self.services["dashboard"] = server
 
-    async def start_unsafe(self) -> "Head":
-        await super().start_unsafe()
+    async def on_start(self) -> None:
         for (name, host), listener, port in zip(
             self._interfaces.items(), self.listeners, self._http_ports, strict=False
         ):
             self.endpoints.append(Endpoint(name, host, port, listener.contact_address))
         await self.supervisor.start(self.endpoints)
-        return self
 
-    async def close(self, timeout: float | None = None, reason: str = "unknown") -> None:
-        if self.status is Status.running:
-            await self.supervisor.wind_up("a client's shutdown()")
-        await super().close(timeout, reason)
+    async def on_close(self) -> None:
+        await self.supervisor.wind_up("a client's shutdown()")
 
-    async def remove_worker(
-        self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True
-    ) -> Any:
-        if worker := self.workers.get(address):
-            self.supervisor.workers.tell_of_lost_data(worker)
-            expected = expected or self.supervisor.workers.takes_over_loss(worker)
-        return await super().remove_worker(
-            address, stimulus_id=stimulus_id, expected=expected, close=close
-        )
+    def on_worker_leaving(self, worker: WorkerState, is_expected: bool) -> bool:
+        self.supervisor.workers.tell_of_lost_data(worker)
+        return is_expected or self.supervisor.workers.takes_over_loss(worker)
+
+    def before_checking_workers(self) -> None:
+        self.supervisor.notice_pause()
+
+    def is_fenced(self, worker: WorkerState) -> bool:
+        return self.supervisor.workers.is_fenced(worker)
 
     async def scatter(self, *args: Any, **kwargs: Any) -> Any:
         """Dask would give up long before a node has come through the queue."""
@@ -117,24 +111,6 @@ class Head(PlacingScheduler):
                 raise TimeoutError(f"Not all workers were back after {timeout} s.")
             await asyncio.sleep(0.05)
         return outcome
-
-    async def check_worker_ttl(self) -> None:
-        self.supervisor.notice_pause()
-        await super().check_worker_ttl()
-
-    def handle_worker_status_change(self, status: Any, worker: Any, stimulus_id: str) -> None:
-        state = self.workers.get(worker) if isinstance(worker, str) else worker
-        if (
-            state
-            and status in (Status.running, "running")
-            and self.supervisor.workers.is_fenced(state)
-        ):
-            status = Status.closing_gracefully  # the one status in which Dask assigns nothing
-        super().handle_worker_status_change(status, worker, stimulus_id)
-
-    def handle_task_erred(self, key: Any, stimulus_id: str, **msg: Any) -> None:
-        if not self._shuffles.takes_over_error(key, stimulus_id, msg):
-            super().handle_task_erred(key, stimulus_id, **msg)
 
     async def gather(self, keys: Any, serializers: Any = None) -> Any:
         if not self.supervisor.tasks.progress.unfinished:  # the driver may be about to leave

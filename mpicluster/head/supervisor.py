@@ -16,12 +16,13 @@ from ..base.notices import logger, warn_once
 from ..base.records import Fields
 from ..base.states import Cause, Verdict
 from ..base.units import format_clock
-from ..engine import scheduling
+from ..engine import handover, scheduling
 from ..errors import ClusterError, ClusterFailed
 from ..jobs import job_extra
 from ..jobs.faults import declare_fault
 from ..net import network
-from ..net.messages import Delivery, FromDriver, Hello
+from ..net.messages import TOO_LONG, Delivery, FromDriver, Hello
+from ..net.reservation_messages import OPERATION
 from ..store.formats import (
     Endpoint,
     HeadReport,
@@ -32,18 +33,21 @@ from ..store.formats import (
     order_kind,
 )
 from ..store.record import SCHEDULER_FILE, Launch, lease_period
-from . import handover, lifetime, policy
-from .checkpoint_watch import CheckpointWatch
-from .chores import until_set
-from .cores import Cores
-from .demand import nodes_for
+from . import lifetime
+from .cores.reservations import Reservations
 from .ending import Ending
-from .group_jobs import GroupJobs
-from .long_tasks import LongTasks
-from .pools import Context, Pool
-from .reporter import Reporter
-from .tasks import TaskWatch
-from .watchdog import Watchdog
+from .groups import policy
+from .groups.background import until_set
+from .groups.group_jobs import GroupJobs
+from .placer import Placer
+from .pools.demand import nodes_for
+from .pools.pool import Context, Pool
+from .pools.stalls import Watchdog
+from .report.reporter import Reporter
+from .tasks.checkpoint_watch import CheckpointWatch
+from .tasks.long_tasks import LongTasks
+from .tasks.needs_table import NeedsTable
+from .tasks.task_watch import TaskWatch
 from .workers import Workers
 
 STEP_SECONDS = 0.25
@@ -61,17 +65,31 @@ class Supervisor:
         self.reporter = Reporter(scheduler, self._record, self.group_jobs, self._describe)
         self.ending = Ending(scheduler, request)
         self.pools: dict[str, Pool] = {}
-        self.cores = Cores(scheduler, self.pools, self.reporter.fault)
         self.checkpoints = CheckpointWatch(self._announce)
-        long_tasks = LongTasks(scheduler, self._announce)
+        table = NeedsTable()
+        self.placer = Placer(scheduler, table, self.pools)
+        self.cores = self.placer.reservations = Reservations(
+            scheduler, self.pools, table, self.placer.allowed, self.reporter.fault
+        )
+        long_tasks = LongTasks(scheduler, table, self._announce)
         self.workers = workers = Workers(
             scheduler, self.group_jobs, self.pools, self.cores, long_tasks, self._woken.set
         )
         self.tasks = TaskWatch(
-            scheduler, request.pools, workers.update, self.ending.task_erred, self.reporter.fault
+            scheduler,
+            table,
+            request.pools,
+            on_workers=workers.update,
+            on_error=self.ending.task_erred,
+            on_fault=self.reporter.fault,
         )
         context = Context(
-            scheduler, self.group_jobs, self.reporter.announce, workers.recipients, long_tasks
+            scheduler=scheduler,
+            group_jobs=self.group_jobs,
+            announce=self.reporter.announce,
+            recipients=workers.recipients,
+            long_tasks=long_tasks,
+            table=table,
         )
         self.pools |= {name: Pool(name, group, context) for name, group in request.pools.items()}
         self.tasks.hooks += [self.cores.transition, long_tasks.transition]
@@ -97,11 +115,11 @@ class Supervisor:
         self._scheduler.add_plugin(self.tasks)
         self._scheduler.add_plugin(self.checkpoints)
         self.checkpoints.listen(self._scheduler)
-        self._scheduler.handlers["mpicluster_rank"] = self._serve_rank
-        self._scheduler.handlers["mpicluster_cores"] = self.cores.answer
-        self._scheduler.stream_handlers["mpicluster-hold"] = self.ending.hold
-        self._scheduler.stream_handlers["mpicluster-too-long"] = self.workers.hand_back
-        scheduling.keep_shuffles_in_their_pool(self._scheduler)
+        scheduling.listen(
+            self._scheduler,
+            calls={"mpicluster_rank": self._serve_rank, OPERATION: self.cores.answer},
+            streams={"mpicluster-hold": self.ending.hold, TOO_LONG: self.workers.hand_back},
+        )
         # A login host is more likely to share the ordinary network than the fabric.
         ordinary = min(endpoints, key=lambda endpoint: network.is_fabric(endpoint.interface))
         identity = {"type": "Scheduler", "id": self._scheduler.id, "address": ordinary.address}
@@ -212,8 +230,7 @@ class Supervisor:
         pause, self._stepped_at = time.monotonic() - self._stepped_at, time.monotonic()
         if pause > PAUSE_SECONDS:
             self.ending.forgive(pause)
-            for worker in self._scheduler.workers.values():
-                worker.last_seen = time.time()
+            scheduling.mark_all_heard(self._scheduler)
             self.group_jobs.own_check_at = 0
             self._warn_after = self._stepped_at + PAUSE_SECONDS  # its limit may have moved
 

@@ -8,15 +8,15 @@ from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
-from ..engine import scheduling
+from ..engine import handover, scheduling
 from ..killed import KilledForMemory
 from ..net.messages import NOTICES
-from . import announcements, handover, retried_tasks
-from .cores import Cores
-from .group_jobs import GroupJobs
-from .groups import GroupState, Loss
-from .long_tasks import LongTasks, running_for
-from .pools import Pool
+from .cores.reservations import Reservations
+from .groups.group_jobs import GroupJobs
+from .groups.group_state import GroupState, Loss
+from .pools.pool import Pool
+from .tasks import announcements, retried_tasks
+from .tasks.long_tasks import LongTasks, running_for
 
 
 class Workers:
@@ -25,7 +25,7 @@ class Workers:
         scheduler: Scheduler,
         group_jobs: GroupJobs,
         pools: Mapping[str, Pool],
-        cores: Cores,
+        cores: Reservations,
         long_tasks: LongTasks,
         wake: Callable[[], None],
     ) -> None:
@@ -60,7 +60,6 @@ class Workers:
         elif group := self._group_of.pop(address, None):
             del group.workers[address]
             self._cores.lose_worker(address)
-            self._long.forget(address)
         self._wake()
 
     def is_fenced(self, worker: WorkerState) -> bool:
@@ -135,7 +134,7 @@ class Workers:
             pool.retried_tasks.add_lost_results(worker)
             return True
         for task in guests:
-            task.suspicious += 1
+            scheduling.count_deaths(task, +1)
         # The Nanny's word on this death may still be on its way, but not that on the earlier ones.
         if worker.address in group.killed_for_memory or pool.out_of_memory_tasks.intersection(keys):
             cause = announcements.worker_out_of_memory(group.launch, worker.memory_limit, keys)
@@ -144,6 +143,8 @@ class Workers:
 
     def _fail_before_dask_does(self, worker: WorkerState, cause: str) -> None:
         allowed = self._scheduler.allowed_failures
-        for task in [task for task in worker.processing if task.suspicious >= allowed]:
+        for task in [
+            task for task in worker.processing if scheduling.count_deaths(task) >= allowed
+        ]:
             error = KilledForMemory(task.key, worker.clean(), allowed, cause)
             scheduling.fail_task(self._scheduler, task.key, error)

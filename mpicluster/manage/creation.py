@@ -16,7 +16,7 @@ from ..base.notices import logger
 from ..batch.runner import SUBMIT_TIMEOUT
 from ..errors import ClusterError, InvalidOption, SubmissionRefused
 from ..jobs import scripts, submission, tracker
-from ..request import Request, defaults, notices, options
+from ..request import Request, defaults, options, surprises
 from ..request.spec import Spec
 from ..store import registry
 from ..store.formats import FORMAT, ClusterFile, Plan, SpecSource
@@ -140,7 +140,7 @@ def create(
         values = completed(values)
     wanted = request.build(system, values)
     defaults.point_out_unread(system)
-    for notice in [*(spec.notices if spec else ()), *notices.unexpanded(wanted)]:
+    for notice in [*(spec.notices if spec else ()), *surprises.unexpanded(wanted)]:
         logger.warning(notice)
     workdir = values.get("workdir") and Path(os.path.abspath(values["workdir"]))
     is_real = values.get("submit", True) and not dry_run
@@ -183,7 +183,7 @@ def create(
             _submit(launch, copy | (spec.documents(keywords, system) if spec else {}))
             detaching.queue_continuations(launch)
             if launch.system.submits:
-                logger.info(f"submitted {launch}, for {notices.size(fitted.request)}")
+                logger.info(f"submitted {launch}, for {surprises.size(fitted.request)}")
     return Created(record, is_real)
 
 

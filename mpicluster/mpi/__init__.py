@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..base.units import parse_timeout
 from ..errors import InvalidRequest
-from ..net import cores
+from ..net import needs
 
 if TYPE_CHECKING:
     from dask.array import Array
@@ -41,7 +41,10 @@ def run(
     from ..checkpoints import tracing
     from . import calls, launching, worlds
 
-    shape, seconds = cores.Shape.checked(ranks, nodes, threads, gpus), _seconds(timeout)
+    shape, seconds = (
+        needs.Shape.checked(ranks, nodes, threads, gpus),
+        _seconds(timeout),
+    )
     if isinstance(argv, str | bytes | os.PathLike) or not argv:
         raise InvalidRequest(f'argv: {argv!r} is not a list of words, as in ["./model", "in.nml"]')
     words, folder = list(map(_text, argv)), os.path.abspath(cwd or ".")
@@ -60,7 +63,7 @@ def run(
     return subprocess.CompletedProcess(words, ending.status, ending.stdout, ending.stderr)
 
 
-setattr(run, cores.SHAPE, cores.IN_KEYWORDS)
+setattr(run, needs.SHAPE, needs.IN_KEYWORDS)
 
 
 def function(
@@ -76,7 +79,7 @@ def function(
     and returns the results by rank."""
     from .functions import Function
 
-    return Function(f, cores.Shape.checked(ranks, nodes, threads, gpus), _seconds(timeout))
+    return Function(f, needs.Shape.checked(ranks, nodes, threads, gpus), _seconds(timeout))
 
 
 def map_blocks(

@@ -13,7 +13,7 @@ from dask.task_spec import TaskRef
 
 from ..engine.mpi_tasks import BlockKey, Collective, TakeBlock
 from ..errors import ClusterError, InvalidRequest
-from ..net.cores import Shape
+from ..net.needs import Shape
 from . import calls
 from .functions import Function
 from .host import Host

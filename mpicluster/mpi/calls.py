@@ -14,9 +14,10 @@ from typing import Any, NoReturn, TypeVar
 from ..base.units import format_clock
 from ..checkpoints import tracing
 from ..errors import ClusterError, ClusterTimeout
-from ..net.cores import Grant, Part, Shape
+from ..net.needs import Shape
+from ..net.reservation_messages import Grant, Part
 from .host import Host, OutOfMemory
-from .processes import Ending
+from .launcher_process import Ending
 from .worlds import Call, Program, RankGone, RankRaised
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from ..checkpoints import tracing
 from ..checkpoints.elsewhere import call_traced
 from ..checkpoints.reach import Reached, reached_from
 from ..errors import InvalidRequest
-from ..net.cores import Shape
+from ..net.needs import Shape
 from . import calls
 from .worlds import Call
 

@@ -18,10 +18,11 @@ from .. import batch
 from ..base import files
 from ..base.states import Cause
 from ..errors import ClusterError
-from ..net.cores import Grant, Part, Shape
+from ..net.needs import Shape
+from ..net.reservation_messages import Grant, Part
 from . import launching, worlds
+from .launcher_process import Ending, Process, Ranks
 from .launching import Site
-from .processes import Ending, Process, Ranks
 from .worlds import Call, Program, World
 
 T = TypeVar("T")

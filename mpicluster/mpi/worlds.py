@@ -21,11 +21,12 @@ import psutil
 from ..base.processes import identity
 from ..batch.runner import GPU_VARIABLES
 from ..errors import ClusterError
-from ..net.cores import Part, Shape
 from ..net.messages import STOP_SECONDS
-from . import channel, launching, processes
+from ..net.needs import Shape
+from ..net.reservation_messages import Part
+from . import channel, launcher_process, launching
+from .launcher_process import Process
 from .launching import Site
-from .processes import Process
 
 #: Files in a world's folder, by which its worker and the node's watch tell each other.
 IDLE, OUT_OF_MEMORY, TERMINATED = "idle", "out-of-memory", "terminated"
@@ -155,7 +156,7 @@ class World:
         return by_kernel or (self.folder / OUT_OF_MEMORY).exists()
 
     def _ranks(self) -> list[psutil.Process]:
-        return processes.ranks_in([self.folder])[self.folder]
+        return launcher_process.ranks_in([self.folder])[self.folder]
 
     async def _let_save(self) -> None:
         """Closing a cluster cancels its tasks first, and a second signal could spoil the saving."""
@@ -184,7 +185,7 @@ class World:
             (self.folder / f"rank-{rank}").unlink(missing_ok=True)
         if not self.program.is_server:
             await self._let_save()
-        processes.kill(self._ranks())
+        launcher_process.kill(self._ranks())
         for process in self.processes:
             process.stop()
         if self.processes:

@@ -6,6 +6,8 @@ from msgspec import Struct
 from ..base.records import Fields
 
 STOP_SECONDS = 3.0
+#: The operations that carry a `TimeBudget`, and by which a worker hands a task back.
+TIME_BUDGET, TOO_LONG = "mpicluster-time", "mpicluster-too-long"
 #: Among what a worker says of itself as it joins: texts for the user.
 NOTICES = "mpicluster-notices"
 
@@ -77,9 +79,10 @@ class TimeBudget(Struct):
     left: float
     #: The longest task that a successor could finish.
     longest: float
-    #: The seconds that tasks need, by their kind, and by the text of their key.
+    #: The seconds that tasks need, by their kind.
     kinds: dict[str, float]
-    tasks: dict[str, float]
+    #: The keys, as text, of tasks that no successor could be given.
+    pinned: list[str]
 
 
 class KillWorker(Message, tag="kill"):

@@ -10,19 +10,21 @@ from ..base.processes import allow_open_files
 from ..errors import ClusterError
 from ..jobs.faults import declare_fault
 from ..store.record import Launch
-from . import context
+from . import driver_context
 
 
 def _run(role: str, launch: Launch) -> int:
     allow_open_files()  # in each process, as a launcher may set the limit back
     if role == "launch":
-        from .job_main import JobMain
+        from .job.job_main import JobMain
 
         return JobMain(launch).run()
     from ..engine.imports import fast_imports
 
-    with fast_imports(), context.entering(launch):
-        module = import_module("..head.scheduler" if role == "head" else ".rank", __package__)
+    with fast_imports(), driver_context.entering(launch):
+        module = import_module(
+            "..head.scheduler" if role == "head" else ".host.host_main", __package__
+        )
     return int(module.run(launch))
 
 

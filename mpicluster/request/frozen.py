@@ -16,11 +16,6 @@ DEFAULT_POOL = "default"
 SPEC_AS_TYPED, SPEC_RESOLVED = "spec.yaml", "spec.resolved.yaml"
 
 
-def pool_resource(pool: str) -> str:
-    """The Dask resource that a pool's workers have, and its tasks need."""
-    return f"mpicluster-pool-{pool}"
-
-
 class Resources(NamedTuple):
     """One rung of a ladder. Memory is bytes per node, and walltime is seconds."""
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 from distributed import Client, Scheduler, Worker
 
-from mpicluster.engine.worker import QuietWorker
-from mpicluster.head import handover
+from mpicluster.engine import handover
+from mpicluster.engine.dask_worker import QuietWorker
 
 
 class SlowToFetch(QuietWorker):

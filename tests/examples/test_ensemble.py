@@ -59,7 +59,9 @@ def test_the_campaign_is_resumed_with_only_what_is_not_done_or_was_edited(slurm,
         until(lambda cluster=cluster: cluster.info().tasks.done == 18)
         until(lambda: "18 done, 1 running, 1 failed" in cli("status", "campaign").stdout)
         cli("stop", "campaign")
-    assert sorted(map(int, Path("campaign/finished").read_text().split())) == sorted([*range(18), 7])
+    assert sorted(map(int, Path("campaign/finished").read_text().split())) == sorted(
+        [*range(18), 7]
+    )
     assert Path("campaign/7.out").read_text() == "time_step = 30\n"
     status = cli("status", "campaign").stdout
     assert "17 results of member are reused" in status

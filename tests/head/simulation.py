@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass, field, replace
 
 from mpicluster.base.states import Cause
-from mpicluster.head import policy
-from mpicluster.head.policy import Phase
+from mpicluster.head.groups import policy
+from mpicluster.head.groups.policy import Phase
 from mpicluster.request import GroupRequest
 
 TICK = 10

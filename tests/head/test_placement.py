@@ -7,10 +7,10 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpicluster.head import policy
-from mpicluster.head.placement import CoreRequest, Node, decide, usage
-from mpicluster.head.policy import Group, History, MpiNeed, Observed, Phase, Submit, Target
-from mpicluster.net.cores import Shape
+from mpicluster.head.cores.placement import CoreRequest, Node, decide, usage
+from mpicluster.head.groups import policy
+from mpicluster.head.groups.policy import Group, History, MpiNeed, Observed, Phase, Submit, Target
+from mpicluster.net.needs import Shape
 from mpicluster.request import GroupRequest
 
 

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from mpicluster.base.states import Cause
-from mpicluster.head import policy
-from mpicluster.head.policy import (
+from mpicluster.head.groups import policy
+from mpicluster.head.groups.policy import (
     Cancel,
     Drain,
     Exhaust,

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpicluster.base.states import Cause
-from mpicluster.head import policy
+from mpicluster.head.groups import policy
 from mpicluster.request import GroupRequest, Resources
 
 EXAMPLES = 40

@@ -19,7 +19,7 @@ from tornado.iostream import StreamClosedError
 
 from mpicluster.base import files
 from mpicluster.base.states import JobState
-from mpicluster.engine.worker import QuietWorker
+from mpicluster.engine.dask_worker import QuietWorker
 from mpicluster.errors import ClusterError, SubmissionDeferred, Unanswered
 from mpicluster.head import scheduler as head_module
 from mpicluster.head import supervisor
@@ -27,7 +27,6 @@ from mpicluster.jobs import faults
 from mpicluster.jobs.tracker import Tracker
 from mpicluster.net import network
 from mpicluster.net.messages import Hello
-from mpicluster.request import pool_resource
 from mpicluster.store.formats import Endpoint, SizeOrder, StopOrder
 from mpicluster.store.record import Launch
 
@@ -113,7 +112,7 @@ class Worker:
             self.pipe,
             address=self.address,
             name=f"{launch.pool}-{launch.number}-{rank}-0",
-            resources={pool_resource(launch.pool): 1e9},
+            resources={},
             metrics=defaultdict(int, bandwidth={"total": 1e8, "workers": {}, "types": {}})
             | {"spilled_bytes": {"memory": 0, "disk": 0}, "digests_total_since_heartbeat": {}},
             versions={},
@@ -143,8 +142,7 @@ class Worker:
     async def _run(self, key, run_id):
         work, began = self.world.work[key], self.world.clock.time()
         kind = key_split(key)
-        if self._budget and QuietWorker._is_too_long(self, key, kind, self._budget):
-            seconds = self._last_durations.get(kind, 0)
+        if seconds := QuietWorker._time_lacking_for(self, key, kind):
             self.pipe.put({"op": "mpicluster-too-long", "key": key, "seconds": seconds})
             self.pipe.put({"op": "reschedule", "key": key, "stimulus_id": "late"})
             self._running = None

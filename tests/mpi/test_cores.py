@@ -23,7 +23,7 @@ def from_inside(client, name, **shape):
 
 
 def claims(client):
-    return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.placer._claims))
+    return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.supervisor.cores._claims))
 
 
 def test_cores_and_gpus_are_never_shared_and_nobody_starves(local):
@@ -70,7 +70,8 @@ def test_cores_and_gpus_are_never_shared_and_nobody_starves(local):
 
     # Many more than there are threads, in every way at once.
     negate = mpi.function(lambda k: -k, ranks=2)
-    inside = client.map(lambda k: negate(k), range(100), resources={"mpicluster-pool-default": 1})
+    with client.cluster.pool("default"):
+        inside = client.map(lambda k: negate(k), range(100))
     plain = client.map(negate, range(100))
     lazy = client.compute([dask.delayed(negate)(dask.delayed(abs)(k)) for k in range(20)])
     expected = [[-k, -k] for k in range(100)]

@@ -16,7 +16,7 @@ import pytest
 from support import driver, until
 
 from mpicluster import ClusterError, InvalidRequest, mpi
-from mpicluster.mpi import host, processes
+from mpicluster.mpi import host, launcher_process
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def test_very_large_output_is_cut_and_kept_in_a_file():
     whole = path.read_text()
     path.unlink()
     assert whole == "".join(f"{k}\n" for k in range(1, 1000001))
-    assert len(done.stdout) < processes.OUTPUT_LIMIT + 300
+    assert len(done.stdout) < launcher_process.OUTPUT_LIMIT + 300
     assert (done.stdout[:1000], done.stdout[-1000:]) == (whole[:1000], whole[-1000:])
 
 
@@ -159,16 +159,16 @@ def test_a_missing_program_or_folder_is_named():
 def test_a_rank_that_its_launcher_ended_after_an_abort_is_not_blamed(launchers, status):
     async def ending():
         script = f"echo mpicluster: rank 0 ended with status 143 >&2; exit {launchers}"
-        return await processes.Process(["sh", "-c", script], ".", os.environ).ended
+        return await launcher_process.Process(["sh", "-c", script], ".", os.environ).ended
 
     ended = asyncio.run(ending())
     assert (ended.status, ended.words.startswith("rank 0")) == (status, status < 0)
 
 
 def test_a_crash_is_named_before_the_failures_that_it_causes():
-    heard = processes.Ending(15, "rank 0 exited with status 15", "", "")
-    others = processes.Ranks(True, [(0, 15), (2, 128 + signal.SIGTERM)])
-    known = heard.knowing([others, processes.Ranks(True, [(3, 128 + signal.SIGSEGV)])])
+    heard = launcher_process.Ending(15, "rank 0 exited with status 15", "", "")
+    others = launcher_process.Ranks(True, [(0, 15), (2, 128 + signal.SIGTERM)])
+    known = heard.knowing([others, launcher_process.Ranks(True, [(3, 128 + signal.SIGSEGV)])])
     assert known[:2] == (-signal.SIGSEGV, "rank 3 was killed by SIGSEGV (Segmentation fault)")
     assert heard.knowing([others]) == heard
 
@@ -182,5 +182,5 @@ def test_a_crash_is_named_before_the_failures_that_it_causes():
     ],
 )
 def test_the_ranks_record_stands_in_for_lines_that_a_launcher_drops(have_started, failures, words):
-    heard = processes.Ending(5, "the launcher exited with status 5", "", "")
-    assert heard.knowing([processes.Ranks(have_started, failures)])[:2] == (5, words)
+    heard = launcher_process.Ending(5, "the launcher exited with status 5", "", "")
+    assert heard.knowing([launcher_process.Ranks(have_started, failures)])[:2] == (5, words)

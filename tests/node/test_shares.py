@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpicluster.base import memory_kills
 from mpicluster.base.units import GIB, MIB
 from mpicluster.batch import Job
 from mpicluster.errors import ClusterError
 from mpicluster.net import network
 from mpicluster.net.messages import WorkerDied, WorkerOutOfMemory
-from mpicluster.node import gpus, memory_kills, shares, spill
+from mpicluster.node.host import gpus, shares, spill
+from mpicluster.node.host.nannies import MemoryKills
 
 NODE = {
     "lo": "127.0.0.1",
@@ -129,7 +131,7 @@ def test_a_sigkill_is_for_memory_only_if_the_cgroup_counted_it(
     Path("cgroup").write_text(membership)
     Path(counter).parent.mkdir(parents=True)
     Path(counter).write_text("oom_kill_disable 0\noom_kill 2\n")
-    kills, killed, crashed = memory_kills.MemoryKills(), WorkerDied("a", -9), WorkerDied("b", -11)
+    kills, killed, crashed = MemoryKills(), WorkerDied("a", -9), WorkerDied("b", -11)
     assert kills.explain(killed, GIB) == [killed]
     Path(counter).write_text("oom_kill_disable 0\noom_kill 3\n")
     assert kills.explain(crashed, GIB) == [crashed]

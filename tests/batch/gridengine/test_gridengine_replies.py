@@ -11,8 +11,13 @@ from systems import output
 from mpicluster import InvalidRequest, MPICluster
 from mpicluster.base.units import format_hms
 from mpicluster.batch import Job, directives, runner
-from mpicluster.batch.systems.gridengine import SYSTEM, replies, requests, resources
-from mpicluster.batch.systems.gridengine.resources import Host, Offer
+from mpicluster.batch.systems.gridengine import (
+    SYSTEM,
+    gridengine_replies,
+    gridengine_requests,
+    gridengine_resources,
+)
+from mpicluster.batch.systems.gridengine.gridengine_resources import Host, Offer
 from mpicluster.errors import Unanswered
 
 TEXT = st.text(st.characters(exclude_categories=["Cc", "Cs"]), min_size=1)
@@ -21,11 +26,11 @@ RULES = ["$pe_slots", "$fill_up", "$round_robin", "1", "2", "4"]
 
 @given(TEXT | st.sampled_from(["none", "ALL", "Template"]))
 def test_every_name_is_made_legal_and_a_legal_one_is_kept(name):
-    legal = requests.legal_name(name)
+    legal = gridengine_requests.legal_name(name)
     assert re.fullmatch(r"""[^\d\s/:'"\\[\]{}|()@%,*?#-][^\s/:'"\\[\]{}|()@%,*?#]*""", legal)
     assert legal.isascii()
     assert legal.upper() not in ("NONE", "ALL", "TEMPLATE")
-    assert requests.legal_name(legal)[:200] == legal[:200]
+    assert gridengine_requests.legal_name(legal)[:200] == legal[:200]
 
 
 @given(TEXT)
@@ -35,13 +40,13 @@ def test_an_account_stays_one_word_or_is_refused(account):
     except InvalidRequest:
         assert re.search(r"""[\s#"'\\]|^-""", account)
     else:
-        assert dict(requests.settings(" ".join(lines)))["-A"] == account
+        assert dict(gridengine_requests.settings(" ".join(lines)))["-A"] == account
 
 
 @given(st.integers(1, 10**7))
 def test_times_and_sizes_are_read_in_grid_engines_units(number):
     assert directives.seconds(format_hms(number)) == directives.seconds(str(number)) == number
-    sizes = [resources.parse_size(f"{number}{unit}") for unit in ("", "k", "M", "g")]
+    sizes = [gridengine_resources.parse_size(f"{number}{unit}") for unit in ("", "k", "M", "g")]
     assert sizes == [number, number * 1000, number * 2**20, number * 10**9]
 
 
@@ -55,7 +60,7 @@ def test_times_and_sizes_are_read_in_grid_engines_units(number):
     ],
 )
 def test_each_state_has_its_meaning(letters, state):
-    seen = replies.parse_state(letters, {})
+    seen = gridengine_replies.parse_state(letters, {})
     assert (seen.state, seen.never_starts) == (state, letters.startswith("E"))
 
 
@@ -66,7 +71,7 @@ def test_details_are_read_whatever_a_path_holds(rows):
         f"scheduling info:            one\n{' ' * 28}two\n"
         for id, path in rows
     )
-    assert replies.parse_records(out) == [
+    assert gridengine_replies.parse_records(out) == [
         {"job_number": str(id), "cwd": f"/{path}", "scheduling info": "one\ntwo"}
         for id, path in rows
     ]
@@ -76,7 +81,10 @@ def test_details_are_read_whatever_a_path_holds(rows):
 @settings(max_examples=30)
 def test_a_variable_arrives_as_it_was_unless_it_describes_the_submitters_job(value):
     env = {"ODD": value, "JOB_ID": "7", "PE_HOSTFILE": "x", "BASH_FUNC_f%%": "() { :; }"}
-    script = runner.exports(env, requests.OWN_VARIABLES) + 'printf %s "[$ODD$JOB_ID$PE_HOSTFILE]"'
+    script = (
+        runner.exports(env, gridengine_requests.OWN_VARIABLES)
+        + 'printf %s "[$ODD$JOB_ID$PE_HOSTFILE]"'
+    )
     assert output("env", "-i", "bash", "-e", stdin=script) == f"[{value}]"
 
 
@@ -99,7 +107,9 @@ def allocate(rule, hosts, slots):
 )
 def test_a_layout_gives_exactly_the_nodes_with_enough_slots_on_each(rules, sizes, nodes, cpus):
     hosts = [Host(f"n{k}", size, size, None) for k, size in enumerate(sizes)]
-    layout = resources.choose_layout([Offer(rule, rule, hosts) for rule in rules], nodes, cpus)
+    layout = gridengine_resources.choose_layout(
+        [Offer(rule, rule, hosts) for rule in rules], nodes, cpus
+    )
     if layout is None:
         able = [size for size in sizes if cpus and size >= cpus]
         assert "$round_robin" not in rules or len(able) < nodes
@@ -112,8 +122,8 @@ def test_a_layout_gives_exactly_the_nodes_with_enough_slots_on_each(rules, sizes
 def test_hosts_are_named_only_as_a_last_resort_and_then_the_emptiest():
     hosts = [Host("busy", 8, 1, None), Host("down", 8, -1, None), Host("idle", 8, 8, None)]
     spread, fixed = Offer("mpi", "$round_robin", hosts), Offer("pairs", "2", hosts)
-    assert resources.choose_layout([spread, fixed], 2, 2) == (2, "pairs", ())
-    assert resources.choose_layout([spread], 2, 2) == (2, "mpi", ("idle", "busy"))
+    assert gridengine_resources.choose_layout([spread, fixed], 2, 2) == (2, "pairs", ())
+    assert gridengine_resources.choose_layout([spread], 2, 2) == (2, "mpi", ("idle", "busy"))
 
 
 def test_the_users_directives_replace_ours_but_holds_and_soft_requests_add_to_them():

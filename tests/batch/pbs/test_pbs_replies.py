@@ -18,7 +18,7 @@ from mpicluster import InvalidRequest, MPICluster, SubmissionRefused
 from mpicluster.base.units import GIB, format_hms
 from mpicluster.batch import Job, Mpi, directives, runner
 from mpicluster.batch.runner import Reply
-from mpicluster.batch.systems.pbs import SYSTEM, replies, requests, resources
+from mpicluster.batch.systems.pbs import SYSTEM, pbs_replies, pbs_requests, pbs_resources
 from mpicluster.errors import Unanswered
 
 REAL = Recording(Path(__file__).with_name("replies.json"))
@@ -38,7 +38,7 @@ def fit(**fields):
     calls = iter(REAL.scenes["fit"])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            resources, "_describe", lambda *_: replies.parse_records(next(calls)["stdout"])
+            pbs_resources, "_describe", lambda *_: pbs_replies.parse_records(next(calls)["stdout"])
         )
         return SYSTEM.fit([JOB, JOB._replace(**fields)])[1]
 
@@ -107,10 +107,10 @@ def test_a_whole_node_is_the_commonest_kind_that_serves_the_queue():
     nodes += [vnode("c", "8", "199gb", "cpu"), vnode("d", "64", "999gb", "gpu")]
     nodes += [vnode("e", "2", "1gb", "") | {"queue": "small"}, vnode("login", "0", "1gb", "")]
     vnodes = dict(enumerate(nodes))
-    assert resources.usual_node(vnodes, "q", {"default_chunk.ncpus": "1"}) == (8, 199 * GIB)
-    assert resources.usual_node(vnodes, "q", {"default_chunk.Qlist": "gpu"}) == (64, 999 * GIB)
-    assert resources.usual_node(vnodes, "small", {}) == (2, GIB)
-    assert resources.usual_node(vnodes, "q", {"default_chunk.Qlist": "none"}) == (0, 0)
+    assert pbs_resources.usual_node(vnodes, "q", {"default_chunk.ncpus": "1"}) == (8, 199 * GIB)
+    assert pbs_resources.usual_node(vnodes, "q", {"default_chunk.Qlist": "gpu"}) == (64, 999 * GIB)
+    assert pbs_resources.usual_node(vnodes, "small", {}) == (2, GIB)
+    assert pbs_resources.usual_node(vnodes, "q", {"default_chunk.Qlist": "none"}) == (0, 0)
 
 
 def test_a_submission_gives_the_id_or_the_refusal():
@@ -119,7 +119,8 @@ def test_a_submission_gives_the_id_or_the_refusal():
     with REAL.playing("refused"), pytest.raises(SubmissionRefused, match="Unknown resource"):
         SYSTEM.submit(JOB, SCRIPT)
     assert (
-        replies.parse_submission("Welcome, 3.5 hours left\n0.pbs1.site.org\n") == "0.pbs1.site.org"
+        pbs_replies.parse_submission("Welcome, 3.5 hours left\n0.pbs1.site.org\n")
+        == "0.pbs1.site.org"
     )
 
 
@@ -184,12 +185,12 @@ def test_dependents_come_leaves_first():
     with REAL.playing("dependents"):
         assert SYSTEM.dependents([IDS["running"]]).doomed == [IDS["grandchild"], IDS["child"]]
     depend = "afterok:1.a.org\\:15001@a.org\\:15001:2.a@a,beforeany:3.a@a,on:1"
-    assert replies.parents_of({"depend": depend}) == ["1.a.org", "2.a"]
+    assert pbs_replies.parents_of({"depend": depend}) == ["1.a.org", "2.a"]
 
 
 def test_wrapped_values_are_joined():
     (case,) = [case for case in REAL.samples if "wrapped" in case]
-    assert replies.parse_jobs(REAL.sample(case))["14.login"]["depend"].endswith(
+    assert pbs_replies.parse_jobs(REAL.sample(case))["14.login"]["depend"].endswith(
         "beforeany:18.login@login,beforenotok:19.login@login"
     )
 
@@ -258,27 +259,29 @@ def test_the_script_is_valid_bash_and_keeps_what_pbs_said(monkeypatch):
 @given(st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"])))
 def test_the_submitter_s_variables_arrive_unchanged_but_not_the_outer_job_s(value):
     env = {"ODD": value, "PBS_JOBID": "1.x", "MINE": "no", "not a name": ""}
-    Path("environment").write_bytes(runner.exports(env, requests.OWN_VARIABLES, ["MINE"]).encode())
+    Path("environment").write_bytes(
+        runner.exports(env, pbs_requests.OWN_VARIABLES, ["MINE"]).encode()
+    )
     show = '. ./environment && printf %s "$ODD$PBS_JOBID$MINE"'
     assert subprocess.check_output(["bash", "-c", show], env={}) == value.encode()
 
 
 @given(TEXT)
 def test_a_value_stays_one_word(value):
-    assert list(requests.settings(f"-A {shlex.quote(value)} -V")) == [("-A", value), ("-V", "")]
+    assert list(pbs_requests.settings(f"-A {shlex.quote(value)} -V")) == [("-A", value), ("-V", "")]
 
 
 @given(st.text())
 def test_every_name_is_made_legal_and_a_legal_one_is_kept(name):
-    legal = requests.legal_name(name)
+    legal = pbs_requests.legal_name(name)
     assert re.fullmatch(r"\w[\w+.-]{0,229}", legal, re.ASCII)
-    assert requests.legal_name(legal) == legal
+    assert pbs_requests.legal_name(legal) == legal
 
 
 @given(st.integers(0, sys.maxsize))
 def test_times_and_sizes_are_read_in_pbs_s_units(number):
     assert directives.seconds(format_hms(number)) == directives.seconds(str(number)) == number
-    sizes = [replies.parse_size(f"{number}{unit}") for unit in ("", "kb", "G", "mw")]
+    sizes = [pbs_replies.parse_size(f"{number}{unit}") for unit in ("", "kb", "G", "mw")]
     assert sizes == [number, number * 2**10, number * 2**30, number * 2**23]
 
 
@@ -287,8 +290,8 @@ def test_a_reply_that_is_cut_or_garbled_gives_states_or_no_answer(data):
     out = REAL.scenes["poll"][0]["stdout"]
     cut = data.draw(st.integers(0, len(out)))
     with suppress(Unanswered):
-        for job in replies.parse_jobs(Reply(0, out[:cut] + data.draw(st.text()), "")).values():
-            assert replies.parse_state(job).state != "ended"
+        for job in pbs_replies.parse_jobs(Reply(0, out[:cut] + data.draw(st.text()), "")).values():
+            assert pbs_replies.parse_state(job).state != "ended"
 
 
 @pytest.mark.parametrize("status", [0, 153])

@@ -14,7 +14,7 @@ from support import cli, driver, ended, fake_command, onlooker, until
 from systems import output
 
 from mpicluster import AttemptsExhausted, ClusterFailed
-from mpicluster.head import policy
+from mpicluster.head.groups import policy
 
 UNWATCHED = {"DASK_DISTRIBUTED__WORKER__MEMORY__TERMINATE": "False"}
 

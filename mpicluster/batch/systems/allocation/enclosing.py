@@ -54,7 +54,7 @@ def _flux() -> Enclosing | None:
 
 
 def _slurm() -> Enclosing | None:
-    from ..slurm.replies import GONE, query
+    from ..slurm.slurm_replies import GONE, query
 
     if not (number := os.environ.get("SLURM_JOB_ID")):
         return None
@@ -67,7 +67,7 @@ def _slurm() -> Enclosing | None:
 
 
 def _pbs() -> Enclosing | None:
-    from ..pbs.replies import listed_jobs, parse_size, short_id
+    from ..pbs.pbs_replies import listed_jobs, parse_size, short_id
 
     job_id, node_file = os.environ.get("PBS_JOBID"), os.environ.get("PBS_NODEFILE")
     if not (job_id and node_file):
@@ -90,8 +90,8 @@ def _pbs() -> Enclosing | None:
 
 def _gridengine() -> Enclosing | None:
     from ...launchers import gridengine_slots
-    from ..gridengine.replies import job_details
-    from ..gridengine.resources import parse_size
+    from ..gridengine.gridengine_replies import job_details
+    from ..gridengine.gridengine_resources import parse_size
 
     job_id, spool = os.environ.get("JOB_ID"), os.environ.get("SGE_JOB_SPOOL_DIR")
     if not (job_id and spool):

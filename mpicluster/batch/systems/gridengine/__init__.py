@@ -14,17 +14,24 @@ from ... import directives, launchers, runner
 from ...dependents import Waiting
 from ...job import Job
 from ...system import BatchSystem
-from . import requests
-from .replies import job_details, mark, own_jobs, parse_ending, parse_records, parse_state
-from .requests import checked_id
-from .resources import GPUS, MEMORY, Fitting, Site
+from . import gridengine_requests
+from .gridengine_replies import (
+    job_details,
+    mark,
+    own_jobs,
+    parse_ending,
+    parse_records,
+    parse_state,
+)
+from .gridengine_requests import checked_id
+from .gridengine_resources import GPUS, MEMORY, Fitting, Site
 
 
 class GridEngine(BatchSystem):
     name = "gridengine"
     title = "Grid Engine"
     prefix = "#$"
-    settings = staticmethod(requests.settings)
+    settings = staticmethod(gridengine_requests.settings)
     launcher = staticmethod(launchers.gridengine)
     lost_reply = (
         r"unable to (contact|send message to) qmaster|failed receiving gdi request|commlib error"
@@ -43,11 +50,11 @@ class GridEngine(BatchSystem):
                 "gpus: Grid Engine has no types of GPU. Give just their number, and the site's own "
                 "request for the type in gridengine_extra"
             )
-        requests.one_word("account", job.account or "")
+        gridengine_requests.one_word("account", job.account or "")
         return directives.present(
-            f"-N {requests.legal_name(job.name)}",
-            job.queue and f"-q {requests.one_word('queue', job.queue)}",
-            *(requests.guesses(job, self.given(job)) if job.site is None else job.site),
+            f"-N {gridengine_requests.legal_name(job.name)}",
+            job.queue and f"-q {gridengine_requests.one_word('queue', job.queue)}",
+            *(gridengine_requests.guesses(job, self.given(job)) if job.site is None else job.site),
             f"-l h_rt={format_hms(job.walltime)}",
             job.after and f"-hold_jid {','.join(map(checked_id, job.after))}",
             "-S /bin/bash",
@@ -66,7 +73,7 @@ class GridEngine(BatchSystem):
 
     def given(self, job: Job) -> dict[str, str]:
         lines = [line.partition("#")[0] for line in super().user_directives(job)]
-        return dict(requests.settings(" ".join(lines)))
+        return dict(gridengine_requests.settings(" ".join(lines)))
 
     def _fitting(self, site: Site, job: Job) -> Fitting:
         return Fitting(site, job, self.given(job), self.options_in(*job.skip))
@@ -131,7 +138,7 @@ class GridEngine(BatchSystem):
             Site().qconf("-sql")
             raise Unanswered("Grid Engine did not answer when it was asked for its configuration")
         assert job.folder
-        runner.save_environment(job.folder, requests.OWN_VARIABLES)
+        runner.save_environment(job.folder, gridengine_requests.OWN_VARIABLES)
         place = [] if "-cwd" in self.given(job) else ["-wd", str(job.folder)]
         reply = runner.run(["qsub", "-terse", *place, str(script)], timeout=runner.SUBMIT_TIMEOUT)
         ids: list[str] = re.findall(r"^(?:Your job )?([0-9]+)(?: \(.*submitted)?$", reply.out, re.M)

@@ -13,16 +13,16 @@ from ... import directives, launchers, runner
 from ...dependents import Waiting
 from ...job import Job
 from ...system import BatchSystem
-from . import replies, requests
-from .replies import GONE, TOKEN, checked_id, own_jobs, parse_state, short_id
-from .resources import Site
+from . import pbs_replies, pbs_requests
+from .pbs_replies import GONE, TOKEN, checked_id, own_jobs, parse_state, short_id
+from .pbs_resources import Site
 
 
 class PBS(BatchSystem):
     name = "pbs"
     title = "PBS"
     prefix = "#PBS"
-    settings = staticmethod(requests.settings)
+    settings = staticmethod(pbs_requests.settings)
     launcher = staticmethod(launchers.pbs)
     lost_reply = r"cannot connect to server|End of File|Premature end|Protocol failure|timed out"
     passing_refusal = r"would exceed .*limit(?! on resource)|Maximum number of jobs"
@@ -39,11 +39,11 @@ class PBS(BatchSystem):
         skipped = self.skipped(job)
         after = ":".join(map(checked_id, job.after))
         return directives.present(
-            f"-N {requests.legal_name(job.name)}",
+            f"-N {pbs_requests.legal_name(job.name)}",
             job.account and f"-A {shlex.quote(job.account)}",
             job.account and "-A" in skipped and f"-P {shlex.quote(job.account)}",
             job.queue and f"-q {shlex.quote(job.queue)}",
-            *requests.resources(job, self.given(job), skipped),
+            *pbs_requests.resources(job, self.given(job), skipped),
             f"-l walltime={format_hms(job.walltime)}",
             after and f"-W depend={job.dependency_type}:{after}",
             "-j oe",
@@ -88,17 +88,17 @@ class PBS(BatchSystem):
         env = runner.environment(("PBS_DPREFIX",))
         if job.folder:
             given = re.findall(r"(?:^|,) *(\w+)=", self.given(job).get("-v", ""))
-            runner.save_environment(job.folder, requests.OWN_VARIABLES, [*given, "PBS_DPREFIX"])
+            runner.save_environment(job.folder, pbs_requests.OWN_VARIABLES, [*given, "PBS_DPREFIX"])
         # Without -f, qsub leaves a process behind to speed up the next one.
         reply = runner.run(["qsub", "-f", str(script)], env=env, timeout=runner.SUBMIT_TIMEOUT)
-        return self.submitted(reply, replies.parse_submission(reply.out))
+        return self.submitted(reply, pbs_replies.parse_submission(reply.out))
 
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
         """Without -x, which shows nothing at all where history is off."""
-        listed = replies.listed_jobs(sorted(ids))
+        listed = pbs_replies.listed_jobs(sorted(ids))
         jobs = {id: listed[short_id(id)] for id in ids if short_id(id) in listed}
         seen = {id: parse_state(job) for id, job in jobs.items()}
-        for id, parent in replies.stranded(jobs, listed).items():
+        for id, parent in pbs_replies.stranded(jobs, listed).items():
             reason = f"job {parent}, which it waits for, was deleted before it ran"
             seen[id] = seen[id]._replace(reason=reason, never_starts=True)
         return seen
@@ -107,10 +107,10 @@ class PBS(BatchSystem):
         return {id: parse_state(job).mark or "" for id, job in own_jobs().items()}
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
-        reply = replies.qstat("-x", "-f", "-w", checked_id(job_id))
+        reply = pbs_replies.qstat("-x", "-f", "-w", checked_id(job_id))
         if "not configured to maintain job history" in reply.err:
             return None
-        seen = parse_state(replies.parse_jobs(reply).get(short_id(job_id), {}))
+        seen = parse_state(pbs_replies.parse_jobs(reply).get(short_id(job_id), {}))
         return seen if seen.state is JobState.ENDED and token in ("", seen.mark) else None
 
     def cancel(self, job_id: str) -> None:
@@ -122,7 +122,7 @@ class PBS(BatchSystem):
         return [
             Waiting(id, frozenset(full.get(short_id(parent), parent) for parent in parents))
             for id, job in jobs.items()
-            if (parents := replies.parents_of(job))
+            if (parents := pbs_replies.parents_of(job))
         ]
 
     def allocation(self, job: Job) -> tuple[int | None, int | None]:

@@ -12,9 +12,9 @@ from ...dependents import Waiting
 from ...job import Job
 from ...launchers import Launcher, Mpi
 from ...system import BatchSystem
-from . import requests
+from . import slurm_requests
 from .fitting import Fitting
-from .replies import (
+from .slurm_replies import (
     GONE,
     clusters,
     parse_history,
@@ -32,7 +32,7 @@ class Slurm(BatchSystem):
     name = "slurm"
     title = "Slurm"
     prefix = "#SBATCH"
-    settings = staticmethod(requests.settings)
+    settings = staticmethod(slurm_requests.settings)
     lost_reply = (
         r"Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted"
         r"|controller in standby mode"
@@ -52,10 +52,10 @@ class Slurm(BatchSystem):
     )
 
     def own_directives(self, job: Job) -> list[str]:
-        return requests.own_directives(job)
+        return slurm_requests.own_directives(job)
 
     def skipped(self, job: Job) -> set[str]:
-        return self.options_in(*(line for line in job.skip if line != requests.ALL_MEMORY))
+        return self.options_in(*(line for line in job.skip if line != slurm_requests.ALL_MEMORY))
 
     def max_walltime(self, job: Job) -> int | None:
         return Fitting(self, job).max_walltime()
@@ -73,7 +73,7 @@ class Slurm(BatchSystem):
     def submit(self, job: Job, script: Path) -> str:
         reply = runner.run(
             ["sbatch", "--parsable", "--ignore-pbs", str(script)],
-            env=requests.environment(self.options_sent(job)),
+            env=slurm_requests.environment(self.options_sent(job)),
             timeout=runner.SUBMIT_TIMEOUT,
         )
         return self.submitted(reply, parse_submission(reply.out))

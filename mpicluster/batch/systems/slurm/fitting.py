@@ -12,9 +12,9 @@ from ... import runner
 from ...job import Job
 from ...limits import check_limits, check_name
 from ...system import BatchSystem
-from . import requests
-from .requests import ALL_MEMORY
-from .resources import JOB_COUNTS, NODES_AT_ONCE, Limit, Row, Site, number
+from . import slurm_requests
+from .slurm_requests import ALL_MEMORY
+from .slurm_resources import JOB_COUNTS, NODES_AT_ONCE, Limit, Row, Site, number
 
 #: Slurm says this after the filter has passed a job, also while the nodes are only down.
 _NO_NODES = r"node configuration is not available"
@@ -71,7 +71,7 @@ class Fitting:
             return _Answer()
         job = job._replace(folder=None, token="", after=())
         script = "\n".join(["#!/bin/bash", *self._system.directives(job), "true", ""])
-        env = requests.environment(self._system.options_sent(job))
+        env = slurm_requests.environment(self._system.options_sent(job))
         try:
             reply = runner.run(["sbatch", "--test-only"], env=env, stdin=script)
         except Unanswered:

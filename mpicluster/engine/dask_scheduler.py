@@ -1,0 +1,169 @@
+"""Every override of Dask's scheduler. Each only hands a question or an event to the head."""
+
+import math
+from typing import Any, Protocol
+
+from dask._task_spec import DataNode
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.core import Status
+from distributed.protocol.serialize import ToPickle
+from distributed.scheduler import TaskState, WorkerState
+
+from ..net.reservation_messages import ADMITTED
+from . import shuffles
+from .mpi_tasks import BlockKey, Collective
+
+
+class Placer(Protocol):
+    @property
+    def full(self) -> set[WorkerState]:
+        """Workers whose cores are all reserved."""
+
+    def has_needs(self, task: TaskState) -> bool:
+        """Whether some workers will not do for it."""
+
+    def narrow(self, task: TaskState, valid: set[WorkerState] | None) -> set[WorkerState] | None:
+        """Of the workers that Dask allows, those where it may run now. None is all."""
+
+    def in_pool_of(self, task: TaskState) -> set[WorkerState] | None:
+        """The workers of its pool, if it has one."""
+
+    def admission(self, task: TaskState) -> object:
+        """Not None if it is to start even on a worker with no free thread."""
+
+
+class HookedScheduler(Scheduler):
+    placer: Placer
+
+    def __init__(self, **keywords: Any) -> None:
+        self._shuffle_restarts = shuffles.Restarts(self)
+        super().__init__(**keywords)
+
+    # For the head to fill in
+
+    def serve_http(self) -> None:
+        """Instead of Dask's own server, which is open to everyone."""
+
+    async def on_start(self) -> None:
+        """It listens now."""
+
+    async def on_close(self) -> None:
+        """It still runs, but is about to close."""
+
+    def on_worker_leaving(self, worker: WorkerState, is_expected: bool) -> bool:
+        """If true, Dask does not count the loss against the worker's tasks."""
+        return is_expected
+
+    def before_checking_workers(self) -> None:
+        """Dask is about to drop those that have been silent."""
+
+    def is_fenced(self, worker: WorkerState) -> bool:
+        """Whether it must take no tasks, whatever it says of itself."""
+        return False
+
+    # Starting and ending
+
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        self.serve_http()
+
+    async def start_unsafe(self) -> Any:
+        await super().start_unsafe()
+        shuffles.keep_in_their_pool(self, self.placer.in_pool_of)
+        await self.on_start()
+        return self
+
+    async def close(self, timeout: float | None = None, reason: str = "unknown") -> None:
+        if self.status is Status.running:
+            await self.on_close()
+        await super().close(timeout, reason)
+
+    # Workers
+
+    async def remove_worker(
+        self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True
+    ) -> Any:
+        if worker := self.workers.get(address):
+            expected = self.on_worker_leaving(worker, expected)
+        return await super().remove_worker(
+            address, stimulus_id=stimulus_id, expected=expected, close=close
+        )
+
+    async def check_worker_ttl(self) -> None:
+        self.before_checking_workers()
+        await super().check_worker_ttl()
+
+    def handle_worker_status_change(self, status: Any, worker: Any, stimulus_id: str) -> None:
+        state = self.workers.get(worker) if isinstance(worker, str) else worker
+        if state and status in (Status.running, "running") and self.is_fenced(state):
+            status = Status.closing_gracefully  # the one status in which Dask assigns nothing
+        super().handle_worker_status_change(status, worker, stimulus_id)
+
+    def check_idle_saturated(self, ws: WorkerState, occ: float = -1.0) -> None:
+        super().check_idle_saturated(ws, occ)
+        if ws in self.placer.full:
+            self.idle.pop(ws.address, None)
+            self.idle_task_count.discard(ws)
+
+    # Tasks
+
+    def is_rootish(self, ts: TaskState) -> bool:
+        """Dask queues these, and gives each to any worker that is idle."""
+        return super().is_rootish(ts) and not self.placer.has_needs(ts)
+
+    def valid_workers(self, ts: TaskState) -> set[WorkerState] | None:
+        valid = super().valid_workers(ts)
+        if shuffles.has_pinned(ts):  # anywhere else it would reschedule itself for ever
+            return valid
+        if ts.loose_restrictions and self.placer.has_needs(ts):
+            return self.placer.narrow(ts, valid) or self.placer.narrow(ts, None)
+        return self.placer.narrow(ts, valid)
+
+    def decide_worker_non_rootish(self, ts: TaskState) -> WorkerState | None:
+        """With loose restrictions Dask would take any worker, but ours are never loose."""
+        if ts.loose_restrictions and self.placer.has_needs(ts) and not self.valid_workers(ts):
+            return None
+        return super().decide_worker_non_rootish(ts)
+
+    def _add_to_processing(self, ts: TaskState, ws: WorkerState, stimulus_id: str) -> Any:
+        admission = self.placer.admission(ts)
+        if admission is None:
+            return super()._add_to_processing(ts, ws, stimulus_id)
+        # Dask would refuse a task whose inputs are more than its one worker can hold.
+        limit = ws.memory_limit
+        if isinstance(ts.run_spec, Collective):
+            ws.memory_limit = 0
+        recommendations, to_clients, to_workers = super()._add_to_processing(ts, ws, stimulus_id)
+        ws.memory_limit = limit
+        for order in to_workers.get(ws.address, ()):
+            if order["op"] == "compute-task":
+                _admit(order, ts, admission)
+        return recommendations, to_clients, to_workers
+
+    def handle_task_erred(self, key: Key, stimulus_id: str, **msg: Any) -> None:
+        if not self._shuffle_restarts.takes_over_error(key, stimulus_id, msg):
+            super().handle_task_erred(key, stimulus_id, **msg)
+
+
+def _admit(order: dict[str, Any], task: TaskState, admission: object) -> None:
+    order["annotations"] = order["annotations"] | {ADMITTED: admission}
+    order["priority"] = (-math.inf, *order["priority"])
+    if isinstance(task.run_spec, Collective):  # each rank's worker fetches its own block
+        keys: Any = {key: DataNode(key, BlockKey(key)) for key in order["who_has"]}
+        order.update(who_has={}, nbytes={}, run_spec=ToPickle(task.run_spec.substitute(keys)))
+
+
+def allowed_by_user(scheduler: Scheduler, task: TaskState) -> set[WorkerState] | None:
+    """By `workers=` and `resources=`. None is all."""
+    valid = Scheduler.valid_workers(scheduler, task)
+    return None if task.loose_restrictions and not valid else valid
+
+
+def with_resources(scheduler: Scheduler, task: TaskState) -> set[WorkerState]:
+    """Those that take tasks and have its `resources=`, whatever its `workers=`."""
+    needed = (task.resource_restrictions or {}).items()
+    return {
+        worker
+        for worker in scheduler.running
+        if all(worker.resources.get(name, 0) >= amount for name, amount in needed)
+    }

@@ -1,0 +1,155 @@
+"""Dask's worker and Nanny, with no HTTP listener, and with answers for the supervisor."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import dask
+from dask.sizeof import sizeof
+from dask.typing import Key
+from dask.utils import key_split
+from distributed import Nanny, Worker
+from distributed.core import Status
+from distributed.http.routing import RoutingApplication
+from distributed.versions import get_versions
+from distributed.worker_state_machine import RescheduleEvent
+from tornado.httpserver import HTTPServer
+
+from ..base import records
+from ..net.messages import (
+    NOTICES,
+    TIME_BUDGET,
+    TOO_LONG,
+    FromRank,
+    TimeBudget,
+    WorkerDied,
+    WorkerOutOfMemory,
+)
+from . import preloading, setup
+from .detours import ListensTwice
+from .fork_server import CONFIG_PATHS
+from .imports import fast_imports
+
+_LATE_IMPORTS = (
+    *("dask.multiprocessing", "multiprocessing.popen_forkserver", "multiprocessing.synchronize"),
+    *("numpy.random", "tornado.platform.asyncio"),
+)
+
+
+@fast_imports()
+def warm_up() -> None:
+    """Before the fork, fill the caches that each worker would otherwise fill for itself."""
+    for name in _LATE_IMPORTS:
+        with suppress(ImportError):
+            import_module(name)
+    get_versions()  # which searches the environment
+    sizeof(dask.config.merge(dask.config.config))  # both walk the trees of many classes
+
+
+class QuietWorker(ListensTwice, Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        dask.config.paths[:] = CONFIG_PATHS
+        setup.in_job()  # the stock fork server has not
+        super().__init__(*args, **kwargs)
+        self.startup_information = self.startup_information | {
+            NOTICES: lambda _: preloading.failures
+        }
+        self._last_tasks: set[Key] = set()
+        self._budget: TimeBudget | None = None
+        self._budget_ends = 0.0
+        self._last_durations: dict[str, float] = {}
+        self.stream_handlers[TIME_BUDGET] = self._hear_budget
+        self.handlers["mpicluster_drain"] = self._drain
+        self.handlers["mpicluster_stop_after"] = self._stop_after
+        os.environ["MPICLUSTER_WORKER"] = f"{os.getpid()} {self.name}"
+
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        """Even with no routes, a listener would be open to every user of the machine."""
+        self.http_application = RoutingApplication([])
+        self.http_server = HTTPServer(self.http_application)
+        self.http_server.address, self.http_server.port = "", 0  # type: ignore[attr-defined]
+
+    def update_data(self, data: dict[Key, object], stimulus_id: str | None = None) -> Any:
+        """A handover may bring a result that is already being fetched from the worker that leaves.
+        When that fetch came back empty, Dask would drop the copy, which is now the only one."""
+        reply, state = super().update_data(data, stimulus_id), self.state
+        for task in [task for task in state.in_flight_tasks if task.state == "memory"]:
+            assert task.coming_from
+            source, task.coming_from = task.coming_from, None
+            state.in_flight_workers[source] = state.in_flight_workers[source] - {task.key}
+            state.in_flight_tasks.remove(task)
+        return reply
+
+    def _drain(self) -> list[Key]:
+        """Start nothing more. Returns the tasks that have not started."""
+        if self.status in (Status.running, Status.paused):
+            self.status = Status.closing_gracefully
+        unstarted = ("waiting", "ready", "constrained")
+        return [task.key for task in self.state.tasks.values() if task.state in unstarted]
+
+    def _stop_after(self, thread: int | None) -> list[Key]:
+        """Start nothing after the task on this thread, or if it is unknown, those that run now."""
+        idents = {item.ident for item in threading.enumerate() if item.native_id == thread}
+        with self.active_threads_lock:
+            running = dict(self.active_threads)
+        own = [key for ident, key in running.items() if ident in idents]
+        self._last_tasks.update(own or running.values())
+        return list(self._last_tasks)
+
+    def _hear_budget(self, budget: records.Fields) -> None:
+        heard: TimeBudget = records.check(budget, TimeBudget, "The head's message")
+        self._budget, self._budget_ends = heard, time.monotonic() + heard.left
+
+    def _time_lacking_for(self, key: Key, kind: str) -> float | None:
+        """The seconds that the task needs, if only a successor has so many."""
+        budget = self._budget
+        if budget is None or (budget.pinned and str(key) in budget.pinned):
+            return None
+        # The next task starts before the head has heard how long the last one took.
+        seconds = budget.kinds.get(kind) or self._last_durations.get(kind, 0)
+        left = max(0, self._budget_ends - time.monotonic())
+        return seconds if left < seconds <= budget.longest else None
+
+    def trigger_profile(self) -> None:
+        """It would wake an idle worker a hundred times a second."""
+        if not self.state.executing and not self.state.long_running:
+            self.periodic_callbacks["profile"].stop()
+        super().trigger_profile()
+
+    async def execute(self, key: Key, *, stimulus_id: str) -> Any:
+        if (profiler := self.periodic_callbacks.get("profile")) and not profiler.is_running():
+            profiler.start()
+        kind, began = key_split(key), time.monotonic()
+        if seconds := self._time_lacking_for(key, kind):
+            self.batched_send({"op": TOO_LONG, "key": key, "seconds": seconds})
+            return RescheduleEvent(key=key, stimulus_id=stimulus_id)
+        outcome = await super().execute(key, stimulus_id=stimulus_id)
+        if (seconds := time.monotonic() - began) > 1 or kind in self._last_durations:
+            self._last_durations[kind] = seconds
+        if key in self._last_tasks:
+            self._drain()  # now, since the next task starts as soon as this returns
+        return outcome
+
+
+class ReportingNanny(ListensTwice, Nanny):
+    """Says at once why its worker died, which the scheduler cannot tell."""
+
+    report: Callable[[FromRank], None]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in ("monitor", "tick", "ticks"):  # of the rank, once for each of its Nannies
+            self.periodic_callbacks.pop(name, None)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic == "worker-restart-memory":
+            self.report(WorkerOutOfMemory(msg["worker"], msg["rss"]))
+        super().log_event(topic, msg)
+
+    async def _on_worker_exit(self, exitcode: int) -> None:
+        self.report(WorkerDied(self.worker_address, exitcode))
+        await super()._on_worker_exit(exitcode)

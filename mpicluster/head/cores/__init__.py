@@ -1,0 +1,1 @@
+"""Hands out cores and GPUs to the tasks that ask for them."""

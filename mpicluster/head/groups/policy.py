@@ -1,0 +1,486 @@
+"""What to do about one pool. Pure: a target and observations go in, and actions come out."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from ...base.states import Cause
+from ...request import GroupRequest
+
+#: Node failures and pre-emptions in a row that are retried on the same rung.
+MAX_INTERRUPTIONS = 10
+#: Under `adapt`, a group goes after being unwanted for so long, unless `idle` says otherwise.
+IDLE_SECONDS = 5.0
+#: Under `adapt`, a group that is larger than wanted is exchanged after having no work for so long.
+SHRINK_SECONDS = 120.0
+#: While work waits, a group idles so long for its successor, whose nodes it may be holding.
+HANDOVER_PATIENCE = 120.0
+#: And so long if the site's limit on jobs keeps that successor from starting beside it.
+QUOTA_PATIENCE = 2.0
+_CLIMB = (Cause.OUT_OF_MEMORY, Cause.CRASH)
+_INTERRUPTIONS = (Cause.NODE_FAILURE, Cause.PREEMPTED, Cause.NOT_ACCEPTED)
+
+
+class Phase(Enum):
+    #: Also while it is being submitted, and while the batch system does not answer.
+    QUEUED = auto()
+    STARTING = auto()
+    RUNNING = auto()
+    #: It has fallen silent, and the cause is not known yet.
+    SILENT = auto()
+    ENDED = auto()
+
+
+class Leave(Enum):
+    REPLACED = auto()
+    EXPIRING = auto()
+    SPENT = auto()
+    SURPLUS = auto()
+
+
+@dataclass(frozen=True)
+class Target:
+    request: GroupRequest
+    minimum: int
+    maximum: int
+    stopped: bool = False
+    idle: float = IDLE_SECONDS
+
+
+@dataclass(frozen=True)
+class Group:
+    """A group as observed. One that has ended is shown once, and one that was let go, never."""
+
+    number: int
+    nodes: int = 1
+    rung: int = 0
+    phase: Phase = Phase.RUNNING
+    #: Why it has just ended, or lost a worker.
+    trouble: Cause | None = None
+    #: Whether tasks were running when the trouble came.
+    had_tasks: bool = False
+    holds_head: bool = False
+    busy: bool = False
+    holds_results: bool = False
+    #: It has done its `tasks_max`.
+    spent: bool = False
+    #: It waits because the site allows the user no more jobs, so for one of the others to end.
+    over_quota: bool = False
+    #: Since it last had a task that had not seceded. Until it runs: since the pool last wanted all
+    #: the nodes that it has asked for.
+    idle_for: float = 0.0
+    time_left: float = math.inf
+    #: Tasks wait that it has too little time left for.
+    is_late: bool = False
+
+
+@dataclass(frozen=True)
+class MpiNeed:
+    """What a pool's MPI tasks need, of which Dask knows nothing."""
+
+    nodes: int = 0
+    #: Of those that wait, one needs so many nodes in one group.
+    widest: int = 0
+    #: The groups in which ranks run.
+    busy: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Observed:
+    groups: Sequence[Group] = ()
+    #: Tasks that this pool could run are waiting or running.
+    has_work: bool = False
+    #: Nodes that Dask would like.
+    demand: int = 0
+    head_time_left: float = math.inf
+    mpi: MpiNeed = MpiNeed()
+    #: The rung that tasks need for their length.
+    needed_rung: int = 0
+    #: Tasks for which the pool has climbed are still unfinished.
+    is_retrying: bool = False
+
+
+@dataclass(frozen=True)
+class History:
+    """What one decision hands to the next."""
+
+    #: Retries in a row, which is also the rung of the next launch.
+    rung: int = 0
+    interruptions: int = 0
+    #: The newest group at the last mishap. Only a later one can be a retry that failed again.
+    newest_at_interruption: int = -1
+    #: Set when a group was given up: the pool does not grow past this until it is scaled anew.
+    ceiling: int | None = None
+    #: A group ran out of time with nothing to do, so the next waits for work.
+    dormant: bool = False
+    leaving: Mapping[int, Leave] = field(default_factory=dict)
+    #: Leaving groups that take tasks again, since their successor is slow to come.
+    standing_in: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Submit:
+    rung: int
+    nodes: int = 1
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Announces a retry. If it is `in_place`, the group now stands for `rung`."""
+
+    group: int
+    cause: Cause
+    rung: int
+    in_place: bool = False
+
+
+@dataclass(frozen=True)
+class Expire:
+    """Announces that its successor is due."""
+
+    group: int
+
+
+@dataclass(frozen=True)
+class Exhaust:
+    """Fail the tasks to blame. If it is `in_place`, the group now stands for the first rung."""
+
+    group: int
+    cause: Cause
+    in_place: bool = False
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    group: int
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Give it no new tasks."""
+
+    group: int
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Undo a drain: give it tasks again, with no `tasks_max`, until it is drained anew."""
+
+    group: int
+
+
+@dataclass(frozen=True)
+class Retire:
+    """Move its results off, and let it go. With `force`, also if some cannot be moved."""
+
+    group: int
+    force: bool = False
+
+
+@dataclass(frozen=True)
+class Cancel:
+    group: int
+
+
+Action = Submit | Retry | Expire | Exhaust | GiveUp | Drain | Resume | Retire | Cancel
+
+
+def lead_time(walltime: float) -> float:
+    """How long before a walltime the successor is submitted, or the clients are warned."""
+    return min(900.0, max(walltime / 4, min(30.0, walltime / 2)))
+
+
+def last_moment(walltime: float) -> float:
+    """How long before a walltime its tasks are cut short."""
+    return min(60.0, lead_time(walltime) / 3)
+
+
+def outlives(head_time_left: float, group_time_left: float) -> bool:
+    """Whether the head could use that group's successor."""
+    return head_time_left > group_time_left + 30
+
+
+def wanted_nodes(target: Target, history: History, seen: Observed) -> int:
+    if target.stopped:
+        return 0
+    own = _nodes([group for group in seen.groups if group.holds_head])
+    beside_head = own + seen.mpi.widest if seen.mpi.widest > own else 0
+    demand = max(seen.demand, seen.mpi.nodes, beside_head)
+    wanted = max(target.minimum, min(target.maximum, demand))
+    if history.dormant and not seen.has_work:
+        wanted = min(wanted, _nodes(_staying(history.leaving, seen.groups)))
+    return wanted if history.ceiling is None else min(wanted, history.ceiling)
+
+
+def _staying(leaving: Mapping[int, Leave], groups: Sequence[Group]) -> list[Group]:
+    return [g for g in groups if g.number not in leaving and g.phase is not Phase.ENDED]
+
+
+def _nodes(groups: Sequence[Group]) -> int:
+    return sum(group.nodes for group in groups)
+
+
+def decide(
+    target: Target, history: History, seen: Observed, *, recipient_elsewhere: bool = False
+) -> tuple[History, list[Action]]:
+    """`recipient_elsewhere`: another pool has a group that could take over results."""
+    step = _Step(target, history, seen, recipient_elsewhere)
+    if target.stopped:
+        step.release_all()
+    else:
+        step.answer_troubles()
+        step.notice_normal_ends()
+        step.resize()
+        step.retire_leaving()
+    alive = {group.number for group in seen.groups if group.phase is not Phase.ENDED}
+    leaving = {number: why for number, why in step.leaving.items() if number in alive}
+    standing_in = frozenset(step.standing_in & alive)
+    return replace(step.history, leaving=leaving, standing_in=standing_in), step.actions
+
+
+class _Step:
+    def __init__(
+        self, target: Target, history: History, seen: Observed, recipient_elsewhere: bool
+    ) -> None:
+        self.target, self.request, self.seen = target, target.request, seen
+        self.recipient_elsewhere = recipient_elsewhere
+        dormant, rung = history.dormant and not seen.has_work, max(history.rung, seen.needed_rung)
+        self.history = replace(history, dormant=dormant, rung=rung)
+        self.leaving = dict(history.leaving)
+        self.standing_in = set(history.standing_in)
+        #: With those that are about to be retried, and less those that are given up.
+        self.owed = _nodes([group for group in seen.groups if group.number not in self.leaving])
+        self.actions: list[Action] = []
+
+    def remember(self, **changes: object) -> None:
+        self.history = replace(self.history, **changes)  # type: ignore[arg-type]
+
+    def staying(self) -> list[Group]:
+        return _staying(self.leaving, self.seen.groups)
+
+    def departing(self) -> list[Group]:
+        groups = [g for g in self.seen.groups if g.phase is Phase.RUNNING and not g.holds_head]
+        return [group for group in groups if group.number in self.leaving]
+
+    def wanted(self) -> int:
+        target, history = self.target, replace(self.history, leaving=self.leaving)
+        if not self.recipient_elsewhere and any(g.holds_results for g in self.departing()):
+            # Whatever the demand, somebody has to take them over.
+            target = replace(target, minimum=max(target.minimum, min(target.maximum, 1)))
+            history = replace(history, dormant=False)
+        return wanted_nodes(target, history, self.seen)
+
+    def release_all(self) -> None:
+        for group in self.seen.groups:
+            if group.phase is Phase.RUNNING and not group.holds_head:
+                self.actions.append(Retire(group.number, force=True))
+            elif group.phase is not Phase.ENDED and not group.holds_head:
+                self.actions.append(Cancel(group.number))
+
+    def answer_troubles(self) -> None:
+        for group in self.seen.groups:
+            cause = group.trouble
+            if cause is None or not cause.is_failure:
+                continue
+            if group.number in self.leaving:  # its successor is already counted
+                if self.has_failed_anew(group):
+                    self.climb(group, cause)
+            elif cause is Cause.WALLTIME:
+                self.expire(group)
+                self.remember(dormant=not (self.seen.has_work or group.had_tasks))
+            elif cause in _INTERRUPTIONS and self.count_interruption(group):
+                self.actions.append(Retry(group.number, cause, self.history.rung))
+            elif cause in _CLIMB and self.request.max_retries:
+                self.climb(group, cause)
+            elif group.phase is Phase.ENDED:
+                self.give_up(group, cause)
+
+    def has_failed_anew(self, group: Group) -> bool:
+        """A leaving group takes tasks until its successor runs, and for good if it holds the head.
+        Unless a larger group is on its way, a task could go on killing its workers unnoticed."""
+        is_fatal = group.had_tasks and group.trouble in (Cause.OUT_OF_MEMORY, Cause.CRASH)
+        is_last_resort = group.rung >= self.history.rung or self.history.ceiling == 0
+        return is_fatal and is_last_resort and self.request.max_retries > 0
+
+    def count_interruption(self, group: Group) -> bool:
+        if group.number <= self.history.newest_at_interruption:
+            return True
+        if self.history.interruptions >= MAX_INTERRUPTIONS:
+            return False
+        newest = max(other.number for other in self.seen.groups)
+        self.remember(interruptions=self.history.interruptions + 1, newest_at_interruption=newest)
+        return True
+
+    def climb(self, group: Group, cause: Cause) -> None:
+        is_behind = group.rung < self.history.rung  # a sibling has already paid for this rung
+        is_exhausted = not is_behind and group.rung >= self.request.max_retries
+        is_exhausted |= group.number in self.leaving and self.history.ceiling == 0
+        if is_exhausted and not group.had_tasks:
+            self.leaving[group.number] = Leave.REPLACED
+            self.give_up(group, cause)
+            return
+        rung = 0 if is_exhausted else max(self.history.rung, group.rung + 1)
+        self.remember(rung=rung)
+        same_job = self.request.rung(rung).needs_same_job(self.request.rung(group.rung))
+        in_place = same_job and group in self.staying()
+        if in_place:
+            groups = [replace(g, rung=rung) if g == group else g for g in self.seen.groups]
+            self.seen = replace(self.seen, groups=groups)
+        else:
+            self.leaving[group.number] = Leave.REPLACED
+        if is_exhausted:
+            self.actions.append(Exhaust(group.number, cause, in_place))
+        else:
+            self.actions.append(Retry(group.number, cause, rung, in_place))
+
+    def give_up(self, group: Group, cause: Cause) -> None:
+        self.owed -= group.nodes
+        self.remember(ceiling=self.owed)
+        self.actions.append(GiveUp(group.number, cause))
+
+    def end_normally(self, group: Group) -> None:
+        if group.rung >= self.history.rung:  # else a larger sibling is still on trial
+            self.remember(rung=self.seen.needed_rung, interruptions=0)
+
+    def expire(self, group: Group) -> None:
+        """A walltime is a normal end. Whether a task has failed by it is judged for each task."""
+        if not self.seen.is_retrying:
+            self.end_normally(group)
+
+    def notice_normal_ends(self) -> None:
+        # One handover at a time, or each successor would be spent before it took the results.
+        # A busy group is not waited for, as its task may be waiting for those of the next group.
+        handing_over = any(not group.busy for group in self.departing())
+        for group in self.staying():
+            if group.phase is not Phase.RUNNING or group.holds_head or group.trouble:
+                continue
+            if group.spent and not handing_over:
+                self.leaving[group.number] = Leave.SPENT
+                self.end_normally(group)
+                handing_over = True
+            elif group.time_left < self.lead_time(group) or (group.is_late and not group.busy):
+                self.prepare_succession(group)
+
+    def lead_time(self, group: Group) -> float:
+        return lead_time(self.request.rung(group.rung).walltime)
+
+    def prepare_succession(self, group: Group) -> None:
+        is_of_use = self.seen.has_work or group.holds_results
+        if is_of_use and outlives(self.seen.head_time_left, group.time_left):
+            self.expire(group)
+            self.leaving[group.number] = Leave.EXPIRING
+            self.actions.append(Expire(group.number))
+
+    def resize(self) -> None:
+        self.shrink()
+        self.keep_group_on_rung()
+        self.make_way_for_widest()
+        if (missing := self.wanted() - _nodes(self.staying())) > 0:
+            self.actions.append(Submit(self.history.rung, missing))
+
+    def able(self) -> list[Group]:
+        return [group for group in self.staying() if group.rung >= self.history.rung]
+
+    def cheapest_first(self) -> list[Group]:
+        """Queued groups go first, unless they are all that the tasks on the ladder wait for."""
+        able = self.able() if self.history.rung and self.seen.has_work else []
+        awaited = able[:1] if all(group.phase is not Phase.RUNNING for group in able) else []
+        return sorted(
+            (group for group in self.staying() if group.phase is not Phase.SILENT),
+            key=lambda g: (
+                g.holds_head,
+                g in awaited,
+                g.phase is not Phase.QUEUED,
+                g.busy,
+                g.holds_results,
+                -g.number,
+            ),
+        )
+
+    def shrink(self) -> None:
+        surplus = _nodes(self.staying()) - self.wanted()
+        excess = _nodes(self.staying()) - self.target.maximum
+        movable = [g for g in self.cheapest_first() if not g.holds_head] if surplus > 0 else []
+        if self.seen.mpi.widest > 1 and len(wide := self.wide_enough()) == 1 and excess <= 0:
+            movable = [group for group in movable if group not in wide]
+        for must_fit in (True, False):
+            for group in movable:
+                if surplus <= 0 or group.number in self.leaving:
+                    continue
+                is_queued = group.phase is Phase.QUEUED
+                if must_fit and group.nodes > surplus and not (is_queued and excess > 0):
+                    continue
+                # A group that is too large is replaced by a smaller one.
+                if excess > 0 or self.can_be_spared(group, fits=must_fit):
+                    self.leaving[group.number] = Leave.SURPLUS
+                    surplus, excess = surplus - group.nodes, excess - group.nodes
+                    if group.phase is Phase.RUNNING or not self.seen.has_work:
+                        self.end_normally(group)
+
+    def can_be_spared(self, group: Group, *, fits: bool) -> bool:
+        if group.busy or group.idle_for < max(self.target.idle, 0 if fits else SHRINK_SECONDS):
+            return False
+        if group.phase is not Phase.QUEUED and self.cheapest_first()[0].phase is Phase.QUEUED:
+            return False  # that one has not been unwanted for so long yet, but goes first
+        if self.seen.has_work and (not fits or (self.history.rung and self.able() == [group])):
+            return False
+        # The last to hold results would only have to be succeeded by another of its size.
+        is_last = self.staying() == [group] and not self.recipient_elsewhere
+        return not (is_last and group.holds_results and group.nodes == 1)
+
+    def keep_group_on_rung(self) -> None:
+        """The tasks that failed wait for their rung, even where the pool is full without it."""
+        is_full = 0 < self.wanted() <= _nodes(self.staying())
+        if is_full and self.seen.has_work and self.history.ceiling is None and not self.able():
+            for group in self.cheapest_first():
+                if _nodes(self.staying()) >= self.wanted():
+                    self.leaving[group.number] = Leave.REPLACED
+
+    def wide_enough(self) -> list[Group]:
+        return [group for group in self.staying() if group.nodes >= self.seen.mpi.widest]
+
+    def make_way_for_widest(self) -> None:
+        """One task's ranks cannot span groups, so small ones are exchanged for a large one."""
+        widest = self.seen.mpi.widest
+        for group in self.cheapest_first() if widest > 1 and not self.wide_enough() else ():
+            if not group.holds_head and self.wanted() - _nodes(self.staying()) < widest:
+                self.leaving[group.number] = Leave.SURPLUS
+
+    def retire_leaving(self) -> None:
+        running = [group for group in self.staying() if group.phase is Phase.RUNNING]
+        is_succeeded = _nodes(running) >= self.wanted()
+        has_recipient = bool(running) or self.recipient_elsewhere
+        is_stalled = self.seen.has_work and {g.phase for g in self.staying()} == {Phase.QUEUED}
+        for group in self.seen.groups:
+            why = self.leaving.get(group.number)
+            if why is None or group.holds_head or group.phase in (Phase.SILENT, Phase.ENDED):
+                continue
+            if group.phase is not Phase.RUNNING:
+                self.actions.append(Cancel(group.number))
+                continue
+            is_done = why in (Leave.SPENT, Leave.SURPLUS) and group.number not in self.standing_in
+            if is_succeeded or is_done:
+                self.standing_in.discard(group.number)
+                self.actions.append(Drain(group.number))
+            is_last_moment = group.time_left < last_moment(self.request.rung(group.rung).walltime)
+            is_awaited = any(other.over_quota for other in self.staying())
+            is_overdue = group.idle_for > (QUOTA_PATIENCE if is_awaited else HANDOVER_PATIENCE)
+            is_stale = is_overdue and why is Leave.REPLACED and not group.busy
+            if has_recipient and (is_last_moment or is_stale):
+                self.actions.append(Retire(group.number, force=True))
+            elif not group.busy and (has_recipient or not group.holds_results):
+                self.actions.append(Retire(group.number))
+            elif is_stalled and is_overdue:
+                self.break_stall(group, is_awaited)
+
+    def break_stall(self, group: Group, is_awaited: bool) -> None:
+        """The group waits for a successor, which may be waiting for the group's nodes."""
+        is_unable = self.history.rung > 0 or (group.is_late and is_awaited)
+        if is_unable and not group.busy:  # to do the work that waits
+            self.actions.append(Retire(group.number, force=True))
+        elif self.history.rung == 0 and group.number not in self.standing_in:
+            self.standing_in.add(group.number)
+            self.actions = [action for action in self.actions if action != Drain(group.number)]
+            self.actions.append(Resume(group.number))

@@ -1,0 +1,74 @@
+"""The one function that narrows where a task may run, by what it needs."""
+
+from collections.abc import Iterable, Mapping
+
+from distributed import Scheduler
+from distributed.scheduler import TaskState, WorkerState
+
+from ..engine import dask_scheduler
+from ..engine.mpi_tasks import TakeBlock
+from ..net.needs import Needs
+from .cores.reservations import Reservations
+from .groups.group_state import GroupState
+from .pools.pool import Pool
+from .tasks.needs_table import ORDINARY, NeedsTable
+
+
+class Placer:
+    def __init__(self, scheduler: Scheduler, table: NeedsTable, pools: Mapping[str, Pool]) -> None:
+        self._scheduler, self._table, self._pools = scheduler, table, pools
+        self.reservations: Reservations
+
+    @property
+    def full(self) -> set[WorkerState]:
+        return self.reservations.full
+
+    def has_needs(self, task: TaskState) -> bool:
+        if isinstance(task.run_spec, TakeBlock) or self._table.is_held(task):
+            return True
+        return self._table.of(task) != ORDINARY
+
+    def admission(self, task: TaskState) -> object:
+        return self.reservations.admission(task)
+
+    def in_pool_of(self, task: TaskState) -> set[WorkerState] | None:
+        pool = self._table.of(task).pool
+        return None if pool is None else _workers(self._groups(Needs(pool)))
+
+    def narrow(self, task: TaskState, valid: set[WorkerState] | None) -> set[WorkerState] | None:
+        """`valid` are those that Dask allows, and None is all."""
+        if self._table.is_held(task):
+            return set()
+        needs = self._table.of(task)
+        if (reserved := self.reservations.worker_for(task, needs)) is not None:
+            return reserved
+        if needs != ORDINARY:
+            valid = self._able(task, needs, valid)
+        if not self.full:
+            return valid
+        with_room = (self._scheduler.running if valid is None else valid) - self.full
+        return with_room or valid
+
+    def allowed(self, task: TaskState) -> set[WorkerState]:
+        """Where room may be reserved for it."""
+        if self._table.is_held(task):
+            return set()
+        valid = dask_scheduler.allowed_by_user(self._scheduler, task)
+        return self._able(task, self._table.of(task), valid)
+
+    def _able(
+        self, task: TaskState, needs: Needs, valid: set[WorkerState] | None
+    ) -> set[WorkerState]:
+        if needs.rung and task.worker_restrictions:  # those workers are of the job that failed
+            valid = dask_scheduler.with_resources(self._scheduler, task)
+        running = self._scheduler.running if valid is None else valid
+        return running & _workers(self._groups(needs))
+
+    def _groups(self, needs: Needs) -> Iterable[GroupState]:
+        for pool in self._pools.values():
+            if needs.pool in (None, pool.name):
+                yield from (g for g in pool.on_rung(needs.rung) if g.has_time_for(needs.seconds))
+
+
+def _workers(groups: Iterable[GroupState]) -> set[WorkerState]:
+    return {worker for group in groups for worker in group.workers.values()}

@@ -1,0 +1,1 @@
+"""Runs each pool by its policy."""

@@ -1,0 +1,410 @@
+"""Runs one pool: observes its groups, asks the policy, and acts."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.core import Status
+from distributed.scheduler import WorkerState
+
+from ...base.states import Cause, Verdict
+from ...engine import handover, scheduling
+from ...jobs import causes
+from ...manage.stopping import stopped_by
+from ...net.messages import STOP_SECONDS, EndPrograms, ExitRank, KillWorker
+from ...request import GroupRequest
+from ...store.formats import PoolReport, SizeOrder
+from ..groups import policy
+from ..groups.group_jobs import GroupJobs
+from ..groups.group_state import GroupState
+from ..groups.policy import Leave, Phase
+from ..tasks import announcements, retried_tasks
+from ..tasks.announcements import FailedAttempt
+from ..tasks.long_tasks import LongTasks, running_for
+from ..tasks.needs_table import NeedsTable
+
+#: A worker that is paused for memory so long, with nothing running, will not recover.
+PAUSE_SECONDS = 60.0
+#: How often a drain or a handover that is not through is tried again.
+AGAIN_SECONDS = 2.0
+#: Before a walltime, programs get at most so long to save their state.
+SAVE_SECONDS = 30.0
+_OF_A_TASK = (Cause.CRASH, Cause.OUT_OF_MEMORY)
+_LEAVING_SUMMARIES = {
+    Leave.REPLACED: "was replaced",
+    Leave.EXPIRING: "handed over before its walltime",
+    Leave.SPENT: "was retired after its tasks_max",
+    Leave.SURPLUS: "was retired, as it was no longer needed",
+}
+
+
+class Context(NamedTuple):
+    scheduler: Scheduler
+    group_jobs: GroupJobs
+    announce: Callable[[str], None]
+    #: Workers that will stay, in any pool.
+    recipients: Callable[[], list[WorkerState]]
+    long_tasks: LongTasks
+    table: NeedsTable
+
+
+class Pool:
+    def __init__(self, name: str, request: GroupRequest, context: Context) -> None:
+        self.name, self.request = name, request
+        self._scheduler, self._group_jobs = context.scheduler, context.group_jobs
+        self._announce, self._recipients = context.announce, context.recipients
+        self._long, self._table = context.long_tasks, context.table
+        self.target = policy.Target(request, request.nworkers, request.nworkers)
+        self.history = policy.History()
+        self.groups = {
+            g.number: g for g in self._group_jobs.groups.values() if g.launch.pool == name
+        }
+        self.retried_tasks = retried_tasks.RetriedTasks(self._scheduler, self._table, name)
+        self.wanted = request.nworkers
+        self.mpi_need = policy.MpiNeed()
+        self.stopped_by: str | None = None
+        #: Why it has given up a group.
+        self.failure: Verdict | None = None
+        self.failure_text: str | None = None
+        #: Tasks that were running when a worker ran out of memory, with no retries to be had.
+        self.out_of_memory_tasks: set[Key] = set()
+        self._lost: dict[int, list[Key]] = {}
+        self._paused_since: dict[str, float] = {}
+        self._routines: dict[tuple[str, int], tuple[asyncio.Task[Any], float]] = {}
+
+    def resize(self, order: SizeOrder) -> None:
+        by, idle = order.stopped_by, order.idle or policy.IDLE_SECONDS
+        self.target = policy.Target(
+            self.request, order.minimum, order.maximum, by is not None, idle
+        )
+        self.history = replace(self.history, ceiling=None, dormant=False, interruptions=0)
+        self.stopped_by, self.failure, self.failure_text = by, None, None
+
+    def staying(self) -> list[GroupState]:
+        groups = [group for group in self.groups.values() if not group.released_at]
+        leaving = self.groups if self.target.stopped else self.history.leaving
+        return [g for g in groups if g.phase is Phase.RUNNING and g.number not in leaving]
+
+    def on_rung(self, rung: int) -> list[GroupState]:
+        """Those that are on it or above. If none ever will be, any has to do."""
+        if rung:
+            able = [group for group in self.staying() if group.rung >= rung]
+            if able or (self.history.ceiling is None and not self.target.stopped):
+                return able
+        return list(self.groups.values())
+
+    @property
+    def is_stranded(self) -> bool:
+        """It has no workers, and will get none."""
+        return self.history.ceiling == 0 and not any(
+            g.launch.holds_head for g in self.groups.values()
+        )
+
+    @property
+    def is_settled(self) -> bool:
+        complete = [group for group in self.staying() if group.is_complete]
+        return sum(group.launch.nodes for group in complete) >= self.wanted and not self.failure
+
+    def step(
+        self, now: float, has_work: bool, demand: int, head_time_left: float, others: bool
+    ) -> None:
+        self._lost.clear()
+        present = [group for group in self.groups.values() if not group.released_at]
+        asked = sum(g.launch.nodes for g in present if g.number not in self.history.leaving)
+        groups = [self._observe(group, now, asked <= self.wanted) for group in present]
+        expiring = [
+            g for g in present if g.deadline - now < policy.lead_time(g.launch.job.walltime)
+        ]
+        needed = self._long.needed_rung(self.name, [g for g in expiring if not g.launch.holds_head])
+        seen = policy.Observed(
+            groups,
+            has_work,
+            demand,
+            head_time_left,
+            self.mpi_need,
+            needed,
+            len(self.retried_tasks) > 0,
+        )
+        self.history, actions = policy.decide(
+            self.target, self.history, seen, recipient_elsewhere=others
+        )
+        self.wanted = policy.wanted_nodes(self.target, self.history, seen)
+        submits = [action for action in actions if isinstance(action, policy.Submit)]
+        successor = None
+        for submit in submits:
+            successor = self._group_jobs.submit(self.name, submit.rung, submit.nodes)
+            self.groups[successor.number] = successor
+        for action in actions:
+            self._act(action, successor, now)
+        self.groups = {n: g for n, g in self.groups.items() if not (g.has_ended or g.released_at)}
+        self.place_retried_tasks()
+
+    def watch_walltimes(self, now: float, head_deadline: float) -> None:
+        for group in self.groups.values():
+            if group.released_at or not group.is_up:
+                continue
+            left, lead = group.deadline - now, policy.last_moment(group.launch.job.walltime)
+            has_successor = self.history.ceiling is None and not group.launch.holds_head
+            has_successor &= policy.outlives(head_deadline - now, left)
+            self._long.tell(group, (head_deadline - group.deadline) * has_successor)
+            left = min(left, head_deadline - now)
+            # Results move first, as the workers are frozen while their programs save.
+            is_moving = group.number in self.history.leaving and self._recipients()
+            saving = min(SAVE_SECONDS, lead / 2 if is_moving else lead)
+            if left < saving and not group.is_cut:
+                self._group_jobs.spawn(group.send(EndPrograms(left)))
+            group.is_cut = left < (min(SAVE_SECONDS, lead) + 5 if group.is_cut else saving)
+
+    def let_idle_groups_go(self, by: str) -> None:
+        """For a drain."""
+        for group in self.groups.values():
+            is_needed = any(w.processing or w.has_what for w in group.workers.values())
+            if not (is_needed or group.released_at or group.launch.holds_head):
+                group.released_at = time.monotonic()
+                self._group_jobs.spawn(self._group_jobs.release(group, stopped_by(by)))
+
+    def _observe(self, group: GroupState, now: float, all_are_wanted: bool) -> policy.Group:
+        workers = group.workers.values()
+        has_ranks = group.number in self.mpi_need.busy  # whose task may be in another group
+        busy = has_ranks or any(worker.processing for worker in workers)
+        # A task that has seceded may be waiting for tasks that only a successor can take.
+        is_through = not has_ranks and all(
+            len(w.processing) == len(w.long_running) for w in workers
+        )
+        if not is_through or (all_are_wanted and not group.is_up):
+            group.active_at = now
+        if group.has_ended:  # on a lost node, nothing has closed their connections
+            self._group_jobs.spawn(group.send(ExitRank(1)))
+            for worker in workers:
+                stimulus = f"lost-{worker.address}"
+                self._group_jobs.spawn(
+                    self._scheduler.remove_worker(worker.address, stimulus_id=stimulus)
+                )
+        is_judged, cause = group.trouble(now)
+        if is_judged:
+            self._lost[group.number] = [key for loss in group.losses for key in loss.tasks]
+            self._tell_of_memory(group, cause)
+            for loss in group.losses if cause not in (None, *_OF_A_TASK) else ():
+                for task in filter(None, map(self._scheduler.tasks.get, loss.charged)):
+                    scheduling.count_deaths(task, -1)
+                if cause is Cause.WALLTIME:  # which came sooner than we knew
+                    self._long.cut_short(group, loss.running)
+            group.losses.clear()
+        group.sample(now)
+        self._check_pauses(group, now)
+        self.check_budget(group)
+        return policy.Group(
+            group.number,
+            group.launch.nodes,
+            group.rung,
+            group.phase,
+            trouble=cause if is_judged else None,
+            had_tasks=bool(self._lost.get(group.number)),
+            holds_head=group.launch.holds_head,
+            busy=busy or bool(group.losses),
+            holds_results=any(worker.has_what for worker in workers),
+            spent=group.is_spent and is_through and not group.losses,
+            over_quota=group.is_over_quota,
+            idle_for=now - group.active_at,
+            time_left=group.deadline - now,
+            is_late=self._long.is_late(group),
+        )
+
+    def _tell_of_memory(self, group: GroupState, cause: Cause | None) -> None:
+        """With retries, the retry says it."""
+        if cause is Cause.OUT_OF_MEMORY and group.losses and not self.request.max_retries:
+            loss = group.losses[0]
+            self.out_of_memory_tasks.update(self._lost[group.number])
+            self._announce(announcements.worker_out_of_memory(group.launch, loss.limit, loss.tasks))
+
+    def _check_pauses(self, group: GroupState, now: float) -> None:
+        for address, worker in group.workers.items():
+            if worker.status is not Status.paused or worker.executing:
+                self._paused_since.pop(address, None)
+            elif now - self._paused_since.setdefault(address, now) > PAUSE_SECONDS:
+                self._paused_since[address] = float("inf")
+                if self.request.max_retries:
+                    group.killed_for_memory.add(address)
+                    self._group_jobs.spawn(group.send(KillWorker(address)))
+                else:
+                    words = announcements.worker_out_of_memory(
+                        group.launch, worker.memory_limit, []
+                    )
+                    self._announce(f"{words} It is paused, and takes no tasks.")
+
+    def check_budget(self, group: GroupState) -> None:
+        """The tasks that needed this rung come first, or the ladder could cycle for ever."""
+        limit = group.tasks_max
+        if limit and group.assigned >= limit and not group.is_spent:
+            is_needed = group.rung >= self.history.rung > 0 and self.retried_tasks.are_waiting()
+            if not is_needed:
+                group.is_spent = True
+                handover.fence(self._scheduler, group.workers.values())
+
+    def place_retried_tasks(self) -> None:
+        rung = self.history.rung
+        if any(group.losses or group.phase is Phase.SILENT for group in self.groups.values()):
+            return  # they are held until the cause is known
+        is_reachable = self.history.ceiling is None or any(g.rung >= rung for g in self.staying())
+        if rung == 0 or not is_reachable or self.target.stopped:
+            self.retried_tasks.release(0)
+        else:
+            self.retried_tasks.release(rung, one_at_a_time=rung >= self.request.max_retries)
+
+    def _act(self, action: policy.Action, successor: GroupState | None, now: float) -> None:
+        if isinstance(action, policy.Submit):
+            return
+        group = self.groups[action.group]
+        match action:
+            case policy.Retry(cause=cause, rung=rung, in_place=in_place):
+                failed = self._note_failed_attempt(group, cause, rung if in_place else None)
+                self._group_jobs.spawn(self._announce_retry(failed, rung, in_place, successor))
+            case policy.Expire():
+                self._group_jobs.spawn(self._announce_expiry(group, successor))
+            case policy.Exhaust(cause=cause, in_place=in_place):
+                self._exhaust(
+                    group, self._note_failed_attempt(group, cause, 0 if in_place else None)
+                )
+            case policy.GiveUp(cause=cause):
+                self._give_up(group, cause)
+            case policy.Drain():
+                group.is_draining = True
+                handover.fence(self._scheduler, group.workers.values())
+                self._again(
+                    "drain",
+                    group,
+                    now,
+                    lambda: handover.drain(self._scheduler, group.workers.values()),
+                )
+            case policy.Resume():
+                group.stands_in, group.is_spent, group.is_draining = True, False, False
+                group.active_at = now
+                handover.resume(self._scheduler, group.workers.values())
+            case policy.Retire(force=force):
+                self._again("retire", group, now, lambda: self._retire(group, force))
+            case policy.Cancel():
+                group.released_at = now
+                self._group_jobs.spawn(
+                    self._group_jobs.release(group, self._leaving_outcome(group))
+                )
+
+    def _again(self, what: str, group: GroupState, now: float, routine: Callable[[], Any]) -> None:
+        task, began = self._routines.get((what, group.number), (None, 0.0))
+        if task is None or (task.done() and now - began > AGAIN_SECONDS):
+            self._routines[what, group.number] = self._group_jobs.spawn(routine()), now
+
+    def _note_failed_attempt(
+        self, group: GroupState, cause: Cause, new_rung: int | None
+    ) -> FailedAttempt:
+        failed = FailedAttempt(str(group.launch), cause, self.request.rung(group.rung))
+        for key in self._lost.get(group.number, []) if cause in _OF_A_TASK else ():
+            if key in self.retried_tasks and key in self._scheduler.tasks:
+                self._table.entry(self._scheduler.tasks[key]).attempts.append(failed)
+        if new_rung is None:
+            group.cause = cause
+        else:
+            group.rung, group.assigned, group.is_spent = new_rung, 0, False
+            self._group_jobs.spawn(self._reopen(group))
+        return failed
+
+    async def _reopen(self, group: GroupState) -> None:
+        """After this step, so that the retried tasks are placed first."""
+        if not group.is_fenced:
+            handover.unfence(self._scheduler, group.workers.values())
+
+    async def _where(self, successor: GroupState | None, preposition: str) -> str:
+        if successor is None:
+            return "when needed"
+        if submitting := self._group_jobs.submitting.get(successor.number):
+            await asyncio.wait([submitting], timeout=10)
+        is_submitted = successor.launch.plan.job_id
+        return f"{preposition} {successor.launch}" if is_submitted else "in a new job"
+
+    async def _announce_retry(
+        self, failed: FailedAttempt, rung: int, in_place: bool, successor: GroupState | None
+    ) -> None:
+        how = "in place" if in_place else await self._where(successor, "as")
+        attempts = self.request.max_retries + 1
+        self._announce(
+            announcements.retry(failed, how, self.request.rung(rung), rung + 1, attempts)
+        )
+
+    async def _announce_expiry(self, group: GroupState, successor: GroupState | None) -> None:
+        resources, outlasting = self.request.rung(self.history.rung), self._long.outlasting(group)
+        how = await self._where(successor, "in")
+        self._announce(announcements.handover(group.launch, how, resources, outlasting))
+
+    def _exhaust(self, group: GroupState, failed: FailedAttempt) -> None:
+        """No larger job would help a task that fills the largest. One that crashes gets all its
+        attempts, though others may have used up the pool's."""
+        attempts, lost = self._table.attempts, self._lost.get(group.number, [])
+        is_final = failed.cause is Cause.OUT_OF_MEMORY or self.history.ceiling == 0
+        least = 1 if is_final else self.request.max_retries + 1
+        blamed = [key for key in self.retried_tasks.blame(lost) if len(attempts(key)) >= least]
+        for key in blamed:
+            self.retried_tasks.fail_when_ready(key, announcements.exhausted(key, attempts(key)))
+        names = ", ".join(map(repr, blamed[:5])) + (", ..." if len(blamed) > 5 else "")
+        outcome = f"no attempt is left for {names}" if blamed else "starting over to find the task"
+        self._announce(f"{failed}; {outcome}")
+
+    def _give_up(self, group: GroupState, cause: Cause) -> None:
+        verdict = group.view.verdict if group.view else None
+        if verdict is None or not verdict.cause.is_failure:
+            verdict = Verdict(cause, f"kept losing its workers ({cause}), with no task running")
+            group.cause = cause
+        self.failure = verdict._replace(summary=f"ended, as {group.launch} {verdict.summary}")
+        self.failure_text = causes.explain(group.launch, verdict)
+        self._announce(f"{self.failure_text}\nIt is not retried.")
+
+    def _leaving_outcome(self, group: GroupState) -> Verdict:
+        if self.stopped_by:
+            return stopped_by(self.stopped_by)
+        why = self.history.leaving.get(group.number, Leave.SURPLUS)
+        return Verdict(Cause.FINISHED, _LEAVING_SUMMARIES[why])
+
+    async def _retire(self, group: GroupState, force: bool) -> None:
+        scheduler, outcome = self._scheduler, self._leaving_outcome(group)
+        group.is_draining = True
+        handover.fence(scheduler, group.workers.values())
+        is_moved = await handover.move_results(scheduler, group.workers.values(), self._recipients)
+        workers = list(group.workers.values())
+        if not force and (not is_moved or any(worker.processing for worker in workers)):
+            return
+        if not is_moved and not self.stopped_by:
+            self._announce(
+                f"{group.launch} had nowhere to move its results; they will be recomputed"
+            )
+        group.released_at = now = time.monotonic()
+        seconds = STOP_SECONDS
+        if group.deadline - now < policy.last_moment(group.launch.job.walltime):
+            self._long.cut_short(group, running_for(workers))
+            seconds = max(seconds, min(SAVE_SECONDS, group.deadline - now))
+        for worker in workers if self.request.max_retries else ():
+            self.retried_tasks.add_lost_results(worker)
+        is_busy = any(worker.processing for worker in workers)
+        releasing = self._group_jobs.spawn(self._group_jobs.release(group, outcome, seconds))
+        # A task must not start again while its program is still saving its state.
+        while is_busy and group.workers and time.monotonic() < now + seconds + 5:
+            await asyncio.sleep(0.1)
+        for worker in workers:
+            # With an id that it has seen before, Dask would restart those shuffles again.
+            await scheduler.remove_worker(
+                worker.address, stimulus_id=f"retire-{worker.address}", expected=True, close=False
+            )
+        await releasing
+
+    def report(self) -> PoolReport:
+        running = [group for group in self.groups.values() if group.phase is Phase.RUNNING]
+        return PoolReport(
+            minimum=self.target.minimum,
+            maximum=self.target.maximum,
+            nodes=sum(group.launch.nodes for group in running),
+            nodes_wanted=self.wanted,
+            workers=sum(len(group.workers) for group in self.groups.values()),
+            retries=self.history.rung,
+            failure=self.failure_text,
+        )

@@ -1,0 +1,1 @@
+"""What the head shows: its report, its notices and its web pages."""

@@ -1,0 +1,88 @@
+"""The words for a retry, and for its failure."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dask.typing import Key
+
+from ...base.states import Cause
+from ...base.units import count, format_clock, format_hms, format_memory
+from ...errors import AttemptsExhausted
+from ...jobs.causes import more_memory
+from ...request import Resources
+from ...store.record import Launch
+
+
+class FailedAttempt(NamedTuple):
+    job: str
+    cause: Cause
+    resources: Resources
+
+    def __str__(self) -> str:
+        memory = self.resources.memory
+        what = {
+            Cause.OUT_OF_MEMORY: "ran out of memory"
+            + (f" at {format_memory(memory)}" if memory else ""),
+            Cause.WALLTIME: f"ran out of time at {format_hms(self.resources.walltime)}",
+            Cause.CRASH: "crashed",
+            Cause.NODE_FAILURE: "was hit by a node failure",
+        }.get(self.cause, f"was {self.cause}")
+        return f"{self.job} {what}"
+
+
+def _changes(before: Resources, after: Resources) -> str:
+    texts = before.texts()
+    return " ".join(
+        f"{key}={text}" for key, text in after.texts().items() if text != texts.get(key)
+    )
+
+
+def retry(
+    failed: FailedAttempt, how: str, resources: Resources, attempt: int, attempts: int
+) -> str:
+    changes = _changes(failed.resources, resources) or "the same resources"
+    text = f"{failed}; retrying {how} with {changes}"
+    return text + (f" (attempt {attempt} of {attempts})" if attempts > 1 else "")
+
+
+def handover(old: Launch, how: str, resources: Resources, outlasting: Mapping[Key, float]) -> str:
+    changes = _changes(old.group.rung(old.rung), resources)
+    text = f"{old} nears its walltime; the work goes on {how}{f' with {changes}' * bool(changes)}"
+    for key, seconds in list(outlasting.items())[:3]:
+        text += f". Task {key!r} has been running for {format_clock(seconds)}"
+    return text + ", and starts again unless it finishes in time" * bool(outlasting)
+
+
+def cut_short(
+    key: Key, seconds: float, failed: FailedAttempt, then: Resources, used: int, allowed: int
+) -> str:
+    text = f"{failed}, after task {key!r} had run for {format_clock(seconds)}"
+    if used >= allowed:
+        return f"{text}; no attempt is left for it"
+    changes = _changes(failed.resources._replace(memory=then.memory), then) or "the same walltime"
+    return f"{text}; retrying it with {changes} (attempt {used + 1} of {allowed})"
+
+
+def lost_data(launch: Launch, keys: Sequence[Key]) -> str:
+    return (
+        f"{count(len(keys), 'scattered value')}, such as {keys[0]!r}, went with a worker of "
+        f"{launch}. Scattered data cannot be computed again, so the futures that need it are "
+        "cancelled: scatter it anew."
+    )
+
+
+def exhausted(key: Key, failed_attempts: Sequence[FailedAttempt]) -> AttemptsExhausted:
+    last = failed_attempts[-1]
+    lines = [f"Task {key!r} failed ({last.cause}) after {count(len(failed_attempts), 'attempt')}:"]
+    lines += [f"  {failed} ({failed.resources})" for failed in failed_attempts]
+    ladder = {Cause.OUT_OF_MEMORY: "memory", Cause.WALLTIME: "walltime"}.get(last.cause)
+    lines.append(f"Add a larger value to {ladder}." if ladder else "See cluster.logs().")
+    return AttemptsExhausted("\n".join(lines))
+
+
+def worker_out_of_memory(launch: Launch, limit: int, keys: Sequence[Key]) -> str:
+    tasks = f" while running {keys[0]!r}" if keys else ""
+    return (
+        f"A worker of {launch} ran out of memory (its limit is {format_memory(limit)}){tasks}. "
+        + more_memory(launch.job.memory)
+    )

@@ -1,0 +1,182 @@
+"""One MPI rank, which is one node: imports Dask once, checks the world, and hands over to
+dask-mpi."""
+
+import asyncio
+import os
+import shutil
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Scheduler
+from distributed.system import MEMORY_LIMIT
+
+from ...base import preloads
+from ...base.processes import allow_open_files
+from ...base.states import Cause, Verdict
+from ...batch import mpi_library
+from ...batch.runner import RANK_VARIABLES
+from ...engine import dask_mpi, dask_worker, fork_server, preloading, setup, tls
+from ...errors import ClusterError, Unanswered
+from ...net import control, network
+from ...store.formats import Endpoint
+from ...store.record import Launch
+from ..job.job_main import KEPT_VARIABLES
+from . import programs, shares, spill
+from .nannies import SIGNALLED_SECONDS, Nannies, Node
+
+_LEAST_TO_PRELOAD = 2**29
+Nodes = dict[str, network.Interfaces]
+#: The sockets and pipes that a rank holds for each.
+_FILES_FOR_WORKER = 10
+
+
+def _forget_launcher() -> None:
+    """Otherwise a task that uses MPI, or a job submitted from here, would try to join our world."""
+    kept = os.environ.get(KEPT_VARIABLES, "").split()
+    for name in [name for name in os.environ if name.startswith(RANK_VARIABLES)]:
+        if name not in kept:
+            del os.environ[name]
+
+
+def _join_world(launch: Launch) -> Any:
+    library = mpi_library.start()
+    size = library.COMM_WORLD.Get_size()
+    if size != launch.nodes:
+        found = mpi_library.detect()
+        raise ClusterError(
+            f"wrong MPI: the world has size {size}, not {launch.nodes}. mpi4py loads "
+            f"{found.vendor} {found.version}, which does not match the launcher. Build mpi4py for "
+            "the site's MPI, load that MPI in job_extra, or set launcher"
+        )
+    return library
+
+
+def _preferred_endpoint(launch: Launch, endpoints: list[Endpoint], nodes: Nodes) -> Endpoint:
+    """The head's best address that all our nodes can use."""
+    wanted = launch.group.interface
+    if wanted and any(endpoint.interface == wanted for endpoint in endpoints):
+        endpoints = [endpoint for endpoint in endpoints if endpoint.interface == wanted]
+    everywhere = network.common(next(iter(nodes.values())), nodes)
+    endpoints = [
+        endpoint
+        for endpoint in endpoints
+        if endpoint.interface in everywhere or not network.is_fabric(endpoint.interface)
+    ] or endpoints
+    if launch.holds_head:
+        return next((e for e in endpoints if e.interface in everywhere), endpoints[0])
+    for endpoint in endpoints[:-1]:
+        with suppress(Unanswered):
+            return control.reachable(launch.record, [endpoint])
+    try:
+        return control.reachable(launch.record, endpoints[-1:], timeout=40)
+    except Unanswered as error:
+        remedy = 'If the head still runs, a firewall is in the way: try head="job".'
+        launch.declare(Verdict(Cause.HEAD_LOST, "found no head, and exited", (str(error),), remedy))
+        raise
+
+
+def _workers_interface(launch: Launch, endpoint: Endpoint, nodes: Nodes) -> str | None:
+    """None for their route to the head, which from a login host is often a slower network."""
+    if launch.group.interface or launch.record.request.head != "here" or not launch.system.remote:
+        return launch.group.interface
+    fabrics = filter(network.is_fabric, network.common(next(iter(nodes.values())), nodes))
+    is_free = not network.is_fabric(endpoint.interface) and launch.record.head().takes_detours
+    return next(fabrics, None) if is_free else None
+
+
+def _meet(launch: Launch, library: Any, nodes: Nodes, heads: list[Any]) -> tuple[str, str, str]:
+    """Pass on the scheduler's address, and end MPI: its listeners are open to all, and a task
+    that starts MPI for itself must not find ours."""
+    world, chosen = library.COMM_WORLD, None
+    if world.Get_rank() == 0:
+        endpoints = heads[0].endpoints if heads else launch.record.head().endpoints
+        endpoint = _preferred_endpoint(launch, endpoints, nodes)
+        chosen = endpoint, _workers_interface(launch, endpoint, nodes)
+    endpoint, interface = world.bcast(chosen)
+    library.Finalize()
+    _forget_launcher()
+    route = network.address_towards(endpoint.host)
+    host = network.interfaces()[interface] if interface else route
+    return endpoint.address, host, "" if host == route else route
+
+
+def _require_open_files(workers: int) -> None:
+    limit, needed = allow_open_files(), _FILES_FOR_WORKER * workers + 50
+    if 0 <= limit < needed:
+        raise ClusterError(
+            f"{workers} workers need {needed} open files, and {os.uname().nodename} allows {limit} "
+            "(ulimit -Hn). Ask for fewer processes"
+        )
+
+
+def _preloads(launch: Launch) -> list[str]:
+    """What is imported counts against each worker's memory, which a small one cannot spare."""
+    context, processes = launch.record.context, launch.group.processes
+    if context.preload is not None:
+        return context.preload
+    share = (launch.job.memory or MEMORY_LIMIT) / (processes if isinstance(processes, int) else 1)
+    return context.default_preload if share >= _LEAST_TO_PRELOAD else []
+
+
+def run(launch: Launch) -> int:
+    setup.in_job()
+    dask_worker.warm_up()
+    security = tls.security(launch.record)
+    scratch = spill.make_folder(dask.config.get("temporary-directory", None), launch.job)
+    # The head needs Dask's collections to read their graphs, so it shares them with the workers.
+    names = _preloads(launch)
+    shared = [name for name in names if name in preloads.SAFE and launch.holds_head]
+    preloading.load(shared)
+
+    def prepare_fork_server() -> None:
+        _forget_launcher()
+        preloading.load(name for name in names if name not in shared)
+
+    fork_server.start(prepare_fork_server, partial(shutil.rmtree, scratch, True))
+
+    library = _join_world(launch)
+    rank = library.COMM_WORLD.Get_rank()
+    own = network.interfaces()
+    gathered = library.COMM_WORLD.gather((os.uname().nodename, own))
+    nodes: Nodes = dict(gathered or ())
+    if rank == 0:
+        network.require(launch.group.interface, nodes)
+        if launch.system.remote and len(nodes) < launch.nodes:
+            raise ClusterError(
+                f"the launcher put {launch.nodes} ranks on {', '.join(nodes)}, not one on each "
+                "node. Use an MPI that was built for this batch system, or set launcher"
+            )
+
+    cpus, memory = launch.system.allocation(launch.job)
+    cpus, memory = cpus or CPU_COUNT, memory or MEMORY_LIMIT
+    available = shares.memory_for_workers(memory, launch.holds_head and rank == 0)
+    heads: list[Any] = []
+    Nannies.node = Node(
+        launch,
+        rank,
+        cpus,
+        memory,
+        shares.divide(
+            cpus, available, launch.system.gpus(launch.job), launch.group.processes, os.environ
+        ),
+        scratch,
+        security,
+        partial(_meet, launch, library, nodes, heads),
+    )
+
+    _require_open_files(len(Nannies.node.shares))
+
+    def make_head() -> Scheduler:
+        from ...head.scheduler import Head
+
+        heads.append(head := Head(launch))
+        return head
+
+    dask_mpi.run(Nannies, make_head if launch.holds_head else None)
+    if Nannies.is_signalled:  # on the head's rank, whose loop ends with the head
+        asyncio.run(programs.await_end((), SIGNALLED_SECONDS))
+        return 143
+    return int(heads[0].supervisor.status) if heads else 0

@@ -1,0 +1,249 @@
+"""One node's workers, which dask-mpi runs as its worker class, and their connection to the head."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ClassVar, NamedTuple
+
+from distributed.comm import Comm, CommClosedError, connect
+from distributed.security import Security
+
+from ...base import memory_kills, records
+from ...base.states import Cause, Verdict
+from ...engine import tls
+from ...engine.dask_worker import ReportingNanny
+from ...engine.detours import SECOND_HOST
+from ...jobs.faults import cut_off, declare_fault
+from ...mpi.worker_host import MpiWorker
+from ...net.messages import (
+    STOP_SECONDS,
+    EndPrograms,
+    ExitRank,
+    FromRank,
+    Hello,
+    NodeUsage,
+    ToRank,
+    WorkerDied,
+    WorkerOutOfMemory,
+)
+from ...store.record import Launch
+from . import programs
+from .meter import Meter
+from .rank_watch import RankWatch
+from .shares import Share
+
+USAGE_PERIOD = 3.0
+#: For the workers to close well. One that is busy is then killed.
+CLOSE_SECONDS = 0.5
+JOIN_SECONDS = 600
+SIGNALLED_SECONDS = 25.0
+#: A job that is still there so long after its programs were ended has been given more time.
+OVERRUN_SECONDS = 120.0
+
+
+class Node(NamedTuple):
+    launch: Launch
+    rank: int
+    cpus: int
+    memory: int
+    shares: list[Share]
+    scratch: str
+    security: Security
+    #: Collective. Returns the scheduler's address, our workers', and any other for the head.
+    meet: Callable[[], tuple[str, str, str]]
+
+
+def worker_name(launch: Launch, rank: int, index: int) -> str:
+    return f"{launch.pool}-{launch.number}-{rank}-{index}"
+
+
+class MemoryKills:
+    def __init__(self) -> None:
+        self._explained = memory_kills.count()
+
+    def explain(self, message: FromRank, limit: int) -> list[FromRank]:
+        """The message, and before it the cause of the death that it tells of."""
+        match message:
+            case WorkerDied(worker, status) if (
+                status == -signal.SIGKILL and memory_kills.count() > self._explained
+            ):
+                self._explained += 1
+                return [WorkerOutOfMemory(worker, limit), message]
+        return [message]
+
+
+class Nannies:
+    #: Set by the rank, since dask-mpi only passes on what fits in JSON.
+    node: ClassVar[Node]
+    is_signalled: ClassVar[bool] = False
+
+    def __init__(self, **_: Any) -> None:
+        self._nannies: dict[int, ReportingNanny] = {}
+        self._meter, self._memory_kills = Meter(), MemoryKills()
+        self._ranks = RankWatch(self.node.launch, self.node.cpus, self.node.memory)
+        self._outbox: asyncio.Queue[FromRank] = asyncio.Queue()
+        self._leaving: asyncio.Future[None] | None = None
+        self._comm: Comm
+
+    async def __aenter__(self) -> "Nannies":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    async def finished(self) -> None:
+        # On the head's rank, dask-mpi would drop an exception and leave the job running.
+        try:
+            status = await self._serve()
+        except Exception as error:
+            declare_fault(self.node.launch, error)
+            status = 1
+        if status or self.node.rank or not self.node.launch.holds_head:
+            self._leave(status)
+
+    def _worker_pids(self) -> set[int]:
+        return {nanny.pid for nanny in self._nannies.values() if nanny.pid}
+
+    def _on_sigterm(self) -> None:
+        """The batch system has also signalled the programs, and will kill what stays too long."""
+
+        async def leave() -> None:
+            await programs.await_end(self._worker_pids(), SIGNALLED_SECONDS, self._ranks)
+            self._leave(143)
+
+        Nannies.is_signalled = True
+        self._comm.abort()  # or the head would take the workers' deaths for crashes
+        for nanny in self._nannies.values():
+            nanny.close_gracefully()  # or it would start another worker
+        self._leaving = self._leaving or asyncio.ensure_future(leave())
+
+    def _leave(self, status: int) -> None:
+        programs.kill(programs.below_rank())
+        self._ranks.close()
+        shutil.rmtree(self.node.scratch, ignore_errors=True)  # a signal also ends the fork server
+        sys.stdout.flush()
+        os._exit(status)
+
+    async def _serve(self) -> int:
+        node = self.node
+        address, host, second_host = node.meet()
+        os.environ[SECOND_HOST] = second_host
+        self._comm = await connect(address, **node.security.get_connection_args("worker"))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_sigterm)
+        size = node.cpus, node.memory, len(node.shares), node.launch.time_left()
+        detour = (host, second_host) if second_host else None
+        hello = records.plain(
+            Hello(node.launch.number, node.rank, os.uname().nodename, *size, detour)
+        )
+        await self._comm.write({"op": "mpicluster_rank", "reply": False, "hello": hello})
+
+        keeping = [self._keep_worker(index, address, host) for index in range(len(node.shares))]
+        orders = asyncio.ensure_future(self._obey())
+        routines = asyncio.gather(
+            self._send(), self._measure(), self._ranks.keep_looking(), *keeping
+        )
+        both: list[asyncio.Future[Any]] = [orders, routines]
+        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        if not orders.done():
+            await asyncio.wait([orders], timeout=1)  # the head may be why a Nanny failed
+        if self._leaving:
+            await self._leaving
+        if not orders.done():
+            routines.result()
+        routines.cancel()
+        await asyncio.gather(routines, return_exceptions=True)  # moot, now that the job ends
+        await self._close()
+        return orders.result()
+
+    async def _keep_worker(self, index: int, address: str, host: str) -> None:
+        """A Nanny ends with a worker that closes cleanly, but we still hold the node."""
+        while not self._leaving:
+            nanny = self._nannies[index] = self._nanny(index, address, host)
+            await nanny.start()
+            await nanny.finished()
+            await asyncio.sleep(1)  # in which an order to exit would come
+
+    def _nanny(self, index: int, address: str, host: str) -> ReportingNanny:
+        share = self.node.shares[index]
+        nanny = ReportingNanny(
+            address,
+            host=host,
+            name=worker_name(self.node.launch, self.node.rank, index),
+            nthreads=share.threads,
+            memory_limit=share.memory,
+            env=share.env | {SECOND_HOST: os.environ[SECOND_HOST]},
+            local_directory=self.node.scratch,
+            security=self.node.security,
+            worker_class=MpiWorker,
+            site=self._ranks.site,
+            death_timeout=JOIN_SECONDS,
+            dashboard=False,
+        )
+        nanny.report = self._report
+        return nanny
+
+    def _report(self, message: FromRank) -> None:
+        if isinstance(message, WorkerDied):
+            asyncio.get_running_loop().call_later(0.2, self._kill_left_programs)
+        for own in self._memory_kills.explain(message, self.node.shares[0].memory):
+            self._outbox.put_nowait(own)
+
+    def _kill_left_programs(self) -> None:
+        if not self._leaving:  # which we may learn just after the worker
+            programs.kill(programs.left_by_workers())
+
+    async def _obey(self) -> int:
+        """Until told to exit. A head on a lost node is noticed by TCP's keep-alive."""
+        try:
+            while True:
+                order: ToRank = records.check(await self._comm.read(), ToRank, "The head's order")
+                if isinstance(order, ExitRank):
+                    await programs.end(self._worker_pids(), order.seconds, self._ranks)
+                    return order.status
+                if isinstance(order, EndPrograms):
+                    frozen = await programs.end(self._worker_pids(), order.seconds, self._ranks)
+                    asyncio.get_running_loop().call_later(OVERRUN_SECONDS, programs.kill, frozen)
+                    continue
+                for nanny in self._nannies.values():
+                    if nanny.worker_address == order.worker and nanny.pid:
+                        os.kill(nanny.pid, signal.SIGKILL)
+        except CommClosedError as error:
+            if self._leaving:
+                return 143
+            if tls.has_timed_out(error):
+                self.node.launch.declare(cut_off(os.uname().nodename))
+            elif not self.node.launch.holds_head:
+                self.node.launch.declare(Verdict(Cause.HEAD_LOST, "exited, as its head was gone"))
+            await programs.end(self._worker_pids(), STOP_SECONDS, self._ranks)
+            return 1
+
+    async def _send(self) -> None:
+        while True:
+            with suppress(CommClosedError):  # `_obey` acts on that
+                await self._comm.write(records.plain(await self._outbox.get()))
+
+    def _usage(self) -> NodeUsage:
+        self._meter.sample()
+        cpu_seconds = self._meter.cpu_seconds + self._ranks.cpu_seconds
+        return NodeUsage(cpu_seconds, max(self._meter.peak_memory, self._ranks.peak_memory))
+
+    async def _measure(self) -> None:
+        while True:
+            await asyncio.sleep(USAGE_PERIOD)
+            self._outbox.put_nowait(self._usage())
+
+    async def _close(self) -> None:
+        with suppress(CommClosedError):
+            await self._comm.write(records.plain(self._usage()))
+        closing = [
+            asyncio.ensure_future(nanny.close(reason="job-ends"))
+            for nanny in self._nannies.values()
+        ]
+        await asyncio.wait(closing, timeout=CLOSE_SECONDS)
+        programs.kill(programs.below_rank())
+        self._ranks.close()
+        self._comm.abort()
