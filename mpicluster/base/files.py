@@ -23,9 +23,9 @@ def make_folders(folder: Path) -> None:
         folder.mkdir(0o755, exist_ok=True)
 
 
-def _create(path: Path, content: str | bytes) -> None:
+def _create(path: Path, content: str | bytes, mode: int = 0o600) -> None:
     data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
         file.write(data)
 
 
@@ -34,11 +34,11 @@ def _temporary(path: Path) -> Path:
 
 
 @past_hiccups
-def replace(path: Path, content: str | bytes) -> None:
-    """Readers get the old content or the new, never a part. Only the owner can read it."""
+def replace(path: Path, content: str | bytes, mode: int = 0o600) -> None:
+    """Readers get the old content or the new, never a part."""
     temporary = _temporary(path)
     try:
-        _create(temporary, content)
+        _create(temporary, content, mode)
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)

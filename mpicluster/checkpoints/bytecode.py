@@ -3,6 +3,7 @@ been edited since the import, and a notebook's never reaches the workers."""
 
 import dis
 import hashlib
+import re
 from bisect import bisect_left
 from functools import lru_cache
 from itertools import takewhile
@@ -21,6 +22,7 @@ _FLAGS = {
     for bit, name in dis.COMPILER_FLAG_NAMES.items()
     if name in ("VARARGS", "VARKEYWORDS", "GENERATOR", "COROUTINE", "ASYNC_GENERATOR")
 }
+_READ_BY_C = (".nc", ".nc4", ".h5", ".hdf5", ".hdf", ".parquet", ".pq", ".tif", ".tiff", ".grib")
 #: The attributes that are read of a name, as ("grid", "load") in `tools.grid.load`.
 Path = tuple[str, ...]
 
@@ -43,11 +45,13 @@ class Code(NamedTuple):
     imports: list[Import]
     #: All its names and attributes.
     names: set[str]
+    #: Its literal paths of files that C libraries read, where Python does not see it.
+    data_files: set[str]
 
 
 @lru_cache(maxsize=4096)
 def read(code: CodeType) -> Code:
-    found = Code(b"", {}, {}, [], set())
+    found = Code(b"", {}, {}, [], set(), set())
     text = repr(_read_into(found, code))
     return found._replace(digest=hashlib.sha256(text.encode()).digest())
 
@@ -76,6 +80,8 @@ def _read_into(found: Code, code: CodeType) -> object:
             operand = bisect_left(offsets, step.argval)
         elif step.opcode in dis.hasconst:
             operand = _constant(code.co_consts[step.arg or 0])
+            if isinstance(operand, str):
+                _note_text(found, operand)
         else:
             operand = step.argval, step.argrepr
         actions.append((step.opname, operand))
@@ -94,6 +100,13 @@ def _constant(value: object) -> object:
     if isinstance(value, tuple):
         return [_constant(item) for item in value]
     return value
+
+
+def _note_text(found: Code, text: str) -> None:
+    if text.endswith(_READ_BY_C):
+        found.data_files.add(text)
+    for name in re.findall(r"(?<!\w)@(\w+)", text):  # as in pandas' query("x < @LIMIT")
+        found.globals.setdefault(name, set()).add(())
 
 
 def _note_use(found: Code, steps: list[dis.Instruction], place: int) -> None:

@@ -1,10 +1,12 @@
 """`checkpoint`, and what it does at each call."""
 
 import functools
+import inspect
 import os
 import pickle
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from ..base import call_text
 from ..errors import InvalidRequest
-from . import dependencies, first_format, identity, outcomes, results, tracing
+from . import dependencies, first_format, identity, installation, outcomes, results, tracing
 from .outcomes import MARK, Outcome
 from .results import Header, Slot
 from .tracing import Trace
@@ -25,6 +27,7 @@ Path = str | os.PathLike[str]
 Inputs = Path | Iterable[Path] | Callable[..., Path | Iterable[Path] | None] | None
 _MISSING: Any = object()
 _NAMED_CHANGES = 3
+_imported = installation.ImportedModules()
 
 
 class Checkpointed(Protocol[P, T_co]):
@@ -61,13 +64,23 @@ class _Checkpoint:
 
     def is_stored(self, /, *args: Any, **kwargs: Any) -> bool:
         """Whether this call would return a stored result now. It does not call the function."""
+        self._check_arguments(args, kwargs)
         with tracing.traced(None):
             return _Call(self, args, kwargs).is_stored()
 
     def forget(self, /, *args: Any, **kwargs: Any) -> None:
         """Delete this call's stored result, if it has one, so that it is computed again."""
+        self._check_arguments(args, kwargs)
         with tracing.traced(None):
             _Call(self, args, kwargs).forget()
+
+    def _check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Or a call that could never be made would simply not be stored."""
+        try:
+            with suppress(ValueError):  # it has no signature
+                inspect.signature(self.f, follow_wrapped=False).bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}. For a method, pass its object first.") from None
 
 
 class _Call:
@@ -100,7 +113,8 @@ class _Call:
     # Looking it up
 
     def _is_true(self, header: Header) -> bool:
-        self._why_stale = dependencies.why_stale(header.files, self._named_files(), self._cwd)
+        named, as_left = self._named_files(), self.slot.as_left
+        self._why_stale = dependencies.why_stale(header.files, named, self._cwd, as_left)
         return self._why_stale is None
 
     def is_stored(self) -> bool:
@@ -139,6 +153,12 @@ class _Call:
     # Saying why
 
     def _remark_on_values(self) -> None:
+        for path in _edited_modules(int(time.monotonic())):
+            self._tell(
+                "remark",
+                f"{path} was edited after it had been imported, so {self._name} still runs, and is "
+                "judged by, the old code. Restart Python, and the workers with client.restart().",
+            )
         for label, kind in self._identity.reached.unidentified.items():
             if self._own.version is None:
                 self._tell(
@@ -187,7 +207,11 @@ class _Call:
                     value = self._own.f(*self._args, **self._kwargs)
                 if self._identity.reached.imports_unknown:
                     trace.read_own_modules()
-                self._store(value, trace, variants.values())
+                self._store(value, trace, variants)
+        except BaseException:
+            with suppress(OSError):
+                self._drop_overwritten(variants, trace)
+            raise
         finally:
             trace.end_watches()
             if self._outer:
@@ -204,16 +228,26 @@ class _Call:
             self._why_stale = _unreadable(error)
             return _MISSING
         self._tell("adopted")
-        if self._store(value, trace, ()):
+        if self._store(value, trace, {}):
             with suppress(OSError):  # it must not be adopted again, after an edit
                 os.unlink(old)
         return value
 
-    def _store(self, value: object, trace: Trace, earlier: Iterable[Header]) -> bool:
+    def _drop_overwritten(self, variants: Mapping[str, Header], trace: Trace) -> None:
+        """What an earlier run has left is gone, so its result must not be found again."""
+        for variant, header in variants.items():
+            if not trace.places.isdisjoint(header.files.places):
+                self.slot.remove(variant)
+
+    def _store(self, value: object, trace: Trace, earlier: Mapping[str, Header]) -> bool:
         """The result is worth more than its copy, so no error gets out."""
         try:
-            outputs = {path for h in earlier for path in (*h.files.outputs, *h.files.doubted)}
+            outputs = {
+                path for h in earlier.values() for path in (*h.files.outputs, *h.files.doubted)
+            }
             files = dependencies.of_trace(trace, self._named_files(), self._identity.words, outputs)
+            self._drop_overwritten(earlier, trace)
+            self.slot.note_patched(files.patched, self._cwd)
             call = call_text.of_call(self._name, self._args, self._kwargs)
             now = datetime.now(timezone.utc).isoformat()
             self.slot.write(Header(results.FORMAT, call, now, self._identity.parts, files), value)
@@ -224,6 +258,13 @@ class _Call:
         else:
             return True
         return False
+
+
+@functools.lru_cache(maxsize=1)
+def _edited_modules(_second: int) -> list[str]:
+    """Looked for only once a second, as a hit must be quick."""
+    _imported.note_new()
+    return installation.edited(_imported.stamps)
 
 
 def _unreadable(error: Exception) -> str:

@@ -18,7 +18,9 @@ class Word(NamedTuple):
 
 def words(argv: Sequence[str], env: Mapping[str, str]) -> Iterator[Word]:
     is_shell = is_line = False
-    for word in argv:
+    for before, word in zip(["", *argv], argv, strict=False):
+        if before == "-m":  # as Python takes a module
+            yield Word(word.replace(".", os.sep) + ".py")
         if is_line:
             yield from _of_shell(word, env)
         elif os.path.basename(word) not in _SHELLS:  # which an update of the system would change
@@ -33,6 +35,8 @@ def _of_word(word: str, folder: str) -> Iterator[Word]:
         return
     if not word.startswith("-"):
         yield Word(os.path.join(folder, word))
+    elif re.fullmatch(r"-[a-zA-Z][^=]*\.\w+", word):  # as in -fprogram.awk
+        yield Word(os.path.join(folder, word[2:]))
     if "=" in word:  # as in --input=in.nml
         yield from _of_word(word.partition("=")[2], folder)
     elif os.sep not in word and not word.startswith("-"):
@@ -52,6 +56,8 @@ def _of_shell(line: str, env: Mapping[str, str]) -> Iterator[Word]:
     folder, before = "", ""
     for token in _tokens(line):
         word = os.path.expanduser(_VARIABLE.sub(lambda m: env.get(m[1] or m[2], m[0]), token))
+        if before == "-m":
+            yield Word(os.path.join(folder, word.replace(".", os.sep) + ".py"))
         if before == "cd":
             folder = os.path.join(folder, word)
         elif re.fullmatch(r"[&;|]*>[>|]?", before):

@@ -3,7 +3,7 @@
 import glob
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from msgspec import Struct
 
@@ -18,6 +18,10 @@ class Dependencies(Struct, omit_defaults=True):
     inputs: dict[str, str | None] = {}
     #: What the call has changed, of the files that it read or named.
     outputs: list[str] = []
+    #: Outputs that it read first. They count as the function's last call has left them.
+    patched: list[str] = []
+    #: Where it has left something. A later run of the call that goes there too has replaced that.
+    places: list[str] = []
     #: Outputs and folders that an argument names, which must still be there.
     required: list[str] = []
     #: Inputs that changed while it ran. If they do so again, they are outputs.
@@ -48,13 +52,15 @@ def of_trace(
     known_outputs: Collection[str],
 ) -> Dependencies:
     """`named` are the files that arguments, values and `inputs` name, now that the call is over."""
-    found = Dependencies(trace.cwd, programs=trace.programs)
+    found = Dependencies(trace.cwd, programs=trace.programs, places=sorted(trace.places))
     for path, before in (dict.fromkeys(named) | trace.met).items():
         after = file_states.of(trace.locate(path))
         if before == after and (before or not trace.is_written(path)):
             found.inputs[path] = before and before.content
         elif path in known_outputs or _is_output(trace, path, before, after):
             found.outputs.append(path)
+            if before and after and _was_patched(trace, path, before, after):
+                found.patched.append(path)
         else:
             found.inputs[path] = before and before.content
             if not (before and after and before.content == after.content):
@@ -78,12 +84,32 @@ def _is_output(trace: Trace, path: str, before: State | None, after: State | Non
     return file_states.was_appended_to(trace.locate(path), before, after)
 
 
+def _was_patched(trace: Trace, path: str, before: State, after: State) -> bool:
+    if trace.is_written(path):  # a log may be read too
+        is_log = file_states.was_appended_to(trace.locate(path), before, after)
+        return path in trace.opened and not is_log
+    return path not in trace.overwritten
+
+
 def _content(cwd: str, path: str) -> str | None:
     state = file_states.of(os.path.join(cwd, path))
     return state and state.content
 
 
-def why_stale(stored: Dependencies, named: Iterable[str], cwd: str) -> str | None:
+def _was_edited(path: str, left: State | None) -> bool:
+    """Other calls may be appending to it just now."""
+    now = file_states.of(path)
+    if now is None or left is None or now.content == left.content:
+        return False
+    return not file_states.was_appended_to(path, left._replace(stamp=now.stamp), now)
+
+
+def why_stale(
+    stored: Dependencies, named: Iterable[str], cwd: str, as_left: Callable[[str], State | None]
+) -> str | None:
+    for path in stored.patched:
+        if _was_edited(os.path.join(cwd, path), as_left(path)):
+            return f"{_shown(path, cwd)} changed"
     for path, content in stored.inputs.items():
         if (now := _content(cwd, path)) != content:
             if path in stored.doubted:

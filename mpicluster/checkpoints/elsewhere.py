@@ -16,6 +16,6 @@ def call_traced(pickled: bytes, code: bytes, /, *args: Any, **kwargs: Any) -> tu
     reached = reached_from(function)
     with tracing.with_caches(trace, reached.caches):
         value = function(*args, **kwargs)
-    if reached.imports_unknown or reached.digest() != code:
+    if reached.imports_unknown or reached.digest != code:
         trace.read_own_modules()
     return value, trace

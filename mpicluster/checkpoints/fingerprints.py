@@ -67,6 +67,8 @@ class Fingerprint:
         self.markers: list[object] = []
         #: Functions under `lru_cache`.
         self.caches: list[object] = []
+        #: Those of SciPy's distributions, which are left to the caller.
+        self.random_states: list[object] = []
         # Both by id, and with the object, so that no other gets that id.
         self._mutables: dict[int, tuple[int, object]] = {}
         self._digests: dict[int, tuple[object, object]] = {}
@@ -122,22 +124,31 @@ class Fingerprint:
             return sorted(items, key=repr)
         if self._is_for_sorting:  # or sets within sets would take exponential time
             return []
-        return sorted(items, key=lambda item: Fingerprint(_name, is_for_sorting=True).of(item))
+        return sorted(items, key=lambda item: Fingerprint(name_of, is_for_sorting=True).of(item))
 
     def _object(self, value: Any) -> object:
         kind: Any = type(value)
         if plain_forms.is_no_input(kind) or value is sys.stdout or value is sys.stderr:
             return b"no input"
-        is_definition = isinstance(value, type | FunctionType | ModuleType)
+        is_definition = issubclass(kind, type | FunctionType | ModuleType)
         is_own = not (is_definition or installation.has_class(kind))
-        is_mutable = _is_array(value) or (is_own and not isinstance(value, Enum | tuple))
+        is_mutable = _is_array(value) or (is_own and not issubclass(kind, Enum | tuple))
         if is_mutable and (earlier := self._met_before(value)):
             return earlier
         if id(value) not in self._digests:
             self._digests[id(value)] = len(self._digests), value  # for a circle back to it
-            parts = self._refer(value) if is_definition else self._parts(value, is_own)
+            parts = self._refer(value) if is_definition else self._try_parts(value, is_own)
             self._digests[id(value)] = self._digest(parts), value
         return self._digests[id(value)][0]
+
+    def _try_parts(self, value: Any, is_own: bool) -> object:
+        try:
+            return self._parts(value, is_own)
+        except RecursionError:
+            raise
+        except Exception:  # a class refuses to be pickled with whatever error it likes
+            self.unidentified.append(type(value))
+            return b"unidentified", type(value)
 
     def _parts(self, value: Any, is_own: bool) -> object:
         kind = type(value)
@@ -158,13 +169,11 @@ class Fingerprint:
             return kind, value.__dask_tokenize__(), self._tolerantly(_attributes(value))
         if (is_own or kind is object) and not (_overrides(kind, "__eq__") or _attributes(value)):
             self.markers.append(value)
-        try:
-            reduced = _method_name(value) or _reduced(value)
-        except RecursionError:
-            raise
-        except Exception:  # a class refuses to be pickled with whatever error it likes
-            self.unidentified.append(kind)
-            return b"unidentified", kind
+        if plain_forms.is_distribution(kind):
+            state = value.__getstate__()
+            self.random_states.append(state.pop("_random_state"))
+            return kind, _by_name(dict(sorted(state.items())))
+        reduced = _method_name(value) or _reduced(value)
         if is_own and _overrides(kind, *_PICKLING):
             return kind, reduced, self._tolerantly(_attributes(value))  # it may leave some out
         return kind, reduced
@@ -181,7 +190,7 @@ def _overrides(kind: type, *methods: str) -> bool:
     return any(getattr(kind, name, None) is not getattr(object, name, None) for name in methods)
 
 
-def _name(definition: Any) -> object:
+def name_of(definition: Any) -> object:
     return getattr(definition, "__qualname__", None) or getattr(definition, "__name__", None)
 
 
@@ -232,7 +241,7 @@ def _attributes(value: object) -> object:
 
 def _is_array(value: object) -> bool:
     numpy = sys.modules.get("numpy")
-    return isinstance(value, getattr(numpy, "ndarray", ()))
+    return issubclass(type(value), getattr(numpy, "ndarray", ()))
 
 
 def _array_parts(value: Any) -> object:

@@ -56,12 +56,13 @@ def of_call(
 
     reached = reach.follow()
     reached.caches += held.caches + passed.caches
+    digests += map(reach.of_random_state, held.random_states + passed.random_states)
     for parameter, marker in markers:
         digests.append(place := reach.place_of(marker))
         if place is None and type(marker) is object:
             raise _refusal(name, parameter, object)
     parts = {"Python": _PYTHON} | reached.parts
-    variant = of_atoms(list(parts.items())).hex()[:16]
+    variant = of_atoms((_PYTHON, reached.digest)).hex()[:16]
     if version is not None:
         parts, variant = {"version": repr(version)}, _versioned(f, version)
     key = of_atoms(digests).hex()[:32]
@@ -93,7 +94,7 @@ class _Definitions:
     def refer(self, definition: Any) -> object:
         label = self._reach.refer(definition)
         if isinstance(definition, Reached):
-            return definition.digest() if self._are_arguments else None
+            return definition.digest if self._are_arguments else None
         if isinstance(definition, ModuleType):
             return definition.__name__.encode()
         is_class = isinstance(definition, type)
@@ -103,7 +104,7 @@ class _Definitions:
         if not self._are_arguments:
             return name.rpartition("<locals>.")[2].encode()
         if "<" in name or getattr(definition, "__closure__", None):  # no name tells what it is
-            return reached_from(definition).digest()
+            return reached_from(definition).digest
         namesakes = self._met.setdefault(name, [])
         namesakes.append(definition)
         return f"{definition.__module__}.{name} {len(namesakes)}".encode()

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Mapping
 from functools import lru_cache
 from types import FunctionType, ModuleType
 
@@ -10,6 +11,7 @@ _PACKAGES = re.compile(r"/(site|dist)-packages(/|$)")
 _LIBRARIES = tuple(
     os.path.join(os.path.dirname(path), "") for path in (os.__file__, os.path.dirname(__file__))
 )
+_SCRIPTS = ("__main__", "__mp_main__")
 _COMPILED_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 #: These differ from node to node, and hold no experiment's input.
 _SYSTEM = re.compile(r"/(proc|sys|etc|run(?!/media)|dev(?!/shm))/")
@@ -17,12 +19,12 @@ _SYSTEM = re.compile(r"/(proc|sys|etc|run(?!/media)|dev(?!/shm))/")
 
 @lru_cache(maxsize=4096)
 def has_file(path: str) -> bool:
-    is_library = path.startswith(("<frozen ", *_LIBRARIES))
+    is_library = path.startswith(_LIBRARIES)
     return is_library or bool(_PACKAGES.search(path) or _SYSTEM.match(path))
 
 
 def has_module(module: ModuleType | None) -> bool:
-    if module is None or module.__name__ in ("__main__", "__mp_main__"):
+    if module is None or module.__name__ in _SCRIPTS:
         return False
     names = vars(module)
     if place := names.get("__file__") or next(iter(names.get("__path__", ())), None):
@@ -34,11 +36,12 @@ def has_module(module: ModuleType | None) -> bool:
 
 
 def has_function(function: FunctionType) -> bool:
-    """By its code, as a decorator's wrapper takes the module of what it wraps."""
-    path = function.__code__.co_filename
-    if path.startswith("<"):  # generated, or typed at a prompt
-        return has_file(path) or has_module(sys.modules.get(function.__module__))
-    return has_file(path)
+    """By its globals: a decorator's wrapper takes the module of what it wraps, and cloudpickle
+    drops the name of the code's file."""
+    module, path = function.__globals__.get("__name__"), function.__globals__.get("__file__")
+    if module in _SCRIPTS:
+        return False
+    return has_file(path) if path else has_module(sys.modules.get(str(module)))
 
 
 def has_class(kind: type) -> bool:
@@ -70,3 +73,29 @@ def own_module_files() -> list[str]:
     modules = [each for each in sys.modules.copy().values() if isinstance(each, ModuleType)]
     own = [each for each in modules if each.__name__ != "__main__" and not has_module(each)]
     return [path for module in own if (path := vars(module).get("__file__"))]
+
+
+class ImportedModules:
+    """Notices that a module of the user's was edited after this process had imported it."""
+
+    def __init__(self) -> None:
+        #: Of each file, as it was when it was first noted.
+        self.stamps: dict[str, int | None] = {}
+        self._known = 0
+
+    def note_new(self) -> None:
+        if len(sys.modules) != self._known:
+            self._known = len(sys.modules)
+            for path in own_module_files():
+                self.stamps.setdefault(path, _stamp(path))
+
+
+def edited(stamps: Mapping[str, int | None]) -> list[str]:
+    return [path for path, stamp in stamps.items() if _stamp(path) != stamp]
+
+
+def _stamp(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return None

@@ -39,7 +39,8 @@ class Tally:
         self._announce = announce
         self._totals: Counter[Outcome] = Counter()
         self._untold: Counter[Outcome] = Counter()
-        #: When each was first counted, of those that have never been told.
+        #: Those since the last pause; and when each of them that is untold was first counted.
+        self._lately: set[Outcome] = set()
         self._new_since: dict[Outcome, float] = {}
         self._remarks: set[Outcome] = set()
 
@@ -52,7 +53,8 @@ class Tally:
         if outcome not in self._untold and outcome.reason and self._reasons(outcome) >= _REASONS:
             others = _OTHER_REASONS if outcome.kind == "stale" else "other errors"
             outcome = Outcome(outcome.function, outcome.kind, others)
-        if outcome not in self._totals:
+        if outcome not in self._lately:
+            self._lately.add(outcome)
             self._new_since[outcome] = time.monotonic()
         self._totals[outcome] += 1
         self._untold[outcome] += 1
@@ -63,11 +65,12 @@ class Tally:
         return sum(o.function == outcome.function and o.kind == outcome.kind for o in self._totals)
 
     def tell_all(self) -> None:
+        self._lately.clear()
         for outcome in list(self._untold):
             self._tell(outcome, is_final=True)
 
     def tell_new(self) -> None:
-        """What has never been told."""
+        """What has not been told since the last pause."""
         for outcome in list(self._new_since):
             self._tell(outcome, is_final=True)
 

@@ -67,6 +67,9 @@ _FORMS: dict[str, Form] = {
     "pathlib.PosixPath": os.fspath,
     "pathlib.PurePosixPath": os.fspath,
     "numpy.MaskedArray": _masked,
+    "numpy.NpzFile": lambda archive: archive.zip.filename,
+    "h5py.File": lambda file: file.filename,
+    "netCDF4.Dataset": lambda dataset: dataset.filepath(),
     "numba.CPUDispatcher": lambda compiled: (compiled.py_func, compiled.targetoptions),
     "pandas.DataFrame": _frame,
     "pandas.Series": lambda series: (series.index, series.name, series.array, series.attrs),
@@ -88,6 +91,12 @@ def name_of(kind: type) -> str:
 def is_no_input(kind: type) -> bool:
     names = (name_of(base).split(".", 1) for base in kind.__mro__)
     return any(name in _NO_INPUTS.get(package, "").split() for package, name in names)
+
+
+def is_distribution(kind: type) -> bool:
+    return any(
+        name_of(base) in ("scipy.rv_continuous", "scipy.rv_discrete") for base in kind.__mro__
+    )
 
 
 def form_of(kind: type) -> Form | None:

@@ -4,7 +4,7 @@ import importlib.util
 import pickle
 import re
 import sys
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,9 +16,10 @@ from typing import Any
 
 import cloudpickle
 
-from . import bytecode, installation
+from . import bytecode, graph, installation
 from .bytecode import Path
-from .fingerprints import Fingerprint, of_atoms, stable_module_name
+from .fingerprints import Fingerprint, name_of, of_atoms, stable_module_name
+from .graph import Node
 
 #: Of a class: what only describes it, and what Python or pickle fill in along the way.
 _NOT_OF_CLASS = re.compile(
@@ -34,6 +35,7 @@ _ANY_MODULE = frozenset(["import_module", "__import__"])
 class Reached:
     """What a function reaches. It can travel to a process in which the function stays pickled."""
 
+    digest: bytes = b""
     #: The digest of each function, class and value, by its name.
     parts: dict[str, str] = field(default_factory=dict)
     #: The text in those values, which may name files.
@@ -46,9 +48,6 @@ class Reached:
     caches: list[object] = field(default_factory=list)
     #: It imports modules whose names are known only when it runs.
     imports_unknown: bool = False
-
-    def digest(self) -> bytes:
-        return of_atoms(list(self.parts.items()))
 
     def for_journey(self) -> "Reached":
         """Its classes stay pickled until a result needs them."""
@@ -75,42 +74,53 @@ class Reach:
 
     def __init__(self) -> None:
         self.reached = Reached()
-        #: Objects with no state, by id: where each was first found, and the object.
+        #: All names and attributes in the code.
+        self.names: set[str] = set()
+        # Both by id, and with the object, so that no other gets that id.
         self._markers: dict[int, tuple[str, object]] = {}
-        self._labels: dict[object, tuple[bytes, object]] = {}
-        self._taken: Counter[str] = Counter()
-        self._pending: deque[tuple[str, Callable[[], object]]] = deque()
+        self._nodes: dict[object, tuple[Node, object]] = {}
+        self._pending: deque[tuple[Node, Callable[[], object]]] = deque()
+        self._root = self._current = Node("")
 
-    def add(self, name: str, value: object) -> bytes:
-        return self._label((name, id(value)), name, value, lambda: value)
+    def add(self, name: str, value: object) -> object:
+        return self._node((name, id(value)), name, value, lambda: value)
 
     def follow(self) -> Reached:
-        reached = self.reached
+        reached, random_states = self.reached, []
         while self._pending:
-            label, content = self._pending.popleft()
-            fingerprint = Fingerprint(self.refer)
-            digest = fingerprint.of(content())
+            node, content = self._pending.popleft()
+            self._current, fingerprint = node, Fingerprint(self.refer)
+            node.digest = fingerprint.of(content())
             for place, marker in enumerate(fingerprint.markers):
-                found = self._markers.setdefault(id(marker), (f"{label} {place}", marker))
-                digest = of_atoms((digest, found[0]))
-            reached.parts[label] = digest.hex()[:32]
-            if not label.startswith("__file__"):  # the script, in which a comment does not count
+                found = self._markers.setdefault(id(marker), (f"{node.name} {place}", marker))
+                node.digest = of_atoms((node.digest, found[0]))
+            if node.name != "__file__":  # the script, in which a comment does not count
                 reached.words |= fingerprint.words
             reached.caches += fingerprint.caches
+            random_states += [(node, state) for state in fingerprint.random_states]
             if fingerprint.unidentified:
-                reached.unidentified[label] = fingerprint.unidentified[0].__name__
+                reached.unidentified[node.name] = fingerprint.unidentified[0].__name__
+        for node, state in random_states:
+            node.digest = of_atoms((node.digest, self.of_random_state(state)))
+        nodes = [self._root, *(node for node, _ in self._nodes.values())]
+        reached.digest, reached.parts = graph.summarise(nodes)
+        reached.parts = {name: part for name, part in reached.parts.items() if name[:1] not in "#"}
         return reached
+
+    def of_random_state(self, state: object) -> bytes:
+        """Each of SciPy's distributions holds NumPy's global generator, which is new in each
+        process, and matters only to code that draws from it."""
+        return Fingerprint(name_of).of(state) if "rvs" in self.names else b""
 
     def place_of(self, marker: object) -> str | None:
         return self._markers.get(id(marker), (None,))[0]
 
-    def _label(self, key: object, name: str, kept: object, content: Callable[[], object]) -> bytes:
-        if key not in self._labels:
-            self._taken[name] += 1
-            label = name if self._taken[name] == 1 else f"{name}#{self._taken[name]}"
-            self._labels[key] = label.encode(), kept
-            self._pending.append((label, content))
-        return self._labels[key][0]
+    def _node(self, key: object, name: str, kept: object, content: Callable[[], object]) -> object:
+        if key not in self._nodes:
+            self._nodes[key] = Node(name), kept
+            self._pending.append((self._nodes[key][0], content))
+        self._current.refers_to.append(self._nodes[key][0])
+        return name.encode(), len(self._current.refers_to)
 
     def refer(self, definition: Any) -> object:
         """What stands for a function, class or module in a fingerprint."""
@@ -128,7 +138,7 @@ class Reach:
             return _of_installed(definition)
         else:
             name, content = definition.__qualname__, partial(self._of_function, definition)
-        return self._label(id(definition), name.rpartition("<locals>.")[2], definition, content)
+        return self._node(id(definition), name.rpartition("<locals>.")[2], definition, content)
 
     def _merge(self, other: Reached) -> object:
         reached = self.reached
@@ -136,10 +146,9 @@ class Reach:
         reached.unidentified |= other.unidentified
         reached.classes = other.classes | reached.classes
         reached.imports_unknown |= other.imports_unknown
-        return tuple(
-            self._label((label, digest), label, None, digest.encode)
-            for label, digest in other.parts.items()
-        )
+        for name, digest in other.parts.items():  # so that a change can be named
+            self._node((name, digest), name.partition("#")[0], None, digest.encode)
+        return self._node(other.digest, "", None, lambda: other.digest)
 
     def _of_module(self, module: ModuleType) -> object:
         """For one that is used as a whole."""
@@ -178,12 +187,14 @@ class Reach:
         used += [self._imported(function, each, code) for each in code.imports]
         if not _ANY_GLOBAL.isdisjoint(code.globals):
             used.append(self._namespace(function.__globals__))
+        self.names |= code.names
+        self.reached.words |= code.data_files
         self.reached.imports_unknown |= not _ANY_MODULE.isdisjoint(code.names)
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).values())
         attributes = tuple((name.encode(), value) for name, value in vars(function).items())
         return code.digest, tuple(used), defaults, attributes
 
-    def _uses(self, name: str, value: object, paths: Iterable[Path]) -> Iterator[bytes]:
+    def _uses(self, name: str, value: object, paths: Iterable[Path]) -> Iterator[object]:
         """Of the user's own modules, only what is read counts."""
         for path in sorted(paths):
             last, found = name, value

@@ -4,7 +4,7 @@ import json
 import os
 import pickle
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,9 +13,10 @@ import cloudpickle
 from msgspec import Struct
 
 from ..base import files, records
-from . import installation
+from . import file_states, installation
 from .dependencies import Dependencies
-from .file_states import RESULTS_SUFFIX
+from .file_states import RESULTS_SUFFIX, State
+from .fingerprints import of_atoms
 from .identity import Identity
 from .reach import class_name
 
@@ -41,7 +42,26 @@ class Slot:
         self._results = os.path.join(folder, name + RESULTS_SUFFIX)
         self._shard = os.path.join(self._results, call.key[:2])
         self._stem, self._classes = f"{call.label}-{call.key}", call.reached.classes
-        self.path = os.path.join(self._shard, f"{self._stem}-{call.variant}.pickle")
+        self.path = self._path_of(call.variant)
+
+    def _path_of(self, variant: str) -> str:
+        return os.path.join(self._shard, f"{self._stem}-{variant}.pickle")
+
+    def _note_of(self, path: str) -> Path:
+        return Path(self._results, "patched", of_atoms(os.path.normpath(path)).hex()[:32])
+
+    def as_left(self, path: str) -> State | None:
+        """How the last call of this function left a file that it had patched."""
+        return records.read_or_skip(self._note_of(path), State)
+
+    def note_patched(self, paths: Iterable[str], cwd: str) -> None:
+        for path in paths:
+            if state := file_states.of(os.path.join(cwd, path)):
+                files.make_folders(self._note_of(path).parent)
+                files.replace(self._note_of(path), records.to_json(state._asdict()), mode=0o644)
+
+    def remove(self, variant: str) -> None:
+        Path(self._path_of(variant)).unlink(missing_ok=True)
 
     def read_value(self, file: BinaryIO) -> Any:
         """After `read_header`."""

@@ -1,6 +1,7 @@
 """Sees which files a call uses, by Python's audit events."""
 
 import glob
+import hashlib
 import inspect
 import os
 import shutil
@@ -12,6 +13,9 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.util import source_from_cache
+from itertools import islice
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
@@ -37,6 +41,8 @@ class Trace:
     opened: set[str] = field(default_factory=set)
     #: The real paths of what the call is known to have written.
     written: set[str] = field(default_factory=set)
+    #: The files that Python has overwritten, and each command line with its folder.
+    places: set[str] = field(default_factory=set)
     #: The digest of the names that each pattern matched.
     listings: dict[str, str] = field(default_factory=dict)
     #: The programs that were found on the PATH.
@@ -102,6 +108,8 @@ class Trace:
                 self.meet(program)
                 if env.get("PATH") == os.environ.get("PATH"):
                     self.programs[word.path] = program
+        line = "\0".join([self.spell(cwd), *argv])
+        self.places.add(hashlib.sha256(os.fsencode(line)).hexdigest()[:32])
         self.launched_at = self.launched_at or time.time_ns()
 
     def read_own_modules(self) -> None:
@@ -135,6 +143,7 @@ class Trace:
         self.opened.update(map(spell, inner.opened.copy()))
         self.overwritten.update(map(spell, inner.overwritten))
         self.written |= inner.written
+        self.places |= inner.places
         self.programs |= inner.programs
         self.launched_at = self.launched_at or inner.launched_at
 
@@ -247,8 +256,14 @@ class _Event:
         return package, helper
 
     def open(self, path: Any, _mode: object, flags: int) -> None:
-        if isinstance(path, int) or self._library_call()[0].startswith(_READERS_OF_CODE):
+        if isinstance(path, int):
             return
+        if self._library_call()[0].startswith(_READERS_OF_CODE):
+            if _is_loaded_by_path(self.caller):
+                self.read(source_from_cache(path) if str(path).endswith(".pyc") else path)
+            return
+        if flags & (_WRITING | os.O_RDWR) and not flags & os.O_APPEND and self.is_certain:
+            self.trace.places.add(self._path(path))
         if not flags & _WRITING:
             self.trace.read(self._path(path))
         if flags & (_WRITING | os.O_RDWR):
@@ -286,6 +301,12 @@ class _Event:
     def launch(self, argv: Any, cwd: Any, env: Mapping[str, str] | None) -> None:
         words = [os.fsdecode(word) for word in ([argv] if isinstance(argv, str) else argv)]
         self.trace.launch(words, os.fsdecode(cwd or ""), os.environ if env is None else env)
+
+
+def _is_loaded_by_path(frame: FrameType) -> bool:
+    """By a loader's `exec_module`, with no import that the code would show."""
+    names = [each.f_code.co_name for each, _ in islice(walk_stack(frame), 6)]
+    return "exec_module" in names and "_load_unlocked" not in names
 
 
 def _package(frame: FrameType) -> str:

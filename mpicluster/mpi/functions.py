@@ -58,7 +58,7 @@ class Function:
         if trace is None:
             return calls.call(self.mpi_shape, self.__name__, call, self._timeout)
         with tracing.traced(None):
-            code = self._sealed._checkpointed_as().digest()
+            code = self._sealed._checkpointed_as().digest
         traced = cloudpickle.dumps(partial(call_traced, call.function, code))
         call = call._replace(function=traced)
         by_rank: Any = calls.call(self.mpi_shape, self.__name__, call, self._timeout)

@@ -14,12 +14,14 @@ from typing import Any
 import cloudpickle
 from tblib import pickling_support
 
+from ..checkpoints.installation import ImportedModules
 from . import channel
 
 #: For MPI_Finalize, which waits for ranks that may have been killed.
 EXIT_SECONDS = 3
 #: `checkpoint` looks for this in the main module.
 SERVES_MPI_FUNCTIONS = True
+_imported = ImportedModules()
 
 
 def _pickled(error: BaseException) -> bytes:
@@ -43,10 +45,13 @@ def _answer(worker: socket.socket, library: Any, ranks: int) -> channel.Frames:
         sys.path[:], folder, function = channel.load(setting)
         os.chdir(folder)
         args, kwargs = channel.load(arguments)
-        value = pickle.loads(function)(*channel.load(block), *args, **kwargs)
-        return channel.dump((None, value, library.Is_finalized()))
+        loaded = pickle.loads(function)
+        _imported.note_new()
+        value = loaded(*channel.load(block), *args, **kwargs)
+        _imported.note_new()
+        return channel.dump((None, value, library.Is_finalized(), _imported.stamps))
     except BaseException as error:
-        return channel.dump((_pickled(error), None, False))
+        return channel.dump((_pickled(error), None, False, {}))
     finally:
         sys.stdout.flush()
 

@@ -20,6 +20,7 @@ import psutil
 
 from ..base.processes import identity
 from ..batch.runner import GPU_VARIABLES
+from ..checkpoints import installation
 from ..errors import ClusterError
 from ..net.messages import STOP_SECONDS
 from ..net.needs import Shape
@@ -88,6 +89,8 @@ class World:
         self._channels: dict[int, socket.socket] = {}
         self._threads = ThreadPoolExecutor(len(part.ranks) or 1, "mpicluster-rank")
         self._is_finalized = False
+        #: Of the user's modules, as its ranks have imported them.
+        self._module_stamps: dict[str, int | None] = {}
         for index, rank in enumerate(part.ranks):
             self._prepare(rank, part.gpus[index * shape.gpus : (index + 1) * shape.gpus])
 
@@ -122,7 +125,7 @@ class World:
                 with suppress(ConnectionError):
                     connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
                 return False
-        return not self._is_finalized
+        return not (self._is_finalized or installation.edited(self._module_stamps))
 
     async def call(self, call: Call, blocks: Mapping[int, Any]) -> dict[int, Any]:
         """Raises as soon as one rank does, since the others may be waiting for it."""
@@ -139,7 +142,8 @@ class World:
                 reply = channel.receive(self._channels[rank])
             except (EOFError, OSError):
                 raise RankGone from None
-            error, value, is_finalized = channel.load(reply)
+            error, value, is_finalized, stamps = channel.load(reply)
+            self._module_stamps |= stamps
             self._is_finalized |= is_finalized
             if error:
                 raise RankRaised(rank, error)

@@ -258,3 +258,37 @@ def test_a_decorators_own_defaults_decide():
 def test_a_wrong_keyword_is_refused_at_once(keywords):
     with pytest.raises(InvalidRequest, match=next(iter(keywords))):
         checkpoint(folder="done", **keywords)
+
+
+def test_namesakes_that_swap_places_are_a_change():
+    one, other = (lambda: 1), (lambda: 2)
+    member = checkpoint(lambda: (first(), second()), "done")
+    for first, second in [(one, other), (other, one), (one, one)]:
+        assert member() == (first(), second())
+
+
+def test_a_distribution_counts_without_its_generator_unless_it_is_drawn_from(project):
+    project.write(
+        "script.py",
+        """
+        import sys, numpy, mpicluster, tasks
+        from scipy.stats import norm
+        @mpicluster.checkpoint(folder="done")
+        def share(wide): return tasks.note("calls") and wide.cdf(0) + norm.cdf(0)
+        draw = mpicluster.checkpoint(lambda: norm.rvs(), "done")
+        print(share(norm(0, 2)), draw())
+        """,
+    )
+    first, _ = project.run()
+    again, calls = project.run()
+    assert calls == [] and again != first
+
+
+def test_a_method_must_be_asked_with_its_object():
+    class Model:
+        @checkpoint(folder="done")
+        def run(self, number):
+            return number
+
+    with pytest.raises(TypeError, match="pass its object first"):
+        Model().run.forget(1)

@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy
+import pandas
 import pytest
 import tasks
 from hypothesis import given
@@ -250,3 +253,58 @@ def test_a_copy_of_the_project_is_judged_by_its_own_files(monkeypatch):
 def test_any_shell_line_gives_words(line):
     found = list(command_lines.words(["/bin/sh", "-c", f"./model in.nml; {line}"], {}))
     assert found[0].path == "./model"
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        lambda deck: deck.write_text(deck.read_text().replace("@", "x")),
+        lambda deck: sh(f"sed -i s/@/x/ {deck}"),
+    ],
+)
+def test_a_deck_that_the_call_patches_in_place_still_counts(patch, deck):
+    member = checkpoint(lambda: (patch(Path("run/in.nml")), sh("./model", cwd="run"))[1], "done")
+    deck.write_text("@1")
+    assert member() == member() == b"x1"
+    assert member.is_stored()
+    deck.write_text("@2")
+    assert member() == b"x2"
+
+
+def test_a_counter_that_all_members_rewrite_makes_nothing_stale(deck):
+    member = checkpoint(lambda _: deck.write_text(str(int(deck.read_text()) + 1)), "done")
+    for number in [0, 1, 2] * 2:
+        member(number)
+    assert deck.read_text() == "4"
+
+
+def test_undoing_an_edit_does_not_bring_back_a_result_whose_files_are_gone():
+    member = checkpoint(lambda: sh("echo $K >out", env={"K": value}), "done")
+    for value in "121":
+        member()
+        assert Path("out").read_text() == f"{value}\n"
+
+
+def test_a_module_that_is_loaded_by_its_path_counts():
+    def load():
+        spec = importlib.util.spec_from_file_location("plugin", Path("run", "plugin.py"))
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.VALUE
+
+    for text in ("1", "22"):
+        Path("run/plugin.py").write_text(f"VALUE = {text}")
+        assert checkpoint(load, "done")() == int(text)
+
+
+def test_a_literal_path_of_a_file_that_a_c_library_reads_counts():
+    member = checkpoint(lambda: pandas.read_parquet("table.parquet").x[0], "done")
+    for value in (1, 2):
+        pandas.DataFrame({"x": [value]}).to_parquet("table.parquet")
+        assert member() == value
+
+
+def test_an_open_archive_counts_by_its_file():
+    member = checkpoint(lambda archive: archive["x"].item(), "done")
+    for value in (1, 2):
+        numpy.savez("arrays.npz", x=value)
+        assert member(numpy.load("arrays.npz")) == value

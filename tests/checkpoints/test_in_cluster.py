@@ -95,3 +95,33 @@ def test_the_scripts_classes_and_mpi_functions_outlast_their_journey(local, proj
 def test_on_the_ranks_of_a_function_it_is_refused():
     with pytest.raises(InvalidRequest, match="Put checkpoint on the outside"):
         mpi.function(checkpoint(abs, "done"), ranks=2)(1)
+
+
+def test_the_copies_that_a_worker_keeps_of_the_scripts_globals_count_once(local, project):
+    project.write(
+        "script.py",
+        f"""
+        import dataclasses, pathlib, mpicluster, tasks
+        HERE = pathlib.Path(".")
+        def below(name): return HERE / name
+        @dataclasses.dataclass
+        class Member:
+            number: int
+            def folder(self): return below(str(self.number))
+        @mpicluster.checkpoint(folder="done")
+        def run(member): return member.folder(), HERE, below("x")
+        with {local.call()} as cluster:
+            client = cluster.get_client()
+            for number in range(4):
+                client.submit(run, Member(number)).result()
+        print([run.is_stored(Member(number)) for number in range(4)])
+        """,
+    )
+    assert project.run()[0] == str([True] * 4)
+
+
+def test_a_warm_world_is_not_used_once_a_module_of_its_has_been_edited(monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    for text in ("1", "22"):
+        Path("edited.py").write_text(f"VALUE = {text}")
+        assert mpi.function(lambda: __import__("edited").VALUE, ranks=1)() == [int(text)]

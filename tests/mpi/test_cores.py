@@ -23,7 +23,9 @@ def from_inside(client, name, **shape):
 
 
 def claims(client):
-    return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.supervisor.cores._claims))
+    return client.run_on_scheduler(
+        lambda dask_scheduler: len(dask_scheduler.supervisor.cores._claims)
+    )
 
 
 def test_cores_and_gpus_are_never_shared_and_nobody_starves(local):
