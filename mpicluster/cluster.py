@@ -10,24 +10,25 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import batch
+from . import __version__, batch
 from .base import files, records
 from .base.notices import logger
+from .base.states import Cause, Verdict
 from .base.units import parse_duration, parse_timeout
 from .driver import awaiting, dask_conventions, waiting, watcher
 from .engine import clients
-from .errors import ClusterError, ClusterNotFound, InvalidOption, InvalidRequest, did_you_mean
-from .jobs import snapshot, tracker
+from .errors import ClusterError, ClusterNotFound, InvalidRequest, did_you_mean
+from .jobs import causes, snapshot, tracker
 from .jobs.snapshot import Attempt, Info
-from .manage import selection, workflow
-from .manage.stopping import Stop, caller
+from .manage import run_end, selection, workflow
+from .manage.stopping import Stop, caller, stopped_by
 from .net import control, keys, needs
 from .net.messages import AwaitFlush
 from .request import options
 from .request.values import optional, whole
 from .show import display
 from .store.formats import ClusterFile, Order, SizeOrder
-from .store.record import SCHEDULER_FILE, SCRIPT, Record
+from .store.record import SCHEDULER_FILE, SCRIPT, Launch, Record
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -61,7 +62,7 @@ class MPICluster:
         self._record, self._tracker = record, tracker.Tracker(record)
         self._address, self._is_closed, self._watcher = None, False, None
         self._loops = awaiting.Loops()
-        if is_driver and not record.is_legacy and not record.launches()[0].verdict():
+        if is_driver and not record.launches()[0].verdict():
             self._watcher = watcher.Watcher(self, self._tracker)
         return self
 
@@ -73,9 +74,11 @@ class MPICluster:
     def _create(cls, system: str, keywords: dict[str, Any], **how: Any) -> "MPICluster":
         from .manage.creation import create
 
-        if keywords.get("after") is not None:
-            keywords = keywords | {"after": _job_ids(keywords["after"], system)}
-        created = create(system, keywords, **how)
+        given = keywords.get("after")
+        items = list(given) if isinstance(given, list | tuple | set) else [given]
+        if parents := [item._record for item in items if isinstance(item, MPICluster)]:
+            keywords = keywords | {"after": [i for i in items if not isinstance(i, MPICluster)]}
+        created = create(system, keywords, parents=parents, **how)
         return cls._on(created.record, is_driver=created.submitted)
 
     @classmethod
@@ -313,10 +316,9 @@ class MPICluster:
         from .driver import by_address
 
         observation = self._wait(goal, timeout)
-        if observation.head.endpoints or observation.record.is_legacy:  # else it was given up
+        if observation.head.endpoints:  # else it was given up
             self._address = self._address or _address_of(observation)
             by_address.register()
-            watcher.report_end_at_exit()
 
     def __await__(self) -> Generator[Any, None, "MPICluster"]:
         """Until the cluster runs, as `Client(cluster)` waits."""
@@ -398,8 +400,6 @@ class MPICluster:
         return None
 
     def _require_live(self) -> None:
-        if self._record.is_legacy:
-            raise ClusterError("This cluster was started by esm_analysis, and has no supervisor.")
         if not (observation := self._tracker.look(ask=not self._loops.is_here())).is_live:
             reason = snapshot.take(observation).reason
             raise ClusterNotFound(f"{selection.CLOSED} ({reason or 'it was never submitted'})")
@@ -461,6 +461,8 @@ class MPICluster:
         import dask
 
         self._pools_named(name)
+        if (head := self._record.head()).beat and head.version != __version__:
+            raise ClusterError("This cluster is of another version, which names pools differently.")
         with dask.annotate(**{needs.POOL: name}):
             yield
 
@@ -474,7 +476,14 @@ class MPICluster:
         self._close(dependents, drain=drain)
         return awaiting.Done()
 
-    def _close(self, dependents: bool, by: str = "close()", drain: bool = False) -> None:
+    def _close(
+        self,
+        dependents: bool,
+        by: str = "close()",
+        drain: bool = False,
+        as_told: Verdict | None = None,
+    ) -> None:
+        """`as_told` is how the driver's own work went, if it knows."""
         if self._is_closed or not self._record.launches():
             return
         if self._watcher:
@@ -482,10 +491,16 @@ class MPICluster:
             self._watcher.keep_quiet()
         observation = self._tracker.look().settle()
         act = Stop(caller(by), drain=drain)
+        clients.dismiss_ended(self._record)
         if not workflow.runs_in(self._record):
             if drain:  # while our clients still want those tasks
                 act.await_drain([observation])
             clients.close(clients.of(self._record))
+            if dependents:  # first, as nothing is to be stopped if they cannot be listed
+                act.cancel_dependents(observation.jobs)
+                dependents = False
+            if observation.is_live:
+                _judge_run(observation.jobs[0].launch, as_told or stopped_by(act.by))
         workflow.run_stop(act, [observation], dependents)
         workflow.report_left(act)
         act.raise_problems()  # the watcher then goes on trying
@@ -507,19 +522,24 @@ class MPICluster:
     def __enter__(self) -> "MPICluster":
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        if not self._record.order("finish"):
-            self._close(dependents=False, by="the end of a with block")
+    def __exit__(self, _kind: object, error: BaseException | None = None, *_: object) -> None:
+        if self._record.order("finish"):
+            return
+        as_told = None
+        if error and not (isinstance(error, SystemExit) and not error.code):
+            summary = f"was closed, as its with block raised {type(error).__name__}"
+            as_told = Verdict(Cause.SCRIPT_FAILED, summary, tuple(str(error).splitlines()[:3]))
+        self._close(dependents=False, by="the end of a with block", as_told=as_told)
 
     async def __aenter__(self) -> "MPICluster":
         try:
             return await self
-        except BaseException:  # the block's end will not come
-            await self.__aexit__(None)
+        except BaseException as error:  # the block's end will not come
+            await self.__aexit__(type(error), error)
             raise
 
-    async def __aexit__(self, error_type: object, *_: object) -> None:
-        await awaiting.in_thread(partial(self.__exit__, error_type))
+    async def __aexit__(self, kind: object, error: BaseException | None = None, *_: object) -> None:
+        await awaiting.in_thread(partial(self.__exit__, kind, error))
 
 
 class _Clusters(list[MPICluster]):
@@ -543,29 +563,13 @@ def _onlooker(workdir: Path, stored: records.Fields) -> MPICluster:
     return MPICluster._on(record, is_driver=False)
 
 
+def _judge_run(head: Launch, as_told: Verdict) -> None:
+    is_script = as_told.cause is Cause.FINISHED
+    patience = run_end.SCRIPT_PATIENCE if is_script else run_end.CLOSE_PATIENCE
+    verdict = run_end.declare(head, as_told, patience)
+    if verdict and verdict.cause is Cause.TASKS_FAILED:
+        logger.warning(causes.explain(head, verdict))
+
+
 def _address_of(observation: tracker.Observation) -> str:
-    record = observation.record
-    if record.is_legacy:
-        return str((records.read(record.workdir / SCHEDULER_FILE, records.Fields) or {})["address"])
-    return control.reachable(record, observation.head.endpoints, timeout=30).address
-
-
-def _job_ids(after: Any, system: str) -> list[Any]:
-    from .manage.site_rules import LOCAL_PARENT
-
-    ids = []
-    for parent in after if isinstance(after, list | tuple | set) else [after]:
-        if isinstance(parent, MPICluster):
-            head = next(iter(parent._record.launches()), None)
-            if head is None or system not in (head.system.name, parent._record.request.system):
-                message = f"after: the head of {parent.name!r} is not a job of {system}"
-                raise InvalidOption(message, ("after",))
-            if (
-                verdict := parent._tracker.look().jobs[0].verdict
-            ):  # the batch system may have forgotten it
-                if verdict.cause.is_failure:
-                    raise InvalidOption(f"after: {head} {verdict.summary}", ("after",))
-                continue
-            parent = f"{LOCAL_PARENT * (head.system.name != system)}{head.job_id()}"
-        ids.append(parent)
-    return ids
+    return control.reachable(observation.record, observation.head.endpoints, timeout=30).address

@@ -1,5 +1,6 @@
 """Apart from `errors`, because it needs `distributed`."""
 
+import subprocess
 from typing import Any
 
 from distributed import KilledWorker
@@ -15,3 +16,21 @@ class KilledForMemory(KilledWorker, ClusterError):
 
     def __str__(self) -> str:
         return f"{self.args[3]}\n{super().__str__()}"
+
+
+class ProgramOutOfMemory(subprocess.CalledProcessError, ClusterError):
+    """What `subprocess` has raised, with the cause that it does not know."""
+
+    cause = ""
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{super().__str__()}"
+
+
+def with_cause(error: BaseException, cause: str) -> BaseException:
+    if isinstance(error, subprocess.CalledProcessError):
+        explained = ProgramOutOfMemory(error.returncode, error.cmd, error.output, error.stderr)
+        explained.cause = cause
+        return explained.with_traceback(error.__traceback__)
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), cause]
+    return error

@@ -16,11 +16,11 @@ def home() -> Path:
     return Path.home() / ".local/state/mpicluster"
 
 
-def make_folders(folder: Path) -> None:
+def make_folders(folder: Path, mode: int = 0o755) -> None:
     """With its parents. Whatever the umask, nobody else can write to those that are made."""
     if not folder.is_dir():
         make_folders(folder.parent)
-        folder.mkdir(0o755, exist_ok=True)
+        folder.mkdir(mode, exist_ok=True)
 
 
 def _create(path: Path, content: str | bytes, mode: int = 0o600) -> None:
@@ -71,6 +71,13 @@ def names(folder: Path) -> list[str]:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
+    except PermissionError as error:
+        raise _unreadable(folder, error) from error
+
+
+def _unreadable(path: Path, error: OSError) -> ClusterError:
+    whose = ". It may be another user's" if isinstance(error, PermissionError) else ""
+    return ClusterError(f"Cannot read {path}: {error.strerror}{whose}")
 
 
 def read_text(path: Path) -> str | None:
@@ -79,7 +86,7 @@ def read_text(path: Path) -> str | None:
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
             return None
-        raise ClusterError(f"Cannot read {path}: {error.strerror}") from error
+        raise _unreadable(path, error) from error
 
 
 @past_hiccups

@@ -1,6 +1,8 @@
 """Tells the kernel's kill for memory from any other SIGKILL, by the count that a cgroup keeps."""
 
+import math
 import re
+import time
 from pathlib import Path
 
 from . import files
@@ -18,3 +20,18 @@ def count() -> int:
         if match := re.search(r"^oom_kill (\d+)", text, re.M):
             return int(match[1])
     return 0
+
+
+class RecentKills:
+    """`look` must be called every second or so."""
+
+    def __init__(self) -> None:
+        self._count, self._noticed_at = count(), -math.inf
+
+    def look(self) -> None:
+        if (now := count()) > self._count:
+            self._count, self._noticed_at = now, time.monotonic()
+
+    def is_any_since(self, moment: float) -> bool:
+        self.look()
+        return self._noticed_at > moment

@@ -57,3 +57,8 @@ def prctl(option: int, value: int) -> None:
 def adopt_orphans() -> None:
     """A descendant whose parent ends becomes our child, so that we can still end it."""
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def exit_status(returncode: int) -> int:
+    """As a shell gives it, for a process that a signal has ended too."""
+    return 128 - returncode if returncode < 0 else returncode

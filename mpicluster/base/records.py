@@ -34,14 +34,6 @@ def as_row(fields: Mapping[str, object], kind: Any) -> list[object]:
     return [fields.get(name, kind._field_defaults.get(name)) for name in kind._fields]
 
 
-def as_fields(row: Any, last_released: str) -> Fields:
-    """Release 5c0969c fails on a field that it does not know, so those that came after its last
-    are stored only when they are used."""
-    later = row._fields[row._fields.index(last_released) + 1 :]
-    unused = [name for name in later if getattr(row, name) == row._field_defaults[name]]
-    return {name: value for name, value in row._asdict().items() if name not in unused}
-
-
 def read(path: Path, kind: type[T]) -> T | None:
     if not (text := files.read_text(path)):
         return None

@@ -53,7 +53,6 @@ class JobStatus(NamedTuple):
     expected_start: str | None = None
     #: Text that holds the job's token if it is ours. None if the reply cannot tell.
     mark: str | None = None
-    directory: str | None = None
     #: Seconds, by the system's own count: a limit can be changed, and a suspension may not count.
     time_limit: float | None = None
     time_used: float | None = None

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from datetime import timedelta
 from numbers import Real
 
@@ -118,6 +119,12 @@ def format_clock(seconds: float) -> str:
     hours, rest = divmod(max(0, int(seconds)), 3600)
     minutes, rest = divmod(rest, 60)
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def format_time_of_day(moment: float) -> str:
+    """`14:05`, with the date if it is not today."""
+    then = time.localtime(moment)
+    return time.strftime("%H:%M" if then[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M", then)
 
 
 def format_hms(seconds: int) -> str:

@@ -1,7 +1,12 @@
 """What one job asks of a batch system."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+
+#: Starts an entry of `after` that is a job of a campaign. It may end in any way, and the dependent
+#: sees for itself whether the campaign has succeeded.
+ANY_END = "ended:"
 
 
 class Job(NamedTuple):
@@ -35,8 +40,24 @@ class Job(NamedTuple):
         return self.cpus is None if self.exclusive is None else self.exclusive
 
     @property
-    def dependency_type(self) -> str:
-        return "afterany" if self.after_any else "afterok"
+    def parents(self) -> dict[str, str]:
+        """The id of each job that it waits for, with "afterok" or "afterany"."""
+        kinds = {}
+        for entry in self.after:
+            is_any = self.after_any or entry.startswith(ANY_END)
+            kinds[entry.removeprefix(ANY_END)] = "afterany" if is_any else "afterok"
+        return kinds
+
+    @property
+    def campaigns_jobs(self) -> list[str]:
+        return [entry.removeprefix(ANY_END) for entry in self.after if entry.startswith(ANY_END)]
+
+    def dependency_list(self, checked: Callable[[str], str]) -> str:
+        """As Slurm and PBS take it."""
+        ids: dict[str, list[str]] = {}
+        for job_id, kind in self.parents.items():
+            ids.setdefault(kind, []).append(checked(job_id))
+        return ",".join(":".join([kind, *own]) for kind, own in ids.items())
 
     @property
     def log(self) -> Path | None:

@@ -29,6 +29,8 @@ class BatchSystem(ABC):
     remote = True
     #: A cluster can get more jobs.
     submits = True
+    #: A job that waits for others starts however they end.
+    waits_for_any_end = False
     #: Seconds for which a job may be missing from `poll` before `history` or its own record shows.
     settle_time = 0.0
     #: Lines by which the system explains an end in the job's log, the most telling first.
@@ -111,6 +113,10 @@ class BatchSystem(ABC):
         """The rule, if any is known, by which the second job cannot start while the first runs."""
         return None
 
+    def limit_on(self, jobs: Sequence[Job]) -> str | None:
+        """The rule, if any is known, by which these cannot all be in the queue at once."""
+        return None
+
     @abstractmethod
     def submit(self, job: Job, script: Path) -> str:
         """The job's id. Raises SubmissionRefused, or Unanswered if the job may exist anyway."""
@@ -141,6 +147,10 @@ class BatchSystem(ABC):
         """What accounting knows of a job that has ended, if the site has any.
         An empty token matches any job."""
         return None
+
+    def is_preempted(self, job_id: str) -> bool:
+        """Whether it has been given notice, and runs only for a grace time. Raises Unanswered."""
+        return False
 
     @abstractmethod
     def cancel(self, job_id: str) -> None:

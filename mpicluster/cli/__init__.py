@@ -42,6 +42,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except ClusterError as error:
             raise click.ClickException(str(error)) from None
+        except PermissionError as error:
+            message = f"{error.filename}: {error.strerror}. It may be another user's."
+            raise click.ClickException(message) from None
         except KeyboardInterrupt:
             sys.exit(130)
 

@@ -9,7 +9,7 @@ from ..base.states import JobState
 from ..base.units import count
 from ..cluster import MPICluster
 from ..jobs import tracker
-from ..manage import selection, unreadable, workdirs, workflow
+from ..manage import after, selection, unreadable, workdirs, workflow
 from ..manage.stopping import Stop, caller
 from ..store import registry
 
@@ -39,6 +39,11 @@ def scale_command(
     cluster.adapt(minimum or 0, maximum, pool=pool, idle=idle)
     size = count(maximum or 0, "node")
     click.echo(f"{cluster.name}: {size if minimum == maximum else f'{minimum or 0} to {size}'}")
+    if cluster.info().nodes > (maximum or 0):
+        click.echo(
+            "A job stays while it runs tasks, or holds the head or the only copy of results. "
+            "`mpicluster status` says why each is kept."
+        )
 
 
 @click.command("stop")
@@ -97,6 +102,8 @@ def clean_command(dry_run: bool) -> None:
     """Forget the clusters that have ended, and delete the files that we made for them."""
     observations = tracker.survey(registry.records(ended_too=True), settle=not dry_run)
     ended = [observation.record for observation in observations if not observation.has_jobs]
+    waiting = [seen.record for seen in observations if seen.has_jobs]
+    ended = [record for record in ended if not after.is_awaited(record, waiting)]
     for record in ended:
         if not dry_run:
             workdirs.remove(record)

@@ -42,8 +42,6 @@ def _this_host() -> str:
 def dashboard_command(cluster: str | None) -> None:
     """Print a link to a cluster's dashboard, which works until the cluster ends."""
     record = selection.find(cluster)
-    if record.is_legacy:
-        raise ClusterError("This cluster was started by esm_analysis, and has no such dashboard.")
     waiting.wait(
         tracker.Tracker(record), lambda *_: dashboard.has_head(record), math.inf, lambda _: None
     )

@@ -38,7 +38,7 @@ _LADDERS = {
 _LISTS = {
     "tags": "A label to select it by.",
     "preload": "A module to import once on each node; '' for none.",
-    "after": "A job that must end well first.",
+    "after": "A cluster's name, or a job's id, that must end well first.",
     "job_extra": "A shell line to run before the ranks start.",
     "skip_directives": "An option that the site forbids.",
     **{f"{name}_extra": "One more directive." for name in batch.names() if name != batch.LOCAL},

@@ -17,7 +17,6 @@ _COLOURS = {"running": "green", "failed": "red", "closed": "bright_black"}
 
 
 def _coloured(state: str) -> str:
-    """Not with rich, whose import would make `list` take half as long again."""
     return click.style(state, fg=_COLOURS.get(state.strip(), "yellow"))
 
 

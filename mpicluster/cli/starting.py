@@ -12,7 +12,10 @@ import click
 
 from .. import batch
 from ..base import preloads
+from ..base.processes import exit_status
+from ..base.states import Cause
 from ..cluster import MPICluster
+from ..jobs import outcome
 from ..manage import selection
 from ..net import keys
 from .flags import cluster_flags, keywords
@@ -63,7 +66,7 @@ def _run_here(cluster: MPICluster, script: list[str]) -> int:
             raise
     if status:
         cluster._watcher.report_end(is_suspicious=True)
-    return 128 - status if status < 0 else status
+    return exit_status(status)
 
 
 @click.command("run")
@@ -92,4 +95,8 @@ def run_command(words: tuple[str, ...], detach: bool, **flags: Any) -> None:
         return
     with cluster:
         status = _run_here(cluster, script)
-    sys.exit(status)
+        name = os.path.basename(script[0])
+        if status or not cluster._record.order("finish"):
+            by = f"the end of {name}"
+            cluster._close(dependents=False, by=by, as_told=outcome.of_script(name, status))
+    sys.exit(status or int(cluster.info().cause is Cause.TASKS_FAILED))

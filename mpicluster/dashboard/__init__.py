@@ -29,12 +29,10 @@ class _Relay(Struct):
     port: int = 0
     pid: int = 0
     identity: str | None = None
-    #: One of release 5c0969c does not know the link's folder.
-    knows_folder: bool = False
 
 
 def has_head(record: Record) -> bool:
-    if record.is_legacy or not record.head().endpoints:
+    if not record.head().endpoints:
         return False
     return not any(job.outcome() or job.exit() or job.verdict() for job in record.launches()[:1])
 
@@ -72,14 +70,14 @@ def relay_port(record: Record) -> int:
         records.read(record.folder / RELAYS, dict[str, _Relay]) or {},
     )
     known = relays.get(host, _Relay())
-    if known.knows_folder and known.identity and identity(known.pid) == known.identity:
+    if known.identity and identity(known.pid) == known.identity:
         return known.port
     relay = None
     try:
         with _listen(known.port) as listener:
             port: int = listener.getsockname()[1]
             relay = _start_relay(record, listener)
-        relays[host] = _Relay(port, relay.pid, identity(relay.pid), knows_folder=True)
+        relays[host] = _Relay(port, relay.pid, identity(relay.pid))
         files.replace(record.folder / RELAYS, records.to_json(relays))
     except OSError as error:
         if relay:  # or each repr would leave one more

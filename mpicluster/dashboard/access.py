@@ -28,8 +28,6 @@ class Access:
         #: The same right, as a folder of the link. Dask's sidebar drops a link's query, and a frame
         #: of another host's page gets no cookie, but every relative address keeps the folder.
         self.folder = self.token[:24]
-        #: Set by the head behind a relay of release 5c0969c, which passes requests on unchanged.
-        self.cookie = f"mpicluster-{record.id}"
 
     def is_in_query(self, request: "HTTPServerRequest") -> bool:
         offered = request.query_arguments.get(PARAMETER, ())
@@ -43,9 +41,5 @@ class Access:
 
     def admits(self, request: "HTTPServerRequest") -> bool:
         """A wrong one does not spoil a right one: a proxy passes on Jupyter's own too."""
-        cookies = ";".join(request.headers.get_list("Cookie")).split(";")
-        return (
-            self.is_in_query(request)
-            or is_same(request.headers.get("Authorization", ""), f"token {self.token}")
-            or any(is_same(cookie.strip(), f"{self.cookie}={self.token}") for cookie in cookies)
-        )
+        header = request.headers.get("Authorization", "")
+        return self.is_in_query(request) or is_same(header, f"token {self.token}")

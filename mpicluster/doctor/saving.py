@@ -55,7 +55,7 @@ def save(system: str, settings: Mapping[str, Any]) -> Path:
     )
     try:
         text = updated(files.read_text(path) or "", system, settings)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        files.make_folders(path.parent)
         files.replace(Path(os.path.realpath(path)), text)
     except (OSError, YAMLError, TypeError, AttributeError) as error:  # the last two: not mappings
         raise ClusterError(f"{path} cannot be changed, so nothing was saved: {error}") from None

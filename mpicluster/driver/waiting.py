@@ -38,8 +38,6 @@ def _raise_if_short(observation: Observation, info: Info) -> None:
 
 
 def all_joined(observation: Observation, info: Info) -> bool:
-    if observation.record.is_legacy:
-        return is_running(observation, info)
     if is_running(observation, info):
         _raise_if_short(observation, info)
     return (
@@ -51,7 +49,7 @@ def has_workers(number: int) -> Goal:
     def goal(observation: Observation, info: Info) -> bool:
         if not is_running(observation, info):
             return False
-        if info.workers < number and not observation.record.is_legacy:
+        if info.workers < number:
             _raise_if_short(observation, info)
             return False
         return True

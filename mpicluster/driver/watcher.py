@@ -1,14 +1,12 @@
 """What a driver does in the background while it holds a handle: renews its lease, and tells the
 user, unasked, of retries and of the cluster's end."""
 
-import atexit
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from ..base.notices import from_head, logger
 from ..engine import clients
@@ -21,7 +19,7 @@ from ..store.record import Record, lease_period
 
 #: Between looks at the files: at first, and once the handle is some minutes old.
 PERIOD, LONGEST_PERIOD = 1.0, 5.0
-#: At exit, how long we wait for the reason why a client has just lost its scheduler.
+#: How long a close waits for the reason why a client has just lost its scheduler.
 REPORT_END_SECONDS = 20.0
 _watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_watchers.clear)
@@ -36,7 +34,6 @@ class Watcher:
         self._complaints: set[str] = set()
         self._waits = 0
         self._is_head_gone = self._is_head_silent = self._has_told = False
-        self._clients: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_relaying = True
         weakref.finalize(owner, self._done.set).atexit = False
         _watchers.add(self)
@@ -96,7 +93,6 @@ class Watcher:
             self._tracker.doubt = self._is_head_gone or _has_lost_scheduler(self._record)
             observation = self._tracker.look().settle()
             info = snapshot.take(observation)
-            self._clients.update(clients.of(self._record))
             self.relay(observation)
             if observation.is_silent and not self._is_head_silent:
                 logger.warning(f"{observation.jobs[0].launch}: {info.reason}")
@@ -119,12 +115,11 @@ class Watcher:
         orphans = clients.of(self._record)
         if not self._has_told and (info.error or self._is_head_gone or orphans):
             logger.warning(info.error or info.reason)
-        clients.close(orphans)
-        clients.explain_end(self._clients, info.error or f"The cluster has ended: {info.reason}.")
+        clients.end(orphans, info.error or f"The cluster has ended: {info.reason}.")
         self._has_told = True
 
     def report_end(self, *, is_suspicious: bool = False) -> None:
-        """A script dies of its cancelled futures sooner than the cause is known."""
+        """Before a close, which would otherwise pass for the cause of an end that has begun."""
         if (
             self._done.is_set()
             or self._has_told
@@ -143,14 +138,3 @@ class Watcher:
 
 def _has_lost_scheduler(record: Record) -> bool:
     return any(client.status == "connecting" for client in clients.of(record))
-
-
-def _at_exit() -> None:
-    for watcher in list(_watchers):
-        watcher.report_end()
-
-
-def report_end_at_exit() -> None:
-    """Exit handlers run newest first, and `distributed` has one that closes its clients."""
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)

@@ -5,10 +5,9 @@ import os
 import sys
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 from ..base.notices import logger
-from ..errors import ClusterFailed
 from ..store.record import Record
 
 _CLIENT_CONSTRUCTOR = ("distributed.client", "__init__")
@@ -109,12 +108,15 @@ def close(clients: Iterable[Any]) -> None:
                     logger.warning(f"a client did not close: {error!r}")
 
 
-def explain_end(clients: Iterable[Any], cause: str) -> None:
-    """A closed client's futures would only say that its loop is closed."""
-
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise ClusterFailed(cause)
-
+def end(clients: Iterable[Any], cause: str) -> None:
+    """From now on they raise the cause."""
     for client in clients:
-        if client.status == "closed" and not client.asynchronous:
-            client.sync = refuse
+        from . import client_patches
+
+        client.loop.add_callback(client_patches.end, client, cause)
+
+
+def dismiss_ended(record: Record) -> None:
+    """Dask may then compute without this cluster again."""
+    if patches := sys.modules.get(f"{__package__}.client_patches"):
+        patches.dismiss_ended(record.folder)

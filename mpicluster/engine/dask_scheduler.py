@@ -1,8 +1,11 @@
 """Every override of Dask's scheduler. Each only hands a question or an event to the head."""
 
 import math
+import shutil
+import tempfile
 from typing import Any, Protocol
 
+import dask
 from dask._task_spec import DataNode
 from dask.typing import Key
 from distributed import Scheduler
@@ -38,9 +41,21 @@ class HookedScheduler(Scheduler):
 
     def __init__(self, **keywords: Any) -> None:
         self._shuffle_restarts = shuffles.Restarts(self)
-        super().__init__(**keywords)
+        # Dask imports uploaded files from a folder that it makes there, whatever the umask.
+        self._scratch = tempfile.mkdtemp(prefix="mpicluster-head-")
+        with dask.config.set({"temporary-directory": self._scratch}):
+            super().__init__(**keywords)
+
+    def remove_scratch(self) -> None:
+        if self._workdir:
+            self._workdir.release()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     # For the head to fill in
+
+    def own_identity(self) -> dict[str, str]:
+        """What clients are told beside Dask's own account."""
+        return {}
 
     def serve_http(self) -> None:
         """Instead of Dask's own server, which is open to everyone."""
@@ -64,6 +79,9 @@ class HookedScheduler(Scheduler):
 
     # Starting and ending
 
+    def identity(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return super().identity(*args, **kwargs) | self.own_identity()
+
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         self.serve_http()
 
@@ -76,6 +94,7 @@ class HookedScheduler(Scheduler):
     async def close(self, timeout: float | None = None, reason: str = "unknown") -> None:
         if self.status is Status.running:
             await self.on_close()
+            self.remove_scratch()
         await super().close(timeout, reason)
 
     # Workers

@@ -13,15 +13,20 @@ from dask.sizeof import sizeof
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import Nanny, Worker
-from distributed.core import Status
+from distributed.compatibility import PeriodicCallback
+from distributed.core import Status, clean_exception, error_message
 from distributed.http.routing import RoutingApplication
 from distributed.versions import get_versions
-from distributed.worker_state_machine import RescheduleEvent
+from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent
 from tornado.httpserver import HTTPServer
 
+from .. import killed
 from ..base import records
+from ..base.memory_kills import RecentKills
+from ..errors import ClusterError
 from ..net.messages import (
     NOTICES,
+    PROGRAM_KILLED,
     TIME_BUDGET,
     TOO_LONG,
     FromRank,
@@ -34,6 +39,8 @@ from .detours import ListensTwice
 from .fork_server import CONFIG_PATHS
 from .imports import fast_imports
 
+#: A task that fails so soon after a kill for memory has failed by it.
+_KILL_SECONDS = 10.0
 _LATE_IMPORTS = (
     *("dask.multiprocessing", "multiprocessing.popen_forkserver", "multiprocessing.synchronize"),
     *("numpy.random", "tornado.platform.asyncio"),
@@ -54,10 +61,13 @@ class QuietWorker(ListensTwice, Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         dask.config.paths[:] = CONFIG_PATHS
         setup.in_job()  # the stock fork server has not
+        preloading.load_deferred()
         super().__init__(*args, **kwargs)
         self.startup_information = self.startup_information | {
-            NOTICES: lambda _: preloading.failures
+            NOTICES: lambda _: preloading.notices
         }
+        self._memory_kills = RecentKills()
+        self.periodic_callbacks["memory-kills"] = PeriodicCallback(self._memory_kills.look, 2000)
         self._last_tasks: set[Key] = set()
         self._budget: TimeBudget | None = None
         self._budget_ends = 0.0
@@ -132,7 +142,23 @@ class QuietWorker(ListensTwice, Worker):
             self._last_durations[kind] = seconds
         if key in self._last_tasks:
             self._drain()  # now, since the next task starts as soon as this returns
+        if isinstance(outcome, ExecuteFailureEvent):
+            return await self._unless_out_of_memory(outcome, began)
         return outcome
+
+    async def _unless_out_of_memory(self, failure: ExecuteFailureEvent, began: float) -> Any:
+        """A program that the kernel kills for memory only fails its task."""
+        if not self._memory_kills.is_any_since(max(began, time.monotonic() - _KILL_SECONDS)):
+            return failure
+        _, error, _ = clean_exception(failure.exception.data)  # type: ignore[attr-defined]
+        if error is None or isinstance(error, ClusterError):
+            return failure
+        ask = getattr(self.scheduler, PROGRAM_KILLED)
+        if (cause := await ask(key=failure.key, worker=self.address)) is None:
+            return RescheduleEvent(key=failure.key, stimulus_id=failure.stimulus_id)
+        explained = error_message(killed.with_cause(error, cause))
+        failure.exception, failure.exception_text = explained["exception"], f"{cause} {error!r}"
+        return failure
 
 
 class ReportingNanny(ListensTwice, Nanny):

@@ -3,7 +3,7 @@
 import math
 import pickle
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from itertools import cycle, islice
 from typing import Any
 
@@ -52,6 +52,12 @@ def has_live_client(scheduler: Scheduler) -> bool:
     return any(name in clients and clients[name].last_seen > heard_since for name in own)
 
 
+def connected_clients_of(scheduler: Scheduler, task: TaskState) -> list[str]:
+    """Those that hold its future."""
+    names = (client.client_key for client in task.who_wants or ())
+    return [name for name in names if name in scheduler.client_comms]
+
+
 def keep_until_done(scheduler: Scheduler, keys: Collection[Key]) -> None:
     scheduler.client_desires_keys(keys, _FIRE_AND_FORGET)
 
@@ -91,6 +97,19 @@ def count_deaths(task: TaskState, change: int = 0) -> int:
 def is_pinned(task: TaskState) -> bool:
     """To particular workers, by its user or by Dask."""
     return bool(task.worker_restrictions or task.host_restrictions or task.actor)
+
+
+def restrictions_of(task: TaskState) -> Hashable:
+    places = frozenset(task.worker_restrictions or ()), frozenset(task.host_restrictions or ())
+    return frozenset((task.resource_restrictions or {}).items()), places, task.loose_restrictions
+
+
+def is_pinned_to_nobody(scheduler: Scheduler, task: TaskState) -> bool:
+    if not (task.worker_restrictions or task.host_restrictions):
+        return False
+    hosts = map(scheduler.coerce_hostname, task.host_restrictions or ())
+    is_there = any(address in scheduler.workers for address in task.worker_restrictions or ())
+    return not (is_there or any(host in scheduler.host_info for host in hosts))
 
 
 def start(scheduler: Scheduler, tasks: Iterable[TaskState]) -> None:

@@ -5,8 +5,7 @@ import ctypes
 import io
 import logging
 import sys
-from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 import dask
@@ -16,9 +15,8 @@ from distributed.core import Status
 
 from ..base.notebook import latest_cell
 from ..base.notices import from_head
-from ..checkpoints.outcomes import MARK
 from ..net.keys import TCP_TIMEOUT
-from . import compatibility, tls
+from . import client_patches, compatibility, tls
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -34,24 +32,10 @@ def _is_no_closing_noise(entry: logging.LogRecord) -> bool:
     return "non-started TCPListener" not in str(error)
 
 
-def _asking_checkpoints(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Dask would answer a checkpointed call with an earlier future that is still held, though an
-    input file has changed since, or though its token merely cannot tell the arguments apart."""
-
-    @wraps(method)
-    def submit(self: Client, func: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(getattr(func, "func", func), MARK, None) is True:
-            kwargs.setdefault("pure", False)
-        return method(self, func, *args, **kwargs)
-
-    return submit
-
-
 @cache
 def _in_any_process() -> None:
     tls.guard_streams()
-    for name in ("submit", "map"):
-        setattr(Client, name, _asking_checkpoints(getattr(Client, name)))
+    client_patches.install()
     dask.config.update_defaults({"distributed": {"comm": {"timeouts": {"tcp": TCP_TIMEOUT}}}})
     for name in ("distributed.client", "distributed.worker", "tornado.application"):
         logging.getLogger(name).addFilter(_is_no_closing_noise)

@@ -9,8 +9,6 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 
-from ..base.states import Cause, Verdict
-from ..base.units import count
 from ..engine import scheduling
 from ..errors import ClusterError
 from ..request import Request
@@ -20,7 +18,6 @@ from . import lifetime
 #: How long the result of the task that stopped the workflow is kept for its client.
 RESULT_SECONDS = 10.0
 FLUSH_SECONDS = 600.0
-NAMED_FAILURES = 100
 
 
 class Ending:
@@ -31,9 +28,7 @@ class Ending:
         self._lease: str | None = None
         self._lease_until = 0.0
         self._flushed: dict[str, asyncio.Event] = {}
-        self.close_when_done = self._is_holding = self.is_draining = False
-        self.failed: dict[str, str] = {}
-        self.failed_count = 0
+        self.close_when_done = self.is_draining = False
         #: Who asked from inside a task, the tasks still to finish, and the results to be fetched.
         self.stopped_by: str | None = None
         self._callers: set[Key] = set()
@@ -55,7 +50,10 @@ class Ending:
     def _has_driver(self, now: float) -> bool:
         return now < self._lease_until or scheduling.has_live_client(self._scheduler)
 
-    def next_end(self, now: float, runnable: int, is_ready: bool) -> lifetime.End | None:
+    def next_end(
+        self, now: float, runnable: int, is_ready: bool, has_blocked: bool
+    ) -> lifetime.End | None:
+        """`has_blocked`: tasks wait that cannot run. They are no work, but `scale` may help."""
         scheduler = self._scheduler
         if self._has_driver(now):
             self._driver_at = now
@@ -68,31 +66,15 @@ class Ending:
         self._tasks_done = scheduler.n_tasks
         self._used_at = max(self._used_at, self._work_at) if is_ready else now
         signs = lifetime.Signs(
-            now - self._driver_at, now - self._work_at, now - self._used_at, self.close_when_done
+            driver_ago=now - self._driver_at,
+            work_ago=now - self._work_at,
+            idle_for=now - self._used_at,
+            close_when_done=self.close_when_done and not has_blocked,
         )
         return lifetime.next_end(self._request.grace, self._request.idle_timeout, signs)
 
     def restart_grace(self) -> None:
         self._driver_at = time.monotonic()
-
-    def outcome(self, because: str) -> Verdict:
-        if self.close_when_done and self.failed:
-            evidence = tuple(f"{key}: {error}" for key, error in self.failed.items())[:10]
-            summary = f"ended with {count(self.failed_count, 'failed task')} ({because})"
-            return Verdict(Cause.TASKS_FAILED, summary, evidence)
-        return Verdict(Cause.FINISHED, f"ended by itself: {because}")
-
-    def task_erred(self, task: TaskState) -> None:
-        """Nobody else will hear of a task that no client holds."""
-        if self.close_when_done or self._is_holding or not (task.who_wants or task.dependents):
-            self._note_failure(task)
-
-    def _note_failure(self, task: TaskState) -> None:
-        culprit = task.exception_blame or task
-        if str(culprit.key) not in self.failed:
-            self.failed_count += 1
-            if len(self.failed) < NAMED_FAILURES:
-                self.failed[str(culprit.key)] = (culprit.exception_text or "failed")[:300]
 
     async def hold(self, client: str, mark: str) -> None:
         """Comes on the client's own stream, so after all that it has submitted."""
@@ -100,10 +82,6 @@ class Ending:
             await asyncio.sleep(0.02)
         state = self._scheduler.clients.get(client)
         wanted = list(state.wants_what) if state else []
-        self._is_holding = True  # a task may fail before the order to finish arrives
-        for task in wanted:
-            if task.state == "erred":
-                self._note_failure(task)
         unfinished = [task.key for task in wanted if task.state not in ("memory", "erred")]
         scheduling.keep_until_done(self._scheduler, unfinished)
         self._flushed.setdefault(mark, asyncio.Event()).set()
@@ -148,9 +126,11 @@ class Ending:
         """A task that has seceded may be waiting for tasks that will now never start."""
         scheduler = self._scheduler
         is_stuck = bool(scheduler.unrunnable or scheduler.queued)
-        return any(
-            len(w.processing) > is_stuck * len(w.long_running) for w in scheduler.workers.values()
-        )
+        for worker in scheduler.workers.values():
+            ignored = len(worker.long_running) if is_stuck else 0
+            if len(worker.processing) > ignored:
+                return True
+        return False
 
     def stop_is_due(self, now: float) -> bool:
         if self.stopped_by is None or self._callers or (self.is_draining and self._has_running()):

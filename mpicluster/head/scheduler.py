@@ -14,6 +14,7 @@ from .. import batch
 from ..engine import setup, tls
 from ..engine.dask_scheduler import HookedScheduler
 from ..net import keys, network
+from ..net.messages import HEAD_FOLDER
 from ..store.formats import Endpoint
 from ..store.record import Launch
 from .report.http_app import HttpApp
@@ -44,6 +45,9 @@ class Head(HookedScheduler):
             security=tls.security(launch.record),
             dashboard=False,
         )
+
+    def own_identity(self) -> dict[str, str]:
+        return {HEAD_FOLDER: str(self._launch.folder)}
 
     def serve_http(self) -> None:
         record = self._launch.record

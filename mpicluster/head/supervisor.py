@@ -4,24 +4,27 @@ import asyncio
 import math
 import os
 import time
+from collections import Counter
 from contextlib import suppress
 
+from dask.typing import Key
 from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.core import Status
 from distributed.scheduler import TaskState
 
+from .. import __version__
 from ..base import files, records
 from ..base.notices import logger, warn_once
 from ..base.records import Fields
 from ..base.states import Cause, Verdict
-from ..base.units import format_clock
 from ..engine import handover, scheduling
 from ..errors import ClusterError, ClusterFailed
 from ..jobs import job_extra
+from ..jobs import outcome as outcomes
 from ..jobs.faults import declare_fault
-from ..net import network
-from ..net.messages import TOO_LONG, Delivery, FromDriver, Hello
+from ..net import messages, network
+from ..net.messages import AskUnheard, Delivery, FromDriver, Hello, Reply
 from ..net.reservation_messages import OPERATION
 from ..store.formats import (
     Endpoint,
@@ -44,16 +47,21 @@ from .pools.demand import nodes_for
 from .pools.pool import Context, Pool
 from .pools.stalls import Watchdog
 from .report.reporter import Reporter
+from .tasks import announcements
+from .tasks.blocked import BlockedTasks
 from .tasks.checkpoint_watch import CheckpointWatch
-from .tasks.long_tasks import LongTasks
+from .tasks.long_tasks import LongTasks, running_for
 from .tasks.needs_table import NeedsTable
 from .tasks.task_watch import TaskWatch
+from .tasks.unheard import UnheardFailures
 from .workers import Workers
 
 STEP_SECONDS = 0.25
 #: The supervisor takes at most about one part in so many of the scheduler's time.
 SHARE_OF_LOOP = 20
 PAUSE_SECONDS = 15.0
+#: Of the tasks that the head's walltime cuts short, so many are named.
+NAMED_CUT_SHORT = 3
 
 
 class Supervisor:
@@ -80,7 +88,6 @@ class Supervisor:
             table,
             request.pools,
             on_workers=workers.update,
-            on_error=self.ending.task_erred,
             on_fault=self.reporter.fault,
         )
         context = Context(
@@ -92,7 +99,12 @@ class Supervisor:
             table=table,
         )
         self.pools |= {name: Pool(name, group, context) for name, group in request.pools.items()}
-        self.tasks.hooks += [self.cores.transition, long_tasks.transition]
+        self.unheard = UnheardFailures(scheduler)
+        self._blocked = BlockedTasks(scheduler, table, self.pools)
+        watchers = self.cores, long_tasks, self.unheard, self._blocked
+        self.tasks.hooks += [watcher.transition for watcher in watchers]
+        self.tasks.on_graph.append(self._note_new_work)
+        self.tasks.on_restart.append(self._blocked.clear)
         if any(rung.tasks_max for pool in request.pools.values() for rung in pool.ladder):
             self.tasks.hooks.append(workers.count_assignment)
         self._watchdog = Watchdog(scheduler, self.pools, self._announce)
@@ -107,6 +119,7 @@ class Supervisor:
         self._stamps: dict[str, str] = {}
         self._seen_stamps: set[str] = set()
         self._last_tasks: TaskReport | None = None
+        self._cut_short: dict[Key, float] = {}
         self._failed_lines: set[str] = set()
         self._winding_up: asyncio.Future[None] | None = None
 
@@ -117,8 +130,17 @@ class Supervisor:
         self.checkpoints.listen(self._scheduler)
         scheduling.listen(
             self._scheduler,
-            calls={"mpicluster_rank": self._serve_rank, OPERATION: self.cores.answer},
-            streams={"mpicluster-hold": self.ending.hold, TOO_LONG: self.workers.hand_back},
+            calls={
+                "mpicluster_rank": self._serve_rank,
+                OPERATION: self.cores.answer,
+                messages.PROGRAM_KILLED: self.workers.hear_program_killed,
+            },
+            streams={
+                "mpicluster-hold": self.ending.hold,
+                messages.TOO_LONG: self.workers.hand_back,
+                messages.GREETING: self.unheard.greet,
+                messages.FETCHED: self.unheard.hear_fetched,
+            },
         )
         # A login host is more likely to share the ordinary network than the fabric.
         ordinary = min(endpoints, key=lambda endpoint: network.is_fabric(endpoint.interface))
@@ -141,6 +163,10 @@ class Supervisor:
 
     def _announce(self, text: str) -> None:
         self.reporter.announce(text)
+
+    def _note_new_work(self) -> None:
+        for pool in self.pools.values():
+            pool.has_new_work = True
 
     async def _serve_rank(self, comm: Comm, hello: Fields) -> Status:
         rank: Hello = records.check(hello, Hello, "A rank's hello")
@@ -204,12 +230,15 @@ class Supervisor:
         self._stamps[name] = order.stamp
         self._woken.set()
 
-    async def answer(self, message: FromDriver) -> None:
+    async def answer(self, message: FromDriver) -> Reply:
+        if isinstance(message, AskUnheard):
+            return Reply(unheard=self.unheard.report())
         if isinstance(message, Delivery):
             order: Order = records.check(message.wish, order_kind(message.name), "The order")
             await self._apply_order(message.name, order)
         else:
             await self.ending.flushed(message.marks)
+        return Reply()
 
     def _after_caller(self, task: TaskState, state: str) -> None:
         if self.ending.caller_has_left(task, state):
@@ -237,12 +266,15 @@ class Supervisor:
     def step(self, now: float) -> None:
         """Linear in the workers, and independent of the number of tasks."""
         self.notice_pause()
+        blocked = Counter[str | None]()
+        for pool_name, tasks in self._blocked.groups():
+            blocked[pool_name] += len(tasks)
         runnable = self.tasks.runnable() + self.scatters
         self._mark_groups_up()
         self.cores.step()
         self.checkpoints.step(now, self.tasks.progress)
         if self.ending.stopped_by is None:
-            self._step_pools(now, runnable)
+            self._step_pools(now, runnable, blocked)
         for pool in self.pools.values():
             pool.watch_walltimes(now, self.group_jobs.own.deadline)
             if self.ending.is_draining:
@@ -251,15 +283,17 @@ class Supervisor:
         self._is_ready = (
             self._is_ready or idle_pools or any(p.staying() for p in self.pools.values())
         )
-        self._consider_ending(now, runnable)
+        self._consider_ending(now, runnable - blocked.total(), has_blocked=bool(blocked.total()))
+        self._watch_own_walltime(now)
         self._watchdog.step(now, 0 if self.ending.stopped_by else runnable)
         pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
         groups = [group for pool in self.pools.values() for group in pool.groups.values()]
         queue = [group.view and group.view.seen for group in groups if not group.ranks]
         progress = self.tasks.progress
+        kept_for = [group.reason for group in groups]
         because = self._next_end and self._next_end.because
         gist = pools, queue, because, dict(self._stamps), self._watchdog.trouble
-        self.reporter.note(gist, (progress.done, progress.failed, progress.unfinished))
+        self.reporter.note(gist, (progress.done, progress.failed, progress.unfinished, kept_for))
 
     def _mark_groups_up(self) -> None:
         for pool in self.pools.values():
@@ -273,15 +307,15 @@ class Supervisor:
                         pool.place_retried_tasks()
                         handover.unfence(self._scheduler, group.workers.values())
 
-    def _step_pools(self, now: float, runnable: int) -> None:
+    def _step_pools(self, now: float, runnable: int, blocked: Counter[str | None]) -> None:
         pools = self.pools.values()
         for_any = self.tasks.for_any_pool(runnable)
         adapts = any(pool.target.minimum < pool.target.maximum for pool in pools)
         workers_wanted = self._scheduler.adaptive_target() if adapts else 0
         for pool in pools:
-            has_work = bool(for_any or self.tasks.for_pool(pool.name))
+            own_work = self.tasks.for_pool(pool.name) > blocked[pool.name]
+            has_work = own_work or for_any > blocked[None]
             others = any(other.staying() for other in pools if other is not pool)
-            own_work = bool(self.tasks.for_pool(pool.name))
             demand = nodes_for(pool, pools, workers_wanted, own_work, has_work) if adapts else 0
             pool.step(
                 now,
@@ -303,33 +337,46 @@ class Supervisor:
         else:
             self.tasks.cancel(name, f"Its pool was stopped by {pools[0].stopped_by}.")
 
-    def _consider_ending(self, now: float, runnable: int) -> None:
+    def _consider_ending(self, now: float, runnable: int, has_blocked: bool) -> None:
         own = self.group_jobs.groups.get(self._launch.number)
         if own and not own.is_up:
             self.ending.restart_grace()
-        self._next_end = self.ending.next_end(now, runnable, self._is_ready)
+        self._next_end = self.ending.next_end(now, runnable, self._is_ready, has_blocked)
         failures = [pool.failure for pool in self.pools.values() if pool.is_stranded]
         if own and own.silent_since:
             self._end(None)  # the job's log or the batch system knows why
         elif self.ending.stop_is_due(now):
             self._end(Verdict(Cause.STOPPED, f"was stopped by {self.ending.stopped_by}"))
         elif self._next_end and self._next_end.seconds <= 0 and not self.ending.stopped_by:
-            self._end(self.ending.outcome(self._next_end.because))
+            self._end_by_itself(self._next_end.because)
         elif len(failures) == len(self.pools) and not self._is_ready:
             self._end(failures[0])
-        left = self.group_jobs.own.deadline - now
-        if now > self._warn_after and 0 < left < policy.lead_time(self._launch.job.walltime):
+
+    def _watch_own_walltime(self, now: float) -> None:
+        launch, left = self._launch, self.group_jobs.own.deadline - now
+        if left > policy.lead_time(launch.job.walltime):
+            self._cut_short = {}
+            return
+        running = running_for(self._scheduler.workers.values())
+        if running or left > policy.last_moment(launch.job.walltime):  # then the workers go
+            self._cut_short = dict(Counter(running).most_common(NAMED_CUT_SHORT))
+        if now > self._warn_after and left > 0:
             self._warn_after = now + left + 10  # again only if it was given more time
-            self.reporter.announce(
-                f"{self._launch} reaches its walltime in {format_clock(left)}, and the cluster "
-                "ends with it. Save your results now."
-            )
+            is_continued = launch.number < self._record.stored.resubmit
+            self._announce(announcements.head_walltime(launch, left, is_continued, self._cut_short))
 
     # The end
 
     def _crash(self, error: BaseException) -> None:
         declare_fault(self._launch, error)
         self._end(None)
+
+    def _end_by_itself(self, because: str) -> None:
+        for _, tasks in self._blocked.groups():
+            for task in tasks:
+                self.unheard.add(task.key, "it never started, as no job could run it")
+        as_told = Verdict(Cause.FINISHED, f"ended by itself: {because}")
+        self._end(outcomes.of_run(self._launch, as_told, self.unheard.report()))
 
     def _end(self, outcome: Verdict | None) -> None:
         if self._winding_up is None:
@@ -364,30 +411,33 @@ class Supervisor:
         scheduler, pools = self._scheduler, self.pools.values()
         groups = [group for pool in pools for group in pool.groups.values() if group.ranks]
         per_node = max((rank.workers for g in groups for rank in g.ranks.values()), default=0)
-        end = self._next_end
+        end, unheard = self._next_end, self.unheard.report()
+        workers_wanted = sum(pool.wanted * _per_node(pool, per_node) for pool in pools)
         return HeadReport(
             endpoints=self._endpoints,
-            takes_detours=True,
+            version=__version__,
             ready=self._is_ready,
             settled=self._is_ready and all(pool.is_settled for pool in pools),
             stamps=self._stamps.copy(),
             workers=len(scheduler.workers),
-            workers_wanted=sum(
-                pool.wanted
-                * (per_node if pool.request.processes == "auto" else int(pool.request.processes))
-                for pool in pools
-            ),
+            workers_wanted=max(workers_wanted, len(scheduler.workers)),
             cores=scheduler.total_nthreads,
             memory=sum(worker.memory_limit for worker in scheduler.workers.values()),
             pools={pool.name: pool.report() for pool in pools},
             ends=end
             and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
-            failed_tasks=list(self.ending.failed),
+            failed_tasks=list(unheard.errors),
+            unheard=unheard,
             trouble=self._watchdog.trouble,
             tasks=self._last_tasks or self._task_report(),
         )
 
     def _task_report(self) -> TaskReport:
         report = self.tasks.progress.report(self._scheduler)
+        report.cut_short = tuple((str(key), seconds) for key, seconds in self._cut_short.items())
         report.checkpoints = self.checkpoints.tally.lines()
         return report
+
+
+def _per_node(pool: Pool, seen: int) -> int:
+    return seen if pool.request.processes == "auto" else int(pool.request.processes)

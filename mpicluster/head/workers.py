@@ -51,6 +51,7 @@ class Workers:
             if group := self._group_jobs.group_of(worker):
                 self._group_of[address] = group
                 group.workers[address] = worker
+                self._pool_of(group).resources = worker.resources
                 self._long.admit(group, worker)
                 for text in set(worker.extra.get(NOTICES, ())) - self._announced:
                     self._announced.add(text)
@@ -89,6 +90,20 @@ class Workers:
             if key in retried:
                 retried.discard(key)
             self._long.hand_back(group, task, seconds, rung)
+
+    def hear_program_killed(self, key: Key, worker: str) -> str | None:
+        """The kernel has killed a program of that task for memory. Returns the cause to raise, or
+        None if the task is to run again."""
+        task, group = self._scheduler.tasks.get(key), self._group_of.get(worker)
+        if task is None or group is None:
+            return None
+        if self._pool_of(group).retry_for_memory(group, worker, task):
+            return None
+        cause = announcements.program_out_of_memory(group.launch, key)
+        if not group.killed_for_memory:
+            self._group_jobs.announce(cause)
+        group.killed_for_memory.add("")
+        return cause
 
     def tell_of_lost_data(self, worker: WorkerState) -> None:
         """It is about to be removed."""

@@ -28,6 +28,8 @@ NOT_NEEDED = Verdict(Cause.STOPPED, "was a continuation that was not needed")
 CONTINUED = (Cause.WALLTIME, Cause.PREEMPTED, Cause.NODE_FAILURE)
 _RAN_BEFORE = "mpicluster: this job has run before"  # from our template
 _VAGUE = (None, Cause.FINISHED, Cause.CRASH)
+#: What the processes of a job make of it when some of them are signalled.
+_OF_A_SIGNAL = (Cause.CRASH, Cause.COULD_NOT_START, Cause.HEAD_LOST)
 _NOISE = r"^\s*$| - (INFO|DEBUG) - |^\s*[\^~]+\s*$|^mpicluster: "
 _NO_HOME = r"^mpicluster: the home folder (.*) is not on "  # from our template
 _HOME_REMEDY = (
@@ -63,6 +65,9 @@ def signs(launch: Launch, log: Sequence[str]) -> tuple[Cause | None, list[str]]:
 def judge(launch: Launch, seen: JobStatus | None, *, ask: bool = True) -> Verdict:
     """`seen` is None for a job that the batch system has forgotten. `ask` allows accounting."""
     outcome = launch.outcome()
+    if launch.was_preempted() and (outcome is None or outcome.cause in _OF_A_SIGNAL):
+        summary, remedy = _words(launch, Cause.PREEMPTED, launch.exit(), (), None)
+        return Verdict(Cause.PREEMPTED, summary, (), remedy)
     if outcome and outcome.cause not in (Cause.COULD_NOT_START, Cause.CRASH):
         return outcome
     log, exit = files.tail(launch.log), launch.exit()
@@ -76,21 +81,29 @@ def judge(launch: Launch, seen: JobStatus | None, *, ask: bool = True) -> Verdic
     cause = logged if reported in _VAGUE else reported
     if outcome and cause is not Cause.OUT_OF_MEMORY:
         return outcome
-    if launch.record.is_legacy:
-        cause = cause or reported or Cause.FINISHED
-    elif cause in (None, Cause.COULD_NOT_START) and launch.started() is None:
+    if cause in (None, Cause.COULD_NOT_START) and launch.started() is None:
         return _never_ran(launch, seen)
     cause = cause or _from_own_record(launch, exit, seen)
 
     evidence = tuple(lines[:3]) if cause is logged else ()
     if cause in (Cause.CRASH, Cause.COULD_NOT_START):
         evidence = evidence_lines(log)
+    if cause is Cause.WALLTIME and launch.holds_head:
+        evidence += cut_short(launch)
     if reason and not evidence and cause.is_failure:
         evidence = (f"{launch.system.name}: {reason}",)
     summary, remedy = _words(launch, cause, exit, evidence, seen and seen.time_limit)
     if cause is Cause.COULD_NOT_START and (lacking := re.search(_NO_HOME, "\n".join(log), re.M)):
         remedy = f"The nodes lack your home folder, {lacking[1]}. {_HOME_REMEDY} {remedy}"
     return Verdict(cause, summary, evidence, remedy)
+
+
+def cut_short(head: Launch) -> tuple[str, ...]:
+    tasks = head.record.head().tasks
+    return tuple(
+        f"Task {key} had been running for {format_clock(seconds)}"
+        for key, seconds in (tasks.cut_short if tasks else ())
+    )
 
 
 def _from_own_record(launch: Launch, exit: Exit | None, seen: JobStatus | None) -> Cause:
@@ -160,13 +173,13 @@ def _words(
         remedy = more_memory(job.memory) if launch.pool else 'Raise head_options={"memory": ...}.'
         return f"ran out of memory{where}{after}{limit}", remedy
     if cause is Cause.WALLTIME:
-        limit = (
-            "" if launch.record.is_legacy else f" of {format_hms(int(time_limit or job.walltime))}"
-        )
+        limit = f" of {format_hms(int(time_limit or job.walltime))}"
         where = "walltime=, or a list of them to retry" if launch.pool else "head_options"
         where = where if launch.system.submits else "the allocation, or with walltime="
         remedy = f"Ask for longer with {where}."
-        if launch.holds_head and launch.record.stored.script:
+        if launch.holds_head and launch.record.stored.resubmit:
+            remedy += " A task that outlasts it starts afresh in each continuation."
+        elif launch.holds_head and launch.record.stored.script:
             remedy += (
                 " To start the script again in a new job, use --resubmit, and "
                 "mpicluster.checkpoint to keep its results."
@@ -177,11 +190,12 @@ def _words(
             )
         return f"reached its walltime{limit}", remedy
     if cause is Cause.CANCELLED and job.after and not job.after_any and launch.started() is None:
-        parents = ", ".join(map(launch.system.plain_id, job.after))
+        parents = ", ".join(map(launch.system.plain_id, job.parents))
         return f"was cancelled while it waited for {parents}: a dependency did not end well", ""
     if cause is Cause.NODE_FAILURE and not evidence:
         return "vanished with no exit record, as in a node failure", "Submit it again."
     return {
+        Cause.STOPPED: (f"ended with the job that it ran in{after}", ""),
         Cause.NODE_FAILURE: (f"was ended by a node failure{after}", "Submit it again."),
         Cause.REFUSED: ("can never start, so the batch system ended it", "Change the request."),
         Cause.PREEMPTED: (f"was preempted{after}", "Submit it again, or use another queue."),

@@ -75,9 +75,6 @@ def _without_id(launch: Launch, ask: bool, urgent: bool) -> JobView | None:
 
 def is_ours(launch: Launch, seen: JobStatus) -> bool:
     """Ids are reused, so a listed job must also carry our token."""
-    if launch.record.is_legacy:
-        places = (str(launch.record.stored.workdir), str(launch.record.workdir))
-        return os.path.realpath(seen.directory or "") in map(os.path.realpath, places)
     return seen.mark is None or launch.token in seen.mark
 
 
@@ -99,7 +96,7 @@ def _absent(launch: Launch, is_trusted: bool, id_is_reused: bool) -> JobView | N
     if is_trusted and not exit:
         state = JobState.RUNNING if started else JobState.QUEUED
         return JobView(launch, state, seen=JobStatus(state))
-    if launch.outcome() or launch.record.is_legacy:
+    if launch.outcome():
         return None
     source = poller.of(system)
     missing_for = source.hurry((launch.token, "missing"))
@@ -225,7 +222,7 @@ def lost_purpose(view: JobView, views: Sequence[JobView]) -> Verdict | None:
     launch, seen = view.launch, view.seen
     if view.verdict is causes.REQUEUED and view.state is not JobState.ENDED:
         return view.verdict
-    if view.state is not JobState.QUEUED or launch.record.is_legacy:
+    if view.state is not JobState.QUEUED:
         return None
     if launch.holds_head and (outcome := launch.outcome()):
         return outcome

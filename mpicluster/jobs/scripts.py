@@ -68,6 +68,12 @@ def _outer_python(launch: Launch) -> str | None:
     return launch.record.stored.python if is_command and not is_the_heads_own else None
 
 
+def _checks_parents(launch: Launch) -> bool:
+    job = launch.job
+    is_unchecked = launch.system.waits_for_any_end and "afterok" in job.parents.values()
+    return is_unchecked or bool(job.campaigns_jobs)
+
+
 def render(launch: Launch, description: str | None = None) -> str:
     """With a description of the cluster, the script makes its own folder when it starts."""
     import jinja2
@@ -90,6 +96,7 @@ def render(launch: Launch, description: str | None = None) -> str:
         "env": group.env,
         "job_extra": group.job_extra,
         "with_workers": launch.pool is not None,
+        "checks_parents": _checks_parents(launch),
         "description": description,
     }
     if group.template is None:

@@ -11,14 +11,14 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from ..base import files
 from ..base.states import Cause, JobState, JobStatus, StrEnum, Verdict
 from ..base.units import count, format_clock
 from ..request import Resources
 from ..store.formats import GroupReport, HeadReport, PoolReport
-from ..store.record import SCHEDULER_FILE, Record
+from ..store.record import Record
 from . import advice, causes
 from .looking import JobView, lost_purpose
+from .outcome import OF_THE_WORK
 from .tracker import Observation
 
 
@@ -42,7 +42,7 @@ class Attempt:
     resources: Resources
     state: JobState
     cause: Cause | None
-    #: Why it waits, or why it ended.
+    #: Why it waits, why it is kept, or why it ended.
     reason: str
     log: Path
 
@@ -83,6 +83,8 @@ class Tasks:
     longest: tuple[str, float] | None = None
     #: The first tasks that failed, each with the first line of its error.
     errors: tuple[tuple[str, str], ...] = ()
+    #: The tasks that were running when the head's own time ran out, with their seconds.
+    cut_short: tuple[tuple[str, float], ...] = ()
     #: How many results `checkpoint` has reused, and why others were computed again.
     checkpoints: tuple[str, ...] = ()
 
@@ -164,6 +166,12 @@ def _reported(view: JobView, head: HeadReport) -> GroupReport:
     return head.groups.get(view.launch.number) or GroupReport()
 
 
+def _kept_for(view: JobView, head: HeadReport) -> str:
+    if view.state is not JobState.RUNNING:
+        return ""
+    return "it holds the head" if view.launch.pool is None else _reported(view, head).kept_for
+
+
 def _attempt(view: JobView, head: HeadReport) -> Attempt:
     launch, verdict, reported = view.launch, view.verdict, _reported(view, head)
     waits = view.state in (JobState.QUEUED, JobState.UNKNOWN)
@@ -179,7 +187,7 @@ def _attempt(view: JobView, head: HeadReport) -> Attempt:
         launch.resources,
         view.state,
         cause,
-        verdict.summary if verdict else reason,
+        verdict.summary if verdict else reason or _kept_for(view, head),
         launch.log,
     )
 
@@ -253,7 +261,7 @@ def _advice(observation: Observation) -> tuple[str, ...]:
 def _ended(info: Info, observation: Observation, verdict: Verdict) -> Info:
     """A cluster that failed and was then closed is closed, but keeps its cause."""
     launch, failed = observation.jobs[0].launch, verdict.cause.is_failure
-    if failed and not observation.record.stop_order():
+    if verdict.cause in OF_THE_WORK or (failed and not observation.record.stop_order()):
         info = replace(info, state=State.FAILED, status="F", job_id=info.jobs[0].job)
     error = causes.explain(launch, verdict) if failed else None
     reason = f"{launch} {verdict.summary}"
@@ -293,10 +301,8 @@ def _progress(
             None,
         )
 
-    is_ready = head.ready or (
-        observation.record.is_legacy and SCHEDULER_FILE in files.names(observation.record.workdir)
-    )
-    state, reason, start = State.RUNNING if is_ready else State.STARTING, attempts[0].reason, None
+    is_ready, said = head.ready, view.seen.reason if view.seen else ""
+    state, reason, start = State.RUNNING if is_ready else State.STARTING, said, None
     for other, attempt in zip(observation.jobs, attempts, strict=True):
         is_own_group = other.launch.plan.head == view.launch.number
         if is_own_group and other.state in (JobState.QUEUED, JobState.UNKNOWN):

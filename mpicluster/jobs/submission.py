@@ -29,7 +29,7 @@ def plan(
     system: str,
     head: int = 0,
 ) -> Launch:
-    fields = records.as_fields(job, "site")
+    fields = job._asdict()
     del fields["token"], fields["folder"]
     planned = Plan(
         number, pool, rung, system, fields, time.time(), host=os.uname().nodename, head=head

@@ -21,7 +21,7 @@ from ..request.spec import Spec
 from ..store import registry
 from ..store.formats import FORMAT, ClusterFile, Plan, SpecSource
 from ..store.record import RECORD, Launch, Record
-from . import context, detaching, site_rules, workdirs
+from . import after, context, detaching, site_rules, workdirs
 
 
 class Created(NamedTuple):
@@ -122,12 +122,16 @@ def create(
     script: Sequence[str] = (),
     modules: Sequence[str] = (),
     imports: Iterable[str] = (),
+    parents: Sequence[Record] = (),
     dry_run: bool = False,
 ) -> Created:
     """`script` is a file and its arguments, to be run inside the head's job. `modules` are folders
-    to import from, beside this process's own, and `imports` what a script is going to import."""
+    to import from, beside this process's own, and `imports` what a script is going to import.
+    `parents` are clusters to wait for."""
     batch.get(system)
     given = options.parse(keywords, options.CLUSTER_OPTIONS, system)
+    if given.get("after") or parents:
+        given["after"] = tuple(after.job_ids([*parents, *given.get("after", ())], system))
     for key, nothing in (("account", None), ("queue", (None,))):
         if given.get(key) == nothing:
             given.pop(key, None)
@@ -166,7 +170,7 @@ def create(
             logger.warning(notice)
         record.stored.resubmit = values.get("resubmit", 0)
         if record.stored.resubmit:
-            detaching.check_resubmit(launch)
+            detaching.check_resubmit(launch, is_real)
         record.context = context.capture(modules)
         if values.get("preload") is None:
             record.context.default_preload = preloads.default(imports)

@@ -21,9 +21,9 @@ def copy_of(script: Sequence[str]) -> dict[str, str | bytes]:
     return {SCRIPT_COPY: source}
 
 
-def check_resubmit(first: Launch) -> None:
+def check_resubmit(first: Launch, is_real: bool) -> None:
     system, job = first.system, first.job._replace(after=())
-    if not first.record.stored.script:
+    if is_real and not first.record.stored.script:
         raise InvalidOption("resubmit: needs a script, and `run --detach`", ("resubmit",))
     if not system.submits:
         raise InvalidOption("resubmit: needs new jobs, and an allocation has none", ("resubmit",))

@@ -74,8 +74,6 @@ def find(target: Target | None = None, *, closed_too: bool = False, settle: bool
         records = registry.records(ended_too=ended_too)
         if target is not None:
             return [record for record in records if record.request.name == target]
-        if os.path.isfile(RECORD) and (own := Record.in_workdir(Path.cwd())) and own.is_legacy:
-            return [own, *records]
         return records
 
     if live := [

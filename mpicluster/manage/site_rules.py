@@ -2,7 +2,7 @@
 and the place of the head. Every rung of every pool is checked on the way."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -132,9 +132,25 @@ class _Fitting:
         local = batch.Job("", None, job.name, walltime=job.walltime, after=parents)
         return Fitted(self._wanted._replace(head="here"), batch.LOCAL, local, self._notices)
 
+    def _over_quota(self, head: batch.Job, workers: Sequence[batch.Job]) -> str | None:
+        """Continuations are queued at once, and stay until the script has ended."""
+        continuations = self._values.get("resubmit", 0)
+        if not continuations:
+            return None
+        return self._system.limit_on([head] * (1 + continuations) + list(workers))
+
+    def _refuse_if(self, quota: str | None) -> None:
+        if quota:
+            raise SubmissionRefused(
+                f"resubmit={self._values['resubmit']} needs more jobs at once than you may have: "
+                f"{quota}. The first job and each continuation count, and so does a job of "
+                'workers. Lower resubmit, or use head="here".'
+            )
+
     def fit(self) -> Fitted:
         workers, wanted, system = self._fit_pools(), self._wanted, self._system
         if wanted.head_job is None:
+            self._refuse_if(self._over_quota(workers[0], []))
             return Fitted(wanted, system.name, workers[0], self._notices)
         asked = job_for(wanted, wanted.head_job, 0, 1)
         if wanted.head == "here":
@@ -156,6 +172,10 @@ class _Fitting:
             return self._here(
                 asked, f"a job of its own would keep its workers from starting ({rule})"
             )
+        if quota := self._over_quota(job, workers[:1]):
+            if is_free and not options:
+                return self._here(asked, f"its jobs would leave the workers none ({quota})")
+            self._refuse_if(quota)
         if (
             is_free
             and "queue" not in options

@@ -147,11 +147,6 @@ class Stop:
     def order_drain(self, observations: Sequence[tracker.Observation]) -> list[Record]:
         """Returns those that have a head at work."""
         working = [seen for seen in observations if seen.is_live and seen.head.beat]
-        for record in [seen.record for seen in working if seen.head.tasks is None]:
-            raise StopFailed(
-                f"{record.request.name} was started by an earlier release, which cannot drain, so "
-                "nothing was stopped."
-            )
         order = StopOrder(self.by)
         for seen in working:
             with suppress(OSError):
@@ -186,7 +181,7 @@ class Stop:
             return  # a full disk or a deleted folder: the head is told, or cancelled, all the same
         for view in observation.jobs:
             is_running = view.state is not JobState.ENDED and not view.launch.exit()
-            if is_running and self.concerns(view.launch):
+            if is_running and self.concerns(view.launch) and not view.launch.was_signalled():
                 view.launch.declare(stopped_by(self.by))
 
     def _cancel(self, view: JobView) -> str | None:
@@ -238,8 +233,7 @@ def _patience(view: JobView) -> float:
     """A job that has started reads the order, and ends as completed."""
     if view.launch.exit():
         return 3 * OBEY_SECONDS
-    can_obey = view.state is not JobState.QUEUED and not view.launch.record.is_legacy
-    return OBEY_SECONDS if can_obey else 0
+    return 0 if view.state is JobState.QUEUED else OBEY_SECONDS
 
 
 def _launches_by_id(system: batch.BatchSystem) -> dict[str | None, Launch]:

@@ -34,6 +34,7 @@ _CLUSTER_FILES = {
 }
 _JOB_FILES = {"plan.json", "job.sh", "id", "log", "started", "up", "exit", "missed", "took-over"}
 _JOB_FILES |= {"outcome.json", "verdict.json", "environment", "probe.json", "probe.log"}
+_JOB_FILES |= {"signalled", "preempted"}
 #: Longer than any takeover of a workdir; an older claim was left by a crash.
 _TAKEOVER_SECONDS = 60
 
@@ -79,8 +80,8 @@ def occupy(launch: Launch, documents: dict[str, str | bytes]) -> None:
     """Write all that the head's job needs, and put the cluster on the list."""
     record = launch.record
     if record.workdir.parent == files.home():
-        files.home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    record.workdir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.make_folders(files.home(), 0o700)
+    files.make_folders(record.workdir, 0o700)
     _move_ended_aside(record.workdir)
     record.folder.mkdir(mode=0o700)
     try:
@@ -115,7 +116,7 @@ def remove(record: Record) -> None:
         if job_id := launch.job_id():
             launch.system.forget(job_id, launch.token)
     current = Record.in_workdir(record.workdir)
-    if current and current.id == record.id and not record.is_legacy:
+    if current and current.id == record.id:
         for name in _TOP_FILES:
             (record.workdir / name).unlink(missing_ok=True)
     for name in files.names(record.folder):

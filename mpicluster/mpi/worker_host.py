@@ -73,8 +73,6 @@ class WorkerHost(Host):
 
     async def _tell_head(self, message: ToHead) -> Fields:
         reply = await self._worker.scheduler.mpicluster_cores(message=records.plain(message))
-        if reply is None:
-            raise ClusterError("This cluster's head is too old for MPI tasks. Start a new cluster.")
         return dict(reply)
 
     def hear(self, message: Fields) -> None:

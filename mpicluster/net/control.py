@@ -54,7 +54,7 @@ def reachable(
     raise Unanswered(f"The head cannot be reached from {os.uname().nodename}: {tried}")
 
 
-def call(record: Record, message: FromDriver, timeout: float = 10) -> None:
+def call(record: Record, message: FromDriver, timeout: float = 10) -> Reply:
     endpoints = record.head().endpoints
     if len(endpoints) != 1:
         endpoints = [reachable(record, endpoints, min(timeout, CONNECT_TIMEOUT))]
@@ -68,6 +68,7 @@ def call(record: Record, message: FromDriver, timeout: float = 10) -> None:
         raise Unanswered(f"The head did not answer: {error}") from None
     if reply.error:
         raise ClusterError(reply.error)
+    return reply
 
 
 def deliver(record: Record, name: str, order: Order, timeout: float = 10) -> bool:

@@ -71,6 +71,7 @@ def client_environment(record: Record, address: str) -> dict[str, str]:
     variables = {
         "DASK_SCHEDULER_ADDRESS": address,
         "MPICLUSTER_CURRENT": str(record.folder),
+        "DASK_DISTRIBUTED__CLIENT__SECURITY_LOADER": "mpicluster.driver.by_address.security",
         comm + "REQUIRE_ENCRYPTION": str(record.request.tls),
         comm + "TIMEOUTS__TCP": os.environ.get(comm + "TIMEOUTS__TCP", TCP_TIMEOUT),
     }

@@ -1,13 +1,20 @@
-"""What drivers and ranks send to the head, and what it sends them. Either side may be of another
-release, so give a new field a default."""
+"""What drivers and ranks send to the head, and what it sends them. A driver may be of a later
+release than the head, so give a new field a default."""
 
 from msgspec import Struct
 
 from ..base.records import Fields
+from ..store.formats import Unheard
 
 STOP_SECONDS = 3.0
 #: The operations that carry a `TimeBudget`, and by which a worker hands a task back.
 TIME_BUDGET, TOO_LONG = "mpicluster-time", "mpicluster-too-long"
+#: In the scheduler's identity: the folder of the head's job, by which a client knows it as ours.
+HEAD_FOLDER = "mpicluster"
+#: The operations by which a client says that it is ours, and which errors its user has fetched.
+GREETING, FETCHED = "mpicluster-client", "mpicluster-fetched"
+#: The operation by which a worker says that the kernel has killed a task's program for memory.
+PROGRAM_KILLED = "mpicluster_program_killed"
 #: Among what a worker says of itself as it joins: texts for the user.
 NOTICES = "mpicluster-notices"
 
@@ -28,8 +35,13 @@ class AwaitFlush(Message, tag="flushed"):
     marks: list[str]
 
 
+class AskUnheard(Message, tag="unheard"):
+    pass
+
+
 class Reply(Struct, omit_defaults=True):
     error: str | None = None
+    unheard: Unheard | None = None
 
 
 class Hello(Struct):
@@ -54,6 +66,10 @@ class NodeUsage(Message, tag="usage"):
 class WorkerOutOfMemory(Message, tag="memory"):
     worker: str | None
     used: int
+
+
+class ProgramKilled(Message, tag="killed"):
+    """For memory, by the kernel. Its task may not have noticed."""
 
 
 class WorkerDied(Message, tag="died"):
@@ -89,6 +105,6 @@ class KillWorker(Message, tag="kill"):
     worker: str
 
 
-FromDriver = Delivery | AwaitFlush
-FromRank = NodeUsage | WorkerOutOfMemory | WorkerDied
+FromDriver = Delivery | AwaitFlush | AskUnheard
+FromRank = NodeUsage | WorkerOutOfMemory | WorkerDied | ProgramKilled
 ToRank = ExitRank | EndPrograms | KillWorker

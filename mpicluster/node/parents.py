@@ -10,6 +10,8 @@ from ..base import files
 from ..base.notices import logger
 from ..base.states import Cause, Verdict
 from ..errors import Unanswered
+from ..jobs import causes
+from ..manage import after
 from ..store import registry
 from ..store.record import Launch
 
@@ -55,10 +57,29 @@ def _ending(child: Launch, job_id: str) -> str:
     return told
 
 
+def _ending_of_campaign(child: Launch, job_id: str) -> str:
+    """All its jobs have ended, and the last that ran the script has said how."""
+    parent = _own_launch(child, job_id)
+    if parent is None:
+        return "is of a campaign whose record is gone"
+    last = parent.record.launches()[0]
+    files.names(last.folder)
+    verdict = last.outcome() or last.verdict() or causes.judge(last, None)
+    if after.has_succeeded(parent.record, verdict.cause) and verdict != causes.NOT_NEEDED:
+        return _ENDED_WELL
+    return f"is of a campaign whose {last} {verdict.summary}"
+
+
 def main(folder: str) -> int:
     launch = Launch.open(Path(folder))
-    for job_id in launch.job.after:
-        if (failure := _ending(launch, job_id)) != _ENDED_WELL:
+    for job_id in launch.job.parents:
+        if job_id in launch.job.campaigns_jobs:
+            failure = _ending_of_campaign(launch, job_id)
+        elif launch.system.waits_for_any_end:
+            failure = _ending(launch, job_id)
+        else:
+            continue
+        if failure != _ENDED_WELL:
             summary = f"did not run after {job_id}: a dependency did not end well"
             launch.declare(Verdict(Cause.CANCELLED, summary, (f"job {job_id} {failure}",)))
             logger.warning(f"this job {summary}: it {failure}")

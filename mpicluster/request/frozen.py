@@ -96,7 +96,7 @@ class Request(NamedTuple):
     head_walltime_is_default: bool = False
 
     def to_fields(self) -> Fields:
-        return records.as_fields(self, "head_walltime_is_default") | {
+        return self._asdict() | {
             "pools": {name: _group_fields(pool) for name, pool in self.pools.items()},
             "head_job": self.head_job and _group_fields(self.head_job),
         }
@@ -133,5 +133,4 @@ class Request(NamedTuple):
 
 
 def _group_fields(group: GroupRequest) -> Fields:
-    ladder = [records.as_fields(rung, "tasks_max") for rung in group.ladder]
-    return records.as_fields(group, "env") | {"ladder": ladder}
+    return group._asdict() | {"ladder": [rung._asdict() for rung in group.ladder]}

@@ -4,6 +4,7 @@ specs and the command line have nothing else."""
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -136,7 +137,10 @@ def labels(value: object) -> tuple[str, ...]:
     return tuple(line(item) for item in _items(value, ordered=False) if item is not None)
 
 
-def modules(value: object) -> tuple[str, ...]:
+def modules(value: object) -> tuple[str, ...] | None:
+    """Also takes a yes or a no, where None is the default choice."""
+    with suppress(InvalidRequest):
+        return None if flag(value) else ()
     names = tuple(name for text in _texts(value) for name in text.replace(",", " ").split())
     for name in names:
         if not all(map(str.isidentifier, name.split("."))):

@@ -13,6 +13,7 @@ import jinja2
 
 from .. import dashboard
 from ..base import notebook
+from ..base.states import JobState
 from ..base.units import count, format_clock, format_memory
 from ..errors import ClusterError
 from ..jobs.snapshot import Info, State, Usage
@@ -93,12 +94,18 @@ def _request_figures(info: Info) -> list[Figure]:
     return [*figures, Figure("Walltime", format_clock(asked.walltime))]
 
 
+def _wanted_nodes(info: Info) -> str:
+    if info.nodes > info.nodes_wanted:
+        return f"({info.nodes_wanted} wanted)"
+    return f"of {info.nodes_wanted}" if info.nodes < info.nodes_wanted else ""
+
+
 def _live_figures(info: Info) -> list[Figure]:
     wanted, used, left = info.workers_wanted, info.time_used or 0, info.time_left or 0
     joined = f"of {wanted} joined" if wanted else "joined"
     figures = [
         Figure("Workers", info.workers, joined, info.workers / wanted if wanted else None),
-        Figure("Nodes", info.nodes, f"of {info.nodes_wanted}" * (info.nodes != info.nodes_wanted)),
+        Figure("Nodes", info.nodes, _wanted_nodes(info)),
     ]
     if info.cores:
         figures += [
@@ -137,7 +144,8 @@ def _figures(info: Info) -> list[Figure]:
 
 
 def _footnotes(info: Info) -> list[str]:
-    lines = []
+    running = [job for job in info.attempts if job.state is JobState.RUNNING and job.reason]
+    lines = [f"Job {job.job}: {job.reason}." for job in running[:JOBS_SHOWN]]
     if info.ends_in is not None and info.state is not State.ENDING:
         why = info.ends_because
         because = ", at its walltime" if why == "walltime" else f": {why}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 
+from ..base.states import Cause
 from ..base.units import count, format_clock, format_memory
 from ..jobs.snapshot import Attempt, Info, PoolInfo, State, Tasks, Usage
 from ..request import DEFAULT_POOL
@@ -80,7 +81,9 @@ def notable_pools(info: Info) -> tuple[PoolInfo, ...]:
 
 def pool_size(pool: PoolInfo) -> str:
     adapts = f" (adapts from {pool.minimum} to {pool.maximum})" * (pool.minimum < pool.maximum)
-    short = f"{pool.nodes} of " * (pool.nodes != pool.nodes_wanted)
+    if pool.nodes > pool.nodes_wanted:
+        return f"{count(pool.nodes, 'node')}, {pool.nodes_wanted} wanted{adapts}"
+    short = f"{pool.nodes} of " if pool.nodes < pool.nodes_wanted else ""
     return short + count(pool.nodes_wanted, "node") + adapts
 
 
@@ -133,6 +136,11 @@ def longest_task(tasks: Tasks) -> str:
     return f"{tasks.longest[0]}, for {format_clock(tasks.longest[1])}" if tasks.longest else ""
 
 
+def cut_short(info: Info) -> list[str]:
+    tasks = info.tasks.cut_short if info.cause is Cause.WALLTIME else ()
+    return [f"{key}, after {format_clock(seconds)}" for key, seconds in tasks]
+
+
 def task_errors(info: Info) -> list[str]:
     errors = dict.fromkeys(info.failed_tasks, "") | dict(info.tasks.errors)
     return [f"{key}: {error}".removesuffix(": ") for key, error in errors.items()]
@@ -158,6 +166,7 @@ def details(info: Info) -> str:
     if info.tasks.total:
         rows.append(("tasks", f"{bar(info.tasks, 20)} {task_counts(info.tasks)}"))
         rows.append(("longest", longest_task(info.tasks)))
+    rows += [("cut short", line) for line in cut_short(info)]
     rows += [("checkpoint", line) for line in info.tasks.checkpoints]
     if info.ends_in is not None:
         rows.append(("ends", f"in {format_clock(info.ends_in)}: {info.ends_because}"))

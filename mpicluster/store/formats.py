@@ -31,7 +31,7 @@ class DoctorBrief(Struct):
 
 
 class ClusterFile(Struct):
-    """cluster.json. One that esm_analysis wrote has only the first five fields."""
+    """cluster.json."""
 
     job_id: str | int | None
     workdir: str
@@ -126,6 +126,8 @@ class GroupReport(Struct):
     peak_spill: int = 0
     #: For which its workers ran many tasks at once, on one core's worth of CPU time.
     gil_seconds: float = 0
+    #: While it runs: why its nodes are paid for.
+    kept_for: str = ""
 
 
 class TaskReport(Struct):
@@ -137,8 +139,18 @@ class TaskReport(Struct):
     longest: tuple[str, float] | None = None
     #: The first tasks that failed, each with the first line of its error.
     errors: tuple[tuple[str, str], ...] = ()
+    #: The tasks that were running when the head's own time ran out, with their seconds.
+    cut_short: tuple[tuple[str, float], ...] = ()
     #: How many results `checkpoint` has reused, and why others were computed again.
     checkpoints: tuple[str, ...] = ()
+
+
+class Unheard(Struct):
+    """Tasks that have failed for good, and whose errors nobody has fetched."""
+
+    count: int = 0
+    #: Of the first of them, by key.
+    errors: dict[str, str] = {}
 
 
 class HeadReport(Struct):
@@ -163,11 +175,11 @@ class HeadReport(Struct):
     ends: tuple[float | None, str] | None = None
     notices: list[tuple[int, str]] = []
     failed_tasks: list[str] = []
+    unheard: Unheard = field(default_factory=Unheard)
     #: Why work makes no progress just now.
     trouble: str | None = None
-    #: It can reach workers by a second address; see engine/detours.py.
-    takes_detours: bool = False
-    #: None from a head that neither counts nor drains.
+    #: Of mpicluster. Its groups must have the same.
+    version: str = ""
     tasks: TaskReport | None = None
 
     def for_next_head(self) -> "HeadReport":

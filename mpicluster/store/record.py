@@ -6,14 +6,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
-from zlib import crc32
+from typing import Literal, NamedTuple
 
 from .. import batch
 from ..base import files, records
 from ..base.states import Verdict
 from ..errors import ClusterError, ClusterNotFound
-from ..request import DEFAULT_POOL, GroupRequest, Request, Resources
+from ..request import GroupRequest, Request, Resources
 from .formats import (
     FORMAT,
     ClusterFile,
@@ -149,6 +148,18 @@ class Launch:
         """It is a continuation, and runs the script in its turn."""
         return bool(self._text("took-over"))
 
+    def was_signalled(self) -> bool:
+        """The batch system has told its ranks to end."""
+        return "signalled" in files.names(self.folder)
+
+    def was_preempted(self) -> bool:
+        """It was given a grace time, and has ended within it."""
+        return "preempted" in files.names(self.folder)
+
+    def note(self, event: Literal["signalled", "preempted"]) -> None:
+        with suppress(OSError):  # on a full disk, the batch system's word has to do
+            files.claim(self.folder / event, "")
+
     def is_up(self) -> bool:
         """All its workers have joined, or its head listens."""
         return "up" in files.names(self.folder)
@@ -193,11 +204,7 @@ class Record:
 
     def __init__(self, workdir: Path, stored: ClusterFile) -> None:
         self.workdir, self.stored = workdir, stored
-        #: Written by esm_analysis: one job, with no supervisor in it.
-        self.is_legacy = not stored.format
-        self.id = (
-            stored.id or f"legacy-{crc32(repr((stored.job_id, stored.datetime)).encode()):08x}"
-        )
+        self.id = stored.id
         self.folder = workdir / (FOLDER_PREFIX + self.id)
         self._launches: dict[str, Launch] = {}
 
@@ -217,9 +224,6 @@ class Record:
 
     @cached_property
     def request(self) -> Request:
-        if self.is_legacy:
-            system = self.stored.batch_system.lower()
-            return Request(system, {DEFAULT_POOL: GroupRequest()}, tls=False, grace=None)
         return Request.from_fields(self.stored.request, self.workdir / RECORD)
 
     @cached_property
@@ -231,8 +235,6 @@ class Record:
 
     def launches(self) -> list[Launch]:
         """The job of the latest head comes first."""
-        if self.is_legacy:
-            return self._legacy_launches()
         names = files.names(self.folder)
         new = [name for name in names if name.endswith(self.id) and name not in self._launches]
         ended = None
@@ -256,11 +258,6 @@ class Record:
         ended = {launch.token: launch.as_ended() for launch in launches}
         with suppress(OSError):  # a look is then only slower
             files.replace(self.folder / "ended.json", records.to_json(ended))
-
-    def _legacy_launches(self) -> list[Launch]:
-        job_id = self.stored.job_id
-        plan = Plan(0, DEFAULT_POOL, 0, self.request.system, {"name": ""}, job_id=str(job_id))
-        return [Launch(self, self.launch_folder(0), plan)] if job_id else []
 
     def head(self) -> HeadReport:
         """What the supervisor last reported."""
@@ -288,8 +285,6 @@ class Record:
 
     def store_order(self, name: str, order: Order) -> None:
         """The last order of a name counts, but for "stop", where the first does."""
-        if self.is_legacy:
-            self.launch_folder(0).mkdir(mode=0o700, parents=True, exist_ok=True)
         if isinstance(order, SizeOrder) and isinstance(last := self.order(name), SizeOrder):
             order.replaces = [*last.replaces, last.stamp][-20:]
         write = files.claim if name == "stop" else files.replace
@@ -308,7 +303,7 @@ def _read_cluster_file(path: Path) -> ClusterFile | None:
         return None
     if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
         raise ClusterError(f"{path} is from a newer mpicluster; please upgrade.")
-    if missing := [name for name in ClusterFile.__struct_fields__[:5] if name not in fields]:
+    if missing := [name for name in ("format", "id", "workdir") if name not in fields]:
         raise ClusterNotFound(
             f"Cluster has not been created. {path} is not a cluster's record: "
             f"it lacks {', '.join(missing)}."

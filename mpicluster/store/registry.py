@@ -24,9 +24,9 @@ def _list_folder(ended: bool) -> Path:
 
 
 def add(record: Record) -> None:
-    files.home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    files.make_folders(files.home(), 0o700)
     for ended in (True, False):
-        _list_folder(ended).mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.make_folders(_list_folder(ended), 0o700)
     request = record.request
     entry = ListEntry(str(record.folder), FORMAT, request.name, request.tags, request.system)
     files.replace(_list_folder(False) / f"{record.id}.json", to_json(entry))
@@ -102,8 +102,8 @@ def starting(name: str, longest: float) -> Iterator[None]:
     """Lets one process at a time start a cluster of this name. A claim that is older than
     `longest`, or whose process is gone, is passed over."""
     folder, host = files.home() / "clusters" / "starting", os.uname().nodename
-    files.home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    files.make_folders(files.home(), 0o700)
+    files.make_folders(folder, 0o700)
     path = folder / f"{crc32(os.fsencode(name)):08x}"
     while not files.claim(path, f"{host} {os.getpid()} {identity(os.getpid())} {time.time()}"):
         if words := (files.read_text(path) or "").split():

@@ -10,10 +10,8 @@ from mpicluster.batch.systems import local
 from mpicluster.errors import Unanswered
 
 
-def elsewhere(silence, serves_other_hosts=True):
-    entry = local.Entry(
-        "token", "login9", 1, "0", (), JobState.RUNNING, "", None, serves_other_hosts
-    )
+def elsewhere(silence):
+    entry = local.Entry("token", "login9", 1, "0", (), JobState.RUNNING, "")
     path = local.entry_path("123456")
     path.parent.mkdir(parents=True)
     path.write_text(str(entry))
@@ -30,6 +28,5 @@ def test_it_is_lost_only_after_a_long_silence(silence, state, cause):
 
 
 def test_one_of_the_release_gives_no_sign_and_so_is_never_taken_for_lost():
-    assert elsewhere(10**6, serves_other_hosts=False).state == "unknown"
     with pytest.raises(Unanswered, match="can only be cancelled there"):
         local.SYSTEM.cancel("123456")

@@ -7,8 +7,23 @@ import math
 from dataclasses import dataclass, field, replace
 
 from mpicluster.base.states import Cause
-from mpicluster.head.groups import policy
-from mpicluster.head.groups.policy import Phase
+from mpicluster.head.groups import policy, reasons
+from mpicluster.head.groups.policy_records import (
+    Cancel,
+    Drain,
+    DropResults,
+    Exhaust,
+    Group,
+    History,
+    Leave,
+    Observed,
+    Phase,
+    Resume,
+    Retire,
+    Retry,
+    Submit,
+    Target,
+)
 from mpicluster.request import GroupRequest
 
 TICK = 10
@@ -84,8 +99,8 @@ class Job:
 class World:
     def __init__(self, scenario):
         self.scenario, self.request = scenario, scenario.request
-        self.target = policy.Target(self.request, *scenario.size)
-        self.history = policy.History()
+        self.target = Target(self.request, *scenario.size)
+        self.history = History()
         self.tasks = [Task(work) for work in scenario.work]
         self.now = self.silent_until = self.wanted_at = 0
         self.submitted, self.jobs, self.actions, self.fates = [], [], [], []
@@ -116,8 +131,10 @@ class World:
 
     def resize(self, size):
         if not self.target.stopped:
-            self.target = policy.Target(self.request, *size)
-            self.history = replace(self.history, ceiling=None, dormant=False, interruptions=0)
+            self.target = Target(self.request, *size)
+            self.history = replace(
+                self.history, ceiling=None, dormant=False, has_renewed=False, interruptions=0
+            )
 
     def stop(self, _):
         self.target = replace(self.target, stopped=True)
@@ -258,7 +275,7 @@ class World:
         if phase is Phase.ENDED and not is_known:
             phase = Phase.QUEUED if job.deadline == math.inf else Phase.SILENT
         is_judged = is_known or job.phase is not Phase.ENDED
-        return policy.Group(
+        return Group(
             job.number,
             job.nodes,
             job.rung,
@@ -277,7 +294,8 @@ class World:
         work = len(self.unfinished())
         demand = work or int(any(self.on(job, "held") for job in self.staying()))
         groups = [self.observe(job) for job in self.ours()]
-        seen = policy.Observed(groups, work > 0, demand)
+        is_new = any(self.now - TICK < task.work.arrives <= self.now for task in self.tasks)
+        seen = Observed(groups, work > 0, demand, has_new_work=is_new)
         self.history, actions = policy.decide(self.target, self.history, seen)
         check_decision(self.target, self.history, seen, actions)
         self.actions += [(self.now, action) for action in actions]
@@ -300,27 +318,31 @@ class World:
 
     def act(self, action, job):
         match action:
-            case policy.Submit(rung=rung, nodes=nodes):
+            case Submit(rung=rung, nodes=nodes):
                 self.submit(rung, nodes)
-            case policy.Retry(rung=rung, in_place=True):
+            case Retry(rung=rung, in_place=True):
                 job.rung, job.assigned, job.is_spent = rung, 0, False
-            case policy.Exhaust(in_place=in_place):
+            case Exhaust(in_place=in_place):
                 for task in job.guilty or job.lost:
                     task.state = "failed"
                 if in_place:
                     job.rung, job.assigned, job.is_spent = 0, 0, False
-            case policy.Drain():
+            case Drain():
                 job.is_draining = True
-            case policy.Resume():
+            case Resume():
                 job.stands_in, job.is_spent, job.is_draining = True, False, False
                 job.active_at = self.now
-            case policy.Retire(force=force) if self.now >= self.silent_until:
+            case Retire(force=force, into=into) if self.now >= self.silent_until:
                 job.is_draining = True
+                heirs = self.staying() + [other for other in self.jobs if other.number in into]
                 for task in self.on(job, "held"):
-                    task.job = next((other for other in self.staying() if other is not job), job)
+                    task.job = next((other for other in heirs if other is not job), job)
                 if force or not (self.on(job, "held") or self.on(job, "running")):
                     self.release(job)
-            case policy.Cancel():
+            case DropResults():
+                for task in self.on(job, "held"):
+                    task.state = "dropped"
+            case Cancel():
                 self.release(job)
 
     def tick(self):
@@ -356,9 +378,12 @@ def check_decision(target, history, seen, actions):
     each of those is running a task, or keeps results that nobody can take yet, or holds the head,
     or has fallen silent, or is let go in this very decision."""
     alive = [group for group in seen.groups if group.phase is not Phase.ENDED]
-    submits = [action for action in actions if isinstance(action, policy.Submit)]
-    let_go = {a.group for a in actions if isinstance(a, policy.Retire | policy.Cancel)}
+    submits = [action for action in actions if isinstance(action, Submit)]
+    let_go = {a.group for a in actions if isinstance(a, Retire | Cancel)}
     assert not any(group.holds_head and group.number in let_go for group in alive)
+    for group in alive:
+        if group.phase is Phase.RUNNING and group.number not in let_go:
+            assert reasons.of_group(group, target, history, seen), "nodes are kept for no reason"
     if target.stopped:
         assert not submits, "a submission after a stop"
         assert let_go == {group.number for group in alive if not group.holds_head}
@@ -378,7 +403,7 @@ def check_decision(target, history, seen, actions):
     for action in actions:
         if getattr(action, "in_place", False) and action.group in history.leaving:
             is_outgrown = history.rung > getattr(action, "rung", 0)
-            assert is_outgrown or history.leaving[action.group] is policy.Leave.SURPLUS
+            assert is_outgrown or history.leaving[action.group] is Leave.SURPLUS
 
     is_plain = not any(group.trouble or group.phase is Phase.SILENT for group in staying)
     if staying and is_plain and seen.has_work and history.ceiling is None:

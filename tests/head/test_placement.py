@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 
 from mpicluster.head.cores.placement import CoreRequest, Node, decide, usage
 from mpicluster.head.groups import policy
-from mpicluster.head.groups.policy import Group, History, MpiNeed, Observed, Phase, Submit, Target
+from mpicluster.head.groups.policy_records import (
+    Group,
+    History,
+    MpiNeed,
+    Observed,
+    Phase,
+    Submit,
+    Target,
+)
 from mpicluster.net.needs import Shape
 from mpicluster.request import GroupRequest
 

@@ -1,14 +1,16 @@
 """Single decisions of the policy."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
 from mpicluster.base.states import Cause
 from mpicluster.head.groups import policy
-from mpicluster.head.groups.policy import (
+from mpicluster.head.groups.policy_records import (
     Cancel,
     Drain,
+    DropResults,
     Exhaust,
     Expire,
     GiveUp,
@@ -216,6 +218,35 @@ def test_an_expired_group_whose_successor_is_queued_gets_no_second_one():
 
 def test_no_successor_is_submitted_that_the_head_would_not_live_to_use():
     assert Pool().sees(Group(1, busy=True, time_left=100), head=110) == []
+
+
+@pytest.mark.parametrize(("size", "nodes"), [(0.1, 1), (1.5, 2), (9, 4)])
+def test_results_alone_earn_as_few_nodes_as_hold_them(size, nodes):
+    old = Group(1, nodes=4, holds_results=True, results_size=size, time_left=100)
+    assert Pool(size=4).sees(old, work=False) == [Expire(1), Submit(0, nodes)]
+
+
+def test_results_earn_a_second_successor_only_after_new_work():
+    pool, old = Pool(dormant=True, has_renewed=True), Group(2, holds_results=True, time_left=100)
+    assert pool.sees(old, work=False) == []
+    assert pool.sees(replace(old, time_left=50), work=False) == [DropResults(2)]
+    assert pool.sees(old, work=False, has_new_work=True) == [Expire(2), Submit(0)]
+
+
+def test_a_job_that_was_bought_for_results_goes_with_them():
+    pool = Pool(dormant=True, has_renewed=True)
+    assert pool.sees(Group(2, idle_for=60), work=False) == [Drain(2), Retire(2)]
+
+
+def test_scaled_to_nothing_the_smallest_group_takes_all_results():
+    groups = [Group(n, nodes=n, holds_results=True, results_size=0.1) for n in (1, 2)]
+    assert Retire(2, into=(1,)) in Pool(size=0).sees(*groups, work=False)
+
+
+@pytest.mark.parametrize(("time_left", "is_exchanged"), [(3000, True), (1000, False)])
+def test_scaled_to_nothing_a_large_holder_is_exchanged_if_that_is_cheaper(time_left, is_exchanged):
+    holder = Group(1, nodes=2, holds_results=True, time_left=time_left)
+    assert (Submit(0, 1) in Pool(size=0).sees(holder, work=False)) == is_exchanged
 
 
 def test_results_alone_get_a_successor_on_the_same_rung_whatever_the_demand():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from mpicluster.base.states import Cause
 from mpicluster.head.groups import policy
+from mpicluster.head.groups.policy_records import Submit
 from mpicluster.request import GroupRequest, Resources
 
 EXAMPLES = 40
@@ -87,7 +88,7 @@ def test_whatever_befalls_a_pool_its_work_ends_and_no_job_is_left(scenario):
 def test_a_stop_at_any_moment_is_followed_by_no_submission_and_leaves_no_job(scenario, time):
     world = World(replace(scenario, events=(*scenario.events, (time, "stop", None))))
     world.finish_work().run_for(150)
-    submits = [at for at, action in world.actions if isinstance(action, policy.Submit)]
+    submits = [at for at, action in world.actions if isinstance(action, Submit)]
     assert max(submits, default=0) < time
     assert [job for job in world.jobs if not job.holds_head] == []
 
@@ -153,3 +154,17 @@ def test_a_batch_system_that_never_accepts_a_job_is_asked_eleven_times():
     events = ((TICK, "spoil_submissions", [Cause.NOT_ACCEPTED] * 100),)
     world = World(Scenario(ladder(), (Work(),), events=events)).finish_work()
     assert (len(world.submitted), world.tasks[0].state) == (11, "failed")
+
+
+@settings(max_examples=EXAMPLES)
+@given(scenarios())
+def test_after_the_last_task_at_most_one_job_is_bought_and_all_end(scenario):
+    world = World(replace(scenario, shares_head=False)).finish_work()
+    world.run_for(200)
+    world.fates.clear()
+    world.run_for(200)
+    bought = len(world.submitted)
+    world.run_for(3 * LONG)
+    assert world.jobs == []
+    # One more if it was still queued when its results were lost, so that they had to be computed.
+    assert len(world.submitted) - bought <= 1 + sum(task.runs > 1 for task in world.tasks)

@@ -27,6 +27,7 @@ from mpicluster.jobs import faults
 from mpicluster.jobs.tracker import Tracker
 from mpicluster.net import network
 from mpicluster.net.messages import Hello
+from mpicluster.net.needs import POOL
 from mpicluster.store.formats import Endpoint, SizeOrder, StopOrder
 from mpicluster.store.record import Launch
 
@@ -251,6 +252,8 @@ class Job:
     def end(self, cause, **how):
         if not self.has_left:
             self.has_left = True
+            if self.started_at is not None:
+                self.world.node_seconds += self.launch.nodes * (self.world.now - self.started_at)
             self.hang_up()
             self.system.end(self.id, cause, **how)
             self._life.cancel()
@@ -273,6 +276,7 @@ class SimulatedHead(head_module.Head):
 
     async def close(self, timeout=None, reason=""):
         await self.supervisor.wind_up("the test")
+        self.remove_scratch()
         self.has_closed = True
 
 
@@ -280,6 +284,8 @@ class World:
     """`run(story)` awaits `story()`, in which tasks are submitted and faults befall the cluster."""
 
     queue_seconds, most_running = 5, math.inf
+    #: Of the workers' jobs that have ended.
+    node_seconds = 0
 
     def __init__(self, system, monkeypatch, **keywords):
         self.system, self.clock = system, system.clock
@@ -287,6 +293,7 @@ class World:
         self.record, self._began = self.cluster._record, self.clock.monotonic()
         self.jobs, self.workers, self.work = {}, {}, {}
         self.starts, self.finishes, self.ports = Counter(), Counter(), iter(range(1, 60_000))
+        self._too_many = Counter()
         self.has_ended, self._routines, self._faults = False, [], []
         self._disk_fault, self._lost_replies, self._unlisted = None, 0, set()
         self._patch(monkeypatch)
@@ -348,12 +355,15 @@ class World:
 
     # What the user does
 
-    def submit(self, *work, kind="task"):
+    def submit(self, *work, kind="task", resources=None, pool=None, client="driver"):
         keys = [f"{kind}-{len(self.work) + number:032x}" for number in range(len(work))]
         for key, item in zip(keys, work, strict=True):
             self.work[key] = item
-            self.head.new_task(key, Task(key, int), "released").priority = (0, len(self.work))
-        self.head.client_desires_keys(keys, "driver")
+            task = self.head.new_task(key, Task(key, int), "released")
+            task.priority, task.resource_restrictions = (0, len(self.work)), resources
+            task.annotations = {POOL: pool} if pool else None
+        self.head.client_desires_keys(keys, client)
+        self.head.supervisor.tasks.update_graph(self.head)
         self.head.transitions(dict.fromkeys(reversed(keys), "waiting"), "submit")
         return keys
 
@@ -370,8 +380,8 @@ class World:
     async def order(self, name, order):
         await self.head.supervisor._apply_order(name, order)
 
-    async def scale(self, minimum, maximum=None, **more):
-        await self.order("size-default", SizeOrder(minimum, maximum or minimum, **more))
+    async def scale(self, minimum, maximum=None, pool="default", **more):
+        await self.order(f"size-{pool}", SizeOrder(minimum, maximum or minimum, **more))
 
     async def until(self, condition, seconds=7200):
         deadline = self.now + seconds
@@ -437,20 +447,26 @@ class World:
 
     def _check_size(self):
         """Beyond the maximum there are only jobs that the head is getting rid of."""
-        pool = self.head.supervisor.pools["default"]
+        for pool in self.head.supervisor.pools.values():
+            self._check_size_of(pool)
+
+    def _check_size_of(self, pool):
         groups = self.head.supervisor.group_jobs.groups
         kept = [
             job.launch.nodes
             for job in self.jobs.values()
             if not job.has_left
+            and job.launch.pool == pool.name
             and not (group := groups[job.launch.number]).released_at
             and not (group.silent_since or group.number in pool.history.leaving)
             and not (job.launch.folder / "outcome.json").exists()
         ]
-        self._too_many = self._too_many + 1 if sum(kept) > pool.target.maximum else 0
-        assert self._too_many < 2, "more nodes than wanted"
-
-    _too_many = 0
+        is_over = sum(kept) > max(1, pool.target.maximum)  # one may have to hold results
+        self._too_many[pool.name] = self._too_many[pool.name] + 1 if is_over else 0
+        assert self._too_many[pool.name] < 2, "more nodes than wanted"
+        for group in pool.groups.values():
+            if group.is_up and self.clock.monotonic() - group.up_at > 5 and not group.silent_since:
+                assert group.report().kept_for, "a job runs, and status gives no reason"
 
     async def _main(self, story):
         self.system.start("1", up=False)

@@ -62,3 +62,22 @@ def test_a_script_gets_its_libraries_unless_that_is_turned_off(local):
 def test_a_name_that_is_no_module_is_refused():
     with pytest.raises(InvalidRequest, match=r"preload: takes the names of modules, and 'a/b\.py'"):
         MPICluster.local(preload="numpy, a/b.py", submit=False)
+
+
+def test_a_module_that_keeps_a_file_or_a_thread_is_imported_by_each_worker(local):
+    Path("reads.py").write_text("import os; FILE, BY = open(__file__), os.getpid()")
+    Path("pooled.py").write_text(
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "POOL = ThreadPoolExecutor(1); POOL.submit(int).result()"
+    )
+    cluster = local.start(preload=["reads", "pooled"])
+    client = Client(cluster)
+    assert client.submit(lambda: os.getpid() == sys.modules["reads"].BY).result()
+    assert client.submit(lambda: sys.modules["pooled"].POOL.submit(abs, -1).result()).result() == 1
+    assert "".join(until(lambda: cluster.info().notices)).count("each of them imports it") == 2
+
+
+@pytest.mark.parametrize(("word", "names"), [("false", []), ("no", []), ("true", None)])
+def test_a_yes_or_no_in_a_spec_is_not_a_modules_name(word, names):
+    Path("my.yaml").write_text(f"preload: {word}")
+    assert MPICluster.from_spec("my.yaml", submit=False)._record.context.preload == names

@@ -26,3 +26,7 @@ def has_job(job_id):
 
 def cancel(job_id):
     SYSTEM.cancel(job_id)
+
+
+def state(job_id):
+    return SYSTEM.poll([job_id])[job_id].cause

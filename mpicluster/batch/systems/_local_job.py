@@ -1,12 +1,13 @@
 """Does for one local job what a batch system would: waits for its parents, keeps its walltime,
 and ends every process that it started."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
 from ...base import files
@@ -46,12 +47,12 @@ class _Orders:
         return "" if os.path.exists(local.cancel_path(self._job_id)) else None
 
 
-def _wait_for(parents: Sequence[str], any_end: bool, orders: _Orders) -> tuple[Cause, str] | None:
-    for parent in parents:
+def _wait_for(parents: Mapping[str, str], orders: _Orders) -> tuple[Cause, str] | None:
+    for parent, kind in parents.items():
         while (seen := local.look(parent)) and seen.state is not JobState.ENDED:
             if (why := orders.wait(0.2)) is not None:
                 return Cause.CANCELLED, why
-        if not any_end and (seen is None or seen.cause is not Cause.FINISHED):
+        if kind == "afterok" and (seen is None or seen.cause is not Cause.FINISHED):
             return Cause.CANCELLED, f"job {parent}, which it waited for, did not end well"
     return None
 
@@ -106,15 +107,26 @@ def _run(script: str, job_id: str, walltime: float, orders: _Orders) -> tuple[Ca
     return cause or (Cause.FINISHED if status == 0 else Cause.CRASH), reason
 
 
-def main(script: str, token: str, walltime: str, *parents: str) -> None:
+def main(script: str, token: str, walltime: str, dependencies: str) -> None:
     if os.fork():
         os._exit(0)  # so that the submitter has no child to collect
     signal.signal(signal.SIGCHLD, lambda *_: None)  # by default it is discarded, even if blocked
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    any_end, parents = local.ANY_END in parents, tuple(p for p in parents if p != local.ANY_END)
+    parents = json.loads(dependencies)
     state, reason = (JobState.QUEUED, "Dependency") if parents else (JobState.RUNNING, "")
     host, pid = os.uname().nodename, os.getpid()
-    entry = local.Entry(token, host, pid, identity(pid), parents, state, reason, None, True)
+    entry = local.Entry(
+        token,
+        host,
+        pid,
+        identity(pid),
+        tuple(parents),
+        state,
+        reason,
+        None,
+        time.time(),
+        float(walltime),
+    )
     prefix = os.environ.pop(local.ID_PREFIX, "")
     while True:
         job_id = prefix + str(100_000 + int.from_bytes(os.urandom(4), "big") % 900_000)
@@ -123,7 +135,7 @@ def main(script: str, token: str, walltime: str, *parents: str) -> None:
     os.write(1, job_id.encode())
     os.dup2(2, 1)
 
-    ending = _wait_for(parents, any_end, orders := _Orders(job_id))
+    ending = _wait_for(parents, orders := _Orders(job_id))
     if ending is None:
         if parents:
             entry.state, entry.reason = JobState.RUNNING, ""

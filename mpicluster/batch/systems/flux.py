@@ -159,10 +159,9 @@ def parse_state(job: Listing) -> JobStatus:
         seen = _queued(job)
     else:
         seen = JobStatus(state, reason="" if state is JobState.RUNNING else status)
-    directory = job.cwd
-    mark = f"{job.name} {os.path.basename(directory)}"
+    mark = f"{job.name} {os.path.basename(job.cwd)}"
     limit = round(job.expiration - job.t_run) if job.expiration and job.t_run else None
-    return seen._replace(mark=mark, directory=directory, time_limit=limit, time_used=job.runtime)
+    return seen._replace(mark=mark, time_limit=limit, time_used=job.runtime)
 
 
 def _typed_parents(job: Listing) -> list[str]:
@@ -246,7 +245,7 @@ class Flux(BatchSystem):
             "output": job.log,
             "setopt": job.log and "output.mode=append",
         }
-        after = [("dependency", f"{job.dependency_type}:{_checked_id(id)}") for id in job.after]
+        after = [("dependency", f"{kind}:{_checked_id(id)}") for id, kind in job.parents.items()]
         return directives.long_options([*values.items(), *after], quote)
 
     def directives(self, job: Job) -> list[str]:

@@ -29,9 +29,6 @@ ID_PREFIX, LASTS_AS_LONG_AS = "MPICLUSTER_LOCAL_PREFIX", "MPICLUSTER_LOCAL_FILE"
 #: and take it for lost after the second. NFS can hide a touch for a minute.
 TOUCH_SECONDS, DOUBTED_AFTER, LOST_AFTER = 10.0, 90.0, 900.0
 
-#: As the last of a job's parents: they need not end well.
-ANY_END = "any"
-
 
 class Entry(msgspec.Struct, omit_defaults=True):
     token: str
@@ -42,8 +39,9 @@ class Entry(msgspec.Struct, omit_defaults=True):
     state: JobState
     reason: str
     cause: Cause | None = None
-    #: Its process touches this file, and obeys `cancel_path`. That of release 5c0969c does not.
-    serves_other_hosts: bool = False
+    #: When it began to run, and for how long it may.
+    started: float | None = None
+    walltime: float | None = None
 
     def __str__(self) -> str:
         return json.dumps(msgspec.to_builtins(self)) + "\n"
@@ -57,7 +55,7 @@ def cancel_path(job_id: str) -> Path:
     return entry_path(job_id).with_name(f".{job_id}.cancel")
 
 
-def _entry(job_id: str) -> Entry | None:
+def read_entry(job_id: str) -> Entry | None:
     text = files.read_text(entry_path(job_id))
     try:
         return msgspec.convert(json.loads(text), Entry) if text else None
@@ -67,8 +65,6 @@ def _entry(job_id: str) -> Entry | None:
 
 def _from_another_host(job_id: str, entry: Entry) -> JobStatus:
     unknown = JobStatus(JobState.UNKNOWN, reason=f"it runs on {entry.host}", mark=entry.token)
-    if not entry.serves_other_hosts:
-        return unknown
     with suppress(OSError):
         silence = time.time() - entry_path(job_id).stat().st_mtime
         if silence < DOUBTED_AFTER:
@@ -82,13 +78,13 @@ def _from_another_host(job_id: str, entry: Entry) -> JobStatus:
 
 
 def look(job_id: str) -> JobStatus | None:
-    if (entry := _entry(job_id)) is None:
+    if (entry := read_entry(job_id)) is None:
         return None
     if entry.state is not JobState.ENDED:
         if entry.host != os.uname().nodename:
             return _from_another_host(job_id, entry)
         if identity(entry.pid) != entry.identity:
-            entry = _entry(job_id) or entry  # it may have just ended well
+            entry = read_entry(job_id) or entry  # it may have just ended well
             if entry.state is not JobState.ENDED:
                 entry.state, entry.cause = JobState.ENDED, Cause.CRASH
                 entry.reason = "its process was killed"
@@ -97,7 +93,7 @@ def look(job_id: str) -> JobStatus | None:
 
 def _entries() -> dict[str, Entry]:
     ids = [name[:-5] for name in files.names(files.home() / "local") if name[0] != "."]
-    return {id: entry for id in ids if (entry := _entry(id))}
+    return {id: entry for id in ids if (entry := read_entry(id))}
 
 
 class Local(BatchSystem):
@@ -120,7 +116,7 @@ class Local(BatchSystem):
     def fit(self, jobs: Sequence[Job]) -> list[Job]:
         for job in jobs:
             self.own_directives(job)
-            for parent in job.after:
+            for parent in job.parents:
                 if not parent.isdigit() or look(parent) is None:
                     raise SubmissionRefused(f"after: there is no local job {parent!r}")
         return list(jobs)
@@ -128,13 +124,16 @@ class Local(BatchSystem):
     def job_environment(self, job: Job) -> dict[str, str]:
         return runner.environment() | {"MPICLUSTER_HOME": str(files.home())}
 
+    def enforced_walltime(self, job: Job) -> int:
+        return job.walltime
+
     def submit(self, job: Job, script: Path) -> str:
         assert job.folder and job.log
-        entry_path("").parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.make_folders(entry_path("").parent, 0o700)
         command = [sys.executable, "-m", f"{__package__}._local_job", str(script), job.token]
         with open(job.log, "ab") as log:
             started = subprocess.run(
-                [*command, str(job.walltime), *job.after, *[ANY_END] * job.after_any],
+                [*command, str(self.enforced_walltime(job)), json.dumps(job.parents)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -155,12 +154,10 @@ class Local(BatchSystem):
         return {id: entry.token for id, entry in _entries().items() if id.isdigit() == self.submits}
 
     def cancel(self, job_id: str) -> None:
-        entry = _entry(job_id)
+        entry = read_entry(job_id)
         if entry is None or entry.state == JobState.ENDED:
             return
         if entry.host != os.uname().nodename:
-            if not entry.serves_other_hosts:
-                raise Unanswered(f"it runs on {entry.host}, and can only be cancelled there")
             try:
                 files.claim(cancel_path(job_id), "")
             except OSError as error:

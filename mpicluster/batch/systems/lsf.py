@@ -120,11 +120,9 @@ def parse_state(row: dict[str, str]) -> JobStatus:
     else:
         reason = "" if state == "RUN" else state
         seen = JobStatus(_LIVE_STATES.get(state, JobState.UNKNOWN), reason=reason)
-    directory = re.sub(r"^\$HOME", lambda _: str(Path.home()), row.get("SUB_CWD", ""))
     minutes = re.match(r"[0-9]+(\.[0-9]+)?", row.get("RUNTIMELIMIT", ""))
     return seen._replace(
         mark=_mark(row),
-        directory=directory,
         time_limit=60 * float(minutes[0]) if minutes else None,
         time_used=directives.integer(row.get("RUN_TIME", "").partition(" ")[0]),
         is_suspended=state in ("USUSP", "SSUSP"),
@@ -251,8 +249,10 @@ class Lsf(BatchSystem):
     def own_directives(self, job: Job) -> list[str]:
         slots, minutes = job.cpus or 1, -(-job.walltime // 60)
         model = f":gmodel={job.gpu_type}" if job.gpu_type else ""
-        condition = "ended" if job.after_any else "done"
-        after = " && ".join(f"{condition}({_number(job_id)})" for job_id in job.after)
+        conditions = {"afterany": "ended", "afterok": "done"}
+        after = " && ".join(
+            f"{conditions[kind]}({_number(id)})" for id, kind in job.parents.items()
+        )
         return directives.present(
             f"-J {legal_name(job.name)}",
             job.account and f"-P {quote('account', job.account)}",

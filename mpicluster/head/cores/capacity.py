@@ -8,7 +8,7 @@ from ...base.units import count
 from ...net.needs import Shape
 from ...net.reservation_messages import GPUS
 from ..groups.group_state import GroupState
-from ..groups.policy import MpiNeed
+from ..groups.policy_records import MpiNeed
 from ..pools.pool import Pool
 
 

@@ -4,7 +4,6 @@ A task that is plainly an MPI call waits here, with no worker. Any other asks wh
 """
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -25,8 +24,8 @@ from ...errors import InvalidRequest
 from ...jobs.causes import more_memory
 from ...net.needs import Needs, Shape
 from ...net.reservation_messages import OPERATION, Ask, Drop, Grant, Revoke, ToHead, ToWorker
-from ..groups.group_state import GroupState, Loss
-from ..groups.policy import Phase
+from ..groups.group_state import GroupState
+from ..groups.policy_records import Phase
 from ..pools.pool import Pool
 from ..tasks.needs_table import NeedsTable, asked_by
 from . import capacity, placement
@@ -129,13 +128,10 @@ class Reservations:
     def _climb(self, group: GroupState, worker: str, task: TaskState | None) -> str | None:
         """As if the worker had been killed for memory. Returns an error if there are no retries."""
         pool, memory = self._pools[str(group.launch.pool)], group.launch.job.memory
-        if task is None or not pool.request.max_retries:
-            size = f" ({format_memory(memory)} per node)" if memory else ""
-            return f"The ranks ran out of memory in {group.launch}{size}. {more_memory(memory)}"
-        group.killed_for_memory.add(worker)
-        group.losses.append(Loss(worker, time.monotonic(), memory or 0, [task.key], [], {}))
-        pool.retried_tasks.add(task)
-        return None
+        if task and pool.retry_for_memory(group, worker, task):
+            return None
+        size = f" ({format_memory(memory)} per node)" if memory else ""
+        return f"The ranks ran out of memory in {group.launch}{size}. {more_memory(memory)}"
 
     def guests_on(self, worker: WorkerState) -> list[TaskState]:
         """The tasks of other workers that hold some of its cores."""

@@ -21,7 +21,7 @@ from ...jobs import acting, looking, poller, scripts, submission
 from ...jobs.faults import cut_off
 from ...jobs.looking import JobView
 from ...jobs.tracker import DOUBTFUL_SILENCE
-from ...net.messages import STOP_SECONDS, ExitRank, FromRank, Hello, NodeUsage
+from ...net.messages import STOP_SECONDS, ExitRank, FromRank, Hello, NodeUsage, ProgramKilled
 from ...store.record import ENDED_BATCH, Launch
 from . import quota_conflicts
 from .background import Chores, until_set
@@ -173,6 +173,12 @@ class GroupJobs(Chores):
             while True:
                 message: FromRank = records.check(await comm.read(), FromRank, "A rank's message")
                 group.receive(rank, message)
+                if isinstance(message, ProgramKilled) and not group.killed_for_memory:
+                    group.killed_for_memory.add("")
+                    self.announce(
+                        f"{group.launch} ran out of memory on {rank.host}, and the kernel killed a "
+                        "program. No task has failed by it, so a result may be incomplete."
+                    )
                 if not isinstance(message, NodeUsage):
                     self._wake()
         except CommClosedError as error:

@@ -17,7 +17,9 @@ from ...jobs.looking import JobView
 from ...net.messages import FromRank, NodeUsage, ToRank, WorkerDied, WorkerOutOfMemory
 from ...store.formats import GroupReport
 from ...store.record import Launch
-from .policy import Phase, last_moment
+from .policy import last_moment
+from .policy_records import Phase
+from .reasons import Reason
 
 #: A worker's death is judged after this, since a job that is killed loses its ranks just after.
 CRASH_SETTLES, MEMORY_SETTLES = 1.0, 0.2
@@ -86,6 +88,11 @@ class GroupState:
     exit_statuses: dict[str, int] = field(default_factory=dict)
     #: Why it was replaced while its job was still well.
     cause: Cause | None = None
+    #: Why it is kept, since when, and in words; and what a notice has said so for.
+    reason: Reason | None = None
+    reason_since: float = 0
+    kept_for: str = ""
+    told_of: object = None
     peak_spill: int = 0
     gil_seconds: float = 0
     _sampled_at: float = 0
@@ -229,4 +236,5 @@ class GroupState:
             memory=fullest.memory if fullest else 0,
             peak_spill=self.peak_spill,
             gil_seconds=self.gil_seconds,
+            kept_for="it is being given back" if self.released_at else self.kept_for,
         )

@@ -2,16 +2,31 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from dataclasses import replace
 
 from ...base.states import Cause
-from ...request import GroupRequest
+from .policy_records import (
+    Action,
+    Cancel,
+    Drain,
+    DropResults,
+    Exhaust,
+    Expire,
+    GiveUp,
+    Group,
+    History,
+    Leave,
+    Observed,
+    Phase,
+    Resume,
+    Retire,
+    Retry,
+    Submit,
+    Target,
+)
 
 #: Node failures and pre-emptions in a row that are retried on the same rung.
 MAX_INTERRUPTIONS = 10
-#: Under `adapt`, a group goes after being unwanted for so long, unless `idle` says otherwise.
-IDLE_SECONDS = 5.0
 #: Under `adapt`, a group that is larger than wanted is exchanged after having no work for so long.
 SHRINK_SECONDS = 120.0
 #: While work waits, a group idles so long for its successor, whose nodes it may be holding.
@@ -20,171 +35,6 @@ HANDOVER_PATIENCE = 120.0
 QUOTA_PATIENCE = 2.0
 _CLIMB = (Cause.OUT_OF_MEMORY, Cause.CRASH)
 _INTERRUPTIONS = (Cause.NODE_FAILURE, Cause.PREEMPTED, Cause.NOT_ACCEPTED)
-
-
-class Phase(Enum):
-    #: Also while it is being submitted, and while the batch system does not answer.
-    QUEUED = auto()
-    STARTING = auto()
-    RUNNING = auto()
-    #: It has fallen silent, and the cause is not known yet.
-    SILENT = auto()
-    ENDED = auto()
-
-
-class Leave(Enum):
-    REPLACED = auto()
-    EXPIRING = auto()
-    SPENT = auto()
-    SURPLUS = auto()
-
-
-@dataclass(frozen=True)
-class Target:
-    request: GroupRequest
-    minimum: int
-    maximum: int
-    stopped: bool = False
-    idle: float = IDLE_SECONDS
-
-
-@dataclass(frozen=True)
-class Group:
-    """A group as observed. One that has ended is shown once, and one that was let go, never."""
-
-    number: int
-    nodes: int = 1
-    rung: int = 0
-    phase: Phase = Phase.RUNNING
-    #: Why it has just ended, or lost a worker.
-    trouble: Cause | None = None
-    #: Whether tasks were running when the trouble came.
-    had_tasks: bool = False
-    holds_head: bool = False
-    busy: bool = False
-    holds_results: bool = False
-    #: It has done its `tasks_max`.
-    spent: bool = False
-    #: It waits because the site allows the user no more jobs, so for one of the others to end.
-    over_quota: bool = False
-    #: Since it last had a task that had not seceded. Until it runs: since the pool last wanted all
-    #: the nodes that it has asked for.
-    idle_for: float = 0.0
-    time_left: float = math.inf
-    #: Tasks wait that it has too little time left for.
-    is_late: bool = False
-
-
-@dataclass(frozen=True)
-class MpiNeed:
-    """What a pool's MPI tasks need, of which Dask knows nothing."""
-
-    nodes: int = 0
-    #: Of those that wait, one needs so many nodes in one group.
-    widest: int = 0
-    #: The groups in which ranks run.
-    busy: frozenset[int] = frozenset()
-
-
-@dataclass(frozen=True)
-class Observed:
-    groups: Sequence[Group] = ()
-    #: Tasks that this pool could run are waiting or running.
-    has_work: bool = False
-    #: Nodes that Dask would like.
-    demand: int = 0
-    head_time_left: float = math.inf
-    mpi: MpiNeed = MpiNeed()
-    #: The rung that tasks need for their length.
-    needed_rung: int = 0
-    #: Tasks for which the pool has climbed are still unfinished.
-    is_retrying: bool = False
-
-
-@dataclass(frozen=True)
-class History:
-    """What one decision hands to the next."""
-
-    #: Retries in a row, which is also the rung of the next launch.
-    rung: int = 0
-    interruptions: int = 0
-    #: The newest group at the last mishap. Only a later one can be a retry that failed again.
-    newest_at_interruption: int = -1
-    #: Set when a group was given up: the pool does not grow past this until it is scaled anew.
-    ceiling: int | None = None
-    #: A group ran out of time with nothing to do, so the next waits for work.
-    dormant: bool = False
-    leaving: Mapping[int, Leave] = field(default_factory=dict)
-    #: Leaving groups that take tasks again, since their successor is slow to come.
-    standing_in: frozenset[int] = frozenset()
-
-
-@dataclass(frozen=True)
-class Submit:
-    rung: int
-    nodes: int = 1
-
-
-@dataclass(frozen=True)
-class Retry:
-    """Announces a retry. If it is `in_place`, the group now stands for `rung`."""
-
-    group: int
-    cause: Cause
-    rung: int
-    in_place: bool = False
-
-
-@dataclass(frozen=True)
-class Expire:
-    """Announces that its successor is due."""
-
-    group: int
-
-
-@dataclass(frozen=True)
-class Exhaust:
-    """Fail the tasks to blame. If it is `in_place`, the group now stands for the first rung."""
-
-    group: int
-    cause: Cause
-    in_place: bool = False
-
-
-@dataclass(frozen=True)
-class GiveUp:
-    group: int
-    cause: Cause
-
-
-@dataclass(frozen=True)
-class Drain:
-    """Give it no new tasks."""
-
-    group: int
-
-
-@dataclass(frozen=True)
-class Resume:
-    """Undo a drain: give it tasks again, with no `tasks_max`, until it is drained anew."""
-
-    group: int
-
-
-@dataclass(frozen=True)
-class Retire:
-    """Move its results off, and let it go. With `force`, also if some cannot be moved."""
-
-    group: int
-    force: bool = False
-
-
-@dataclass(frozen=True)
-class Cancel:
-    group: int
-
-
-Action = Submit | Retry | Expire | Exhaust | GiveUp | Drain | Resume | Retire | Cancel
 
 
 def lead_time(walltime: float) -> float:
@@ -211,6 +61,8 @@ def wanted_nodes(target: Target, history: History, seen: Observed) -> int:
     wanted = max(target.minimum, min(target.maximum, demand))
     if history.dormant and not seen.has_work:
         wanted = min(wanted, _nodes(_staying(history.leaving, seen.groups)))
+        if history.has_renewed and not any(group.holds_results for group in seen.groups):
+            wanted = min(wanted, own)
     return wanted if history.ceiling is None else min(wanted, history.ceiling)
 
 
@@ -234,6 +86,8 @@ def decide(
         step.notice_normal_ends()
         step.resize()
         step.retire_leaving()
+        if step.history.dormant and any(isinstance(action, Submit) for action in step.actions):
+            step.remember(has_renewed=True)
     alive = {group.number for group in seen.groups if group.phase is not Phase.ENDED}
     leaving = {number: why for number, why in step.leaving.items() if number in alive}
     standing_in = frozenset(step.standing_in & alive)
@@ -247,7 +101,8 @@ class _Step:
         self.target, self.request, self.seen = target, target.request, seen
         self.recipient_elsewhere = recipient_elsewhere
         dormant, rung = history.dormant and not seen.has_work, max(history.rung, seen.needed_rung)
-        self.history = replace(history, dormant=dormant, rung=rung)
+        has_renewed = history.has_renewed and not seen.has_new_work
+        self.history = replace(history, dormant=dormant, rung=rung, has_renewed=has_renewed)
         self.leaving = dict(history.leaving)
         self.standing_in = set(history.standing_in)
         #: With those that are about to be retried, and less those that are given up.
@@ -265,12 +120,50 @@ class _Step:
         return [group for group in groups if group.number in self.leaving]
 
     def wanted(self) -> int:
-        target, history = self.target, replace(self.history, leaving=self.leaving)
-        if not self.recipient_elsewhere and any(g.holds_results for g in self.departing()):
-            # Whatever the demand, somebody has to take them over.
-            target = replace(target, minimum=max(target.minimum, min(target.maximum, 1)))
-            history = replace(history, dormant=False)
-        return wanted_nodes(target, history, self.seen)
+        history = replace(self.history, leaving=self.leaving)
+        return max(wanted_nodes(self.target, history, self.seen), self.wanted_for_results())
+
+    def holders(self) -> list[Group]:
+        """The leaving groups whose results only this pool can take over."""
+        if self.recipient_elsewhere:
+            return []
+        return [group for group in self.departing() if group.holds_results]
+
+    def nodes_to_hold_results(self) -> int:
+        return max(1, math.ceil(sum(group.results_size for group in self.seen.groups)))
+
+    def wanted_for_results(self) -> int:
+        """Whatever the demand, somebody has to take them over."""
+        holders, needed = self.holders(), self.nodes_to_hold_results()
+        if not holders:
+            return 0
+        if self.target.maximum == 0:
+            nodes = needed if self.is_cheaper_to_exchange(needed) else 0
+        elif any(self.leaving[group.number] is Leave.EXPIRING for group in holders):
+            nodes = min(needed, self.target.maximum)
+        else:
+            nodes = 1
+        if self.history.has_renewed and self.history.dormant:
+            nodes = min(nodes, _nodes(self.staying()))
+        return nodes if self.history.ceiling is None else min(nodes, self.history.ceiling)
+
+    def keepers(self) -> list[Group]:
+        """In a pool that is scaled to nothing: the fewest nodes that can hold all results."""
+        needed = self.nodes_to_hold_results()
+        by_size = sorted(self.holders(), key=lambda group: (group.nodes, -group.time_left))
+        if large_enough := [group for group in by_size if group.nodes >= needed]:
+            return large_enough[:1]
+        keepers: list[Group] = []
+        while by_size and _nodes(keepers) < needed:
+            keepers.append(by_size.pop())
+        return keepers
+
+    def is_cheaper_to_exchange(self, needed: int) -> bool:
+        keepers = self.keepers()
+        if _nodes(keepers) <= needed:
+            return False
+        node_seconds = sum(group.nodes * group.time_left for group in keepers)
+        return node_seconds > needed * self.request.rung(0).walltime
 
     def release_all(self) -> None:
         for group in self.seen.groups:
@@ -367,11 +260,27 @@ class _Step:
         return lead_time(self.request.rung(group.rung).walltime)
 
     def prepare_succession(self, group: Group) -> None:
-        is_of_use = self.seen.has_work or group.holds_results
-        if is_of_use and outlives(self.seen.head_time_left, group.time_left):
-            self.expire(group)
-            self.leaving[group.number] = Leave.EXPIRING
-            self.actions.append(Expire(group.number))
+        if not outlives(self.seen.head_time_left, group.time_left):
+            return
+        if not self.seen.has_work:
+            if not group.holds_results:
+                return
+            self.remember(dormant=True)
+            if self.history.has_renewed and not self.has_heir(group):
+                if group.time_left < self.last_moment(group):
+                    self.actions.append(DropResults(group.number))
+                return
+        self.expire(group)
+        self.leaving[group.number] = Leave.EXPIRING
+        self.actions.append(Expire(group.number))
+
+    def has_heir(self, group: Group) -> bool:
+        return self.recipient_elsewhere or any(
+            other.time_left > group.time_left + self.lead_time(group) for other in self.staying()
+        )
+
+    def last_moment(self, group: Group) -> float:
+        return last_moment(self.request.rung(group.rung).walltime)
 
     def resize(self) -> None:
         self.shrink()
@@ -401,7 +310,7 @@ class _Step:
 
     def shrink(self) -> None:
         surplus = _nodes(self.staying()) - self.wanted()
-        excess = _nodes(self.staying()) - self.target.maximum
+        excess = _nodes(self.staying()) - max(self.target.maximum, self.wanted_for_results())
         movable = [g for g in self.cheapest_first() if not g.holds_head] if surplus > 0 else []
         if self.seen.mpi.widest > 1 and len(wide := self.wide_enough()) == 1 and excess <= 0:
             movable = [group for group in movable if group not in wide]
@@ -444,7 +353,9 @@ class _Step:
     def make_way_for_widest(self) -> None:
         """One task's ranks cannot span groups, so small ones are exchanged for a large one."""
         widest = self.seen.mpi.widest
-        for group in self.cheapest_first() if widest > 1 and not self.wide_enough() else ():
+        if widest <= 1 or self.wide_enough():
+            return
+        for group in self.cheapest_first():
             if not group.holds_head and self.wanted() - _nodes(self.staying()) < widest:
                 self.leaving[group.number] = Leave.SURPLUS
 
@@ -453,6 +364,7 @@ class _Step:
         is_succeeded = _nodes(running) >= self.wanted()
         has_recipient = bool(running) or self.recipient_elsewhere
         is_stalled = self.seen.has_work and {g.phase for g in self.staying()} == {Phase.QUEUED}
+        keepers = self.keepers() if self.target.maximum == 0 and not running else []
         for group in self.seen.groups:
             why = self.leaving.get(group.number)
             if why is None or group.holds_head or group.phase in (Phase.SILENT, Phase.ENDED):
@@ -464,7 +376,7 @@ class _Step:
             if is_succeeded or is_done:
                 self.standing_in.discard(group.number)
                 self.actions.append(Drain(group.number))
-            is_last_moment = group.time_left < last_moment(self.request.rung(group.rung).walltime)
+            is_last_moment = group.time_left < self.last_moment(group)
             is_awaited = any(other.over_quota for other in self.staying())
             is_overdue = group.idle_for > (QUOTA_PATIENCE if is_awaited else HANDOVER_PATIENCE)
             is_stale = is_overdue and why is Leave.REPLACED and not group.busy
@@ -472,6 +384,8 @@ class _Step:
                 self.actions.append(Retire(group.number, force=True))
             elif not group.busy and (has_recipient or not group.holds_results):
                 self.actions.append(Retire(group.number))
+            elif keepers and group not in keepers and not group.busy:
+                self.actions.append(Retire(group.number, into=tuple(k.number for k in keepers)))
             elif is_stalled and is_overdue:
                 self.break_stall(group, is_awaited)
 

@@ -17,6 +17,8 @@ def nodes_for(
     workers = (worker for group in pool.groups.values() for worker in group.workers.values())
     if not any_work and not any(worker.has_what for worker in workers):
         return 0  # the target is for another pool's work, which may be waiting for these nodes
+    if not any_work:  # the target also counts tasks that no job could run
+        target = min(target, sum(map(_workers, pools)))
     elsewhere = sum(_workers(other) for other in pools if other is not pool)
     if not elsewhere and not _workers(pool):  # with no workers, the target counts threads
         cpus = pool.request.rung(pool.history.rung).cpus_per_task

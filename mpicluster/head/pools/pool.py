@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.core import Status
-from distributed.scheduler import WorkerState
+from distributed.scheduler import TaskState, WorkerState
 
 from ...base.states import Cause, Verdict
 from ...engine import handover, scheduling
@@ -18,14 +18,35 @@ from ...manage.stopping import stopped_by
 from ...net.messages import STOP_SECONDS, EndPrograms, ExitRank, KillWorker
 from ...request import GroupRequest
 from ...store.formats import PoolReport, SizeOrder
-from ..groups import policy
+from ..groups import policy, reasons
 from ..groups.group_jobs import GroupJobs
-from ..groups.group_state import GroupState
-from ..groups.policy import Leave, Phase
+from ..groups.group_state import GroupState, Loss
+from ..groups.policy_records import (
+    IDLE_SECONDS,
+    Action,
+    Cancel,
+    Drain,
+    DropResults,
+    Exhaust,
+    Expire,
+    GiveUp,
+    Group,
+    History,
+    Leave,
+    MpiNeed,
+    Observed,
+    Phase,
+    Resume,
+    Retire,
+    Retry,
+    Submit,
+    Target,
+)
 from ..tasks import announcements, retried_tasks
 from ..tasks.announcements import FailedAttempt
 from ..tasks.long_tasks import LongTasks, running_for
 from ..tasks.needs_table import NeedsTable
+from .upkeep import Upkeep
 
 #: A worker that is paused for memory so long, with nothing running, will not recover.
 PAUSE_SECONDS = 60.0
@@ -33,6 +54,8 @@ PAUSE_SECONDS = 60.0
 AGAIN_SECONDS = 2.0
 #: Before a walltime, programs get at most so long to save their state.
 SAVE_SECONDS = 30.0
+#: Of a worker's memory, what results can fill before Dask spills them.
+RESULTS_SHARE = 0.6
 _OF_A_TASK = (Cause.CRASH, Cause.OUT_OF_MEMORY)
 _LEAVING_SUMMARIES = {
     Leave.REPLACED: "was replaced",
@@ -58,30 +81,35 @@ class Pool:
         self._scheduler, self._group_jobs = context.scheduler, context.group_jobs
         self._announce, self._recipients = context.announce, context.recipients
         self._long, self._table = context.long_tasks, context.table
-        self.target = policy.Target(request, request.nworkers, request.nworkers)
-        self.history = policy.History()
+        self.target = Target(request, request.nworkers, request.nworkers)
+        self.history = History()
         self.groups = {
             g.number: g for g in self._group_jobs.groups.values() if g.launch.pool == name
         }
         self.retried_tasks = retried_tasks.RetriedTasks(self._scheduler, self._table, name)
         self.wanted = request.nworkers
-        self.mpi_need = policy.MpiNeed()
+        self.mpi_need = MpiNeed()
         self.stopped_by: str | None = None
         #: Why it has given up a group.
         self.failure: Verdict | None = None
         self.failure_text: str | None = None
         #: Tasks that were running when a worker ran out of memory, with no retries to be had.
         self.out_of_memory_tasks: set[Key] = set()
+        #: Dask's resources that its workers have. None until the first has joined.
+        self.resources: Mapping[str, float] | None = None
+        #: A client has submitted tasks since the last step.
+        self.has_new_work = False
+        self._upkeep = Upkeep(self._announce)
         self._lost: dict[int, list[Key]] = {}
         self._paused_since: dict[str, float] = {}
         self._routines: dict[tuple[str, int], tuple[asyncio.Task[Any], float]] = {}
 
     def resize(self, order: SizeOrder) -> None:
-        by, idle = order.stopped_by, order.idle or policy.IDLE_SECONDS
-        self.target = policy.Target(
-            self.request, order.minimum, order.maximum, by is not None, idle
+        by, idle = order.stopped_by, order.idle or IDLE_SECONDS
+        self.target = Target(self.request, order.minimum, order.maximum, by is not None, idle)
+        self.history = replace(
+            self.history, ceiling=None, dormant=False, has_renewed=False, interruptions=0
         )
-        self.history = replace(self.history, ceiling=None, dormant=False, interruptions=0)
         self.stopped_by, self.failure, self.failure_text = by, None, None
 
     def staying(self) -> list[GroupState]:
@@ -96,6 +124,10 @@ class Pool:
             if able or (self.history.ceiling is None and not self.target.stopped):
                 return able
         return list(self.groups.values())
+
+    @property
+    def can_have_workers(self) -> bool:
+        return self.target.maximum > 0 or any(g.launch.holds_head for g in self.groups.values())
 
     @property
     def is_stranded(self) -> bool:
@@ -120,26 +152,32 @@ class Pool:
             g for g in present if g.deadline - now < policy.lead_time(g.launch.job.walltime)
         ]
         needed = self._long.needed_rung(self.name, [g for g in expiring if not g.launch.holds_head])
-        seen = policy.Observed(
-            groups,
-            has_work,
-            demand,
-            head_time_left,
-            self.mpi_need,
-            needed,
-            len(self.retried_tasks) > 0,
+        seen = Observed(
+            groups=groups,
+            has_work=has_work,
+            demand=demand,
+            head_time_left=head_time_left,
+            mpi=self.mpi_need,
+            needed_rung=needed,
+            is_retrying=len(self.retried_tasks) > 0,
+            has_new_work=self.has_new_work,
         )
+        self.has_new_work = False
         self.history, actions = policy.decide(
             self.target, self.history, seen, recipient_elsewhere=others
         )
         self.wanted = policy.wanted_nodes(self.target, self.history, seen)
-        submits = [action for action in actions if isinstance(action, policy.Submit)]
+        submits = [action for action in actions if isinstance(action, Submit)]
         successor = None
         for submit in submits:
             successor = self._group_jobs.submit(self.name, submit.rung, submit.nodes)
             self.groups[successor.number] = successor
         for action in actions:
             self._act(action, successor, now)
+        for group in groups:
+            if group.phase is Phase.RUNNING:
+                reason = reasons.of_group(group, self.target, self.history, seen)
+                self._upkeep.note(self.groups[group.number], reason, self.target, has_work)
         self.groups = {n: g for n, g in self.groups.items() if not (g.has_ended or g.released_at)}
         self.place_retried_tasks()
 
@@ -162,12 +200,14 @@ class Pool:
     def let_idle_groups_go(self, by: str) -> None:
         """For a drain."""
         for group in self.groups.values():
-            is_needed = any(w.processing or w.has_what for w in group.workers.values())
+            is_busy = any(worker.processing for worker in group.workers.values())
+            is_needed = is_busy or any(worker.has_what for worker in group.workers.values())
+            group.kept_for = "it runs tasks" if is_busy else "idle; it waits for the drain to end"
             if not (is_needed or group.released_at or group.launch.holds_head):
                 group.released_at = time.monotonic()
                 self._group_jobs.spawn(self._group_jobs.release(group, stopped_by(by)))
 
-    def _observe(self, group: GroupState, now: float, all_are_wanted: bool) -> policy.Group:
+    def _observe(self, group: GroupState, now: float, all_are_wanted: bool) -> Group:
         workers = group.workers.values()
         has_ranks = group.number in self.mpi_need.busy  # whose task may be in another group
         busy = has_ranks or any(worker.processing for worker in workers)
@@ -197,7 +237,7 @@ class Pool:
         group.sample(now)
         self._check_pauses(group, now)
         self.check_budget(group)
-        return policy.Group(
+        return Group(
             group.number,
             group.launch.nodes,
             group.rung,
@@ -207,12 +247,21 @@ class Pool:
             holds_head=group.launch.holds_head,
             busy=busy or bool(group.losses),
             holds_results=any(worker.has_what for worker in workers),
+            results_size=self._results_size(group),
             spent=group.is_spent and is_through and not group.losses,
             over_quota=group.is_over_quota,
             idle_for=now - group.active_at,
             time_left=group.deadline - now,
             is_late=self._long.is_late(group),
         )
+
+    def _results_size(self, group: GroupState) -> float:
+        workers = group.workers.values()
+        per_node = sum(worker.memory_limit for worker in workers) / group.launch.nodes
+        first, own = self.request.rung(0).memory, group.launch.job.memory
+        if first and own:
+            per_node *= first / own
+        return sum(w.nbytes for w in workers) / (RESULTS_SHARE * per_node) if per_node else 0
 
     def _tell_of_memory(self, group: GroupState, cause: Cause | None) -> None:
         """With retries, the retry says it."""
@@ -236,6 +285,16 @@ class Pool:
                     )
                     self._announce(f"{words} It is paused, and takes no tasks.")
 
+    def retry_for_memory(self, group: GroupState, worker: str, task: TaskState) -> bool:
+        """As if the worker had been killed for memory. False if there are no retries."""
+        if not self.request.max_retries:
+            return False
+        group.killed_for_memory.add(worker)
+        limit = group.launch.job.memory or 0
+        group.losses.append(Loss(worker, time.monotonic(), limit, [task.key], [], {}))
+        self.retried_tasks.add(task)
+        return True
+
     def check_budget(self, group: GroupState) -> None:
         """The tasks that needed this rung come first, or the ladder could cycle for ever."""
         limit = group.tasks_max
@@ -255,23 +314,23 @@ class Pool:
         else:
             self.retried_tasks.release(rung, one_at_a_time=rung >= self.request.max_retries)
 
-    def _act(self, action: policy.Action, successor: GroupState | None, now: float) -> None:
-        if isinstance(action, policy.Submit):
+    def _act(self, action: Action, successor: GroupState | None, now: float) -> None:
+        if isinstance(action, Submit):
             return
         group = self.groups[action.group]
         match action:
-            case policy.Retry(cause=cause, rung=rung, in_place=in_place):
+            case Retry(cause=cause, rung=rung, in_place=in_place):
                 failed = self._note_failed_attempt(group, cause, rung if in_place else None)
                 self._group_jobs.spawn(self._announce_retry(failed, rung, in_place, successor))
-            case policy.Expire():
+            case Expire():
                 self._group_jobs.spawn(self._announce_expiry(group, successor))
-            case policy.Exhaust(cause=cause, in_place=in_place):
+            case Exhaust(cause=cause, in_place=in_place):
                 self._exhaust(
                     group, self._note_failed_attempt(group, cause, 0 if in_place else None)
                 )
-            case policy.GiveUp(cause=cause):
+            case GiveUp(cause=cause):
                 self._give_up(group, cause)
-            case policy.Drain():
+            case Drain():
                 group.is_draining = True
                 handover.fence(self._scheduler, group.workers.values())
                 self._again(
@@ -280,13 +339,16 @@ class Pool:
                     now,
                     lambda: handover.drain(self._scheduler, group.workers.values()),
                 )
-            case policy.Resume():
+            case Resume():
                 group.stands_in, group.is_spent, group.is_draining = True, False, False
                 group.active_at = now
                 handover.resume(self._scheduler, group.workers.values())
-            case policy.Retire(force=force):
-                self._again("retire", group, now, lambda: self._retire(group, force))
-            case policy.Cancel():
+            case Retire(force=force, into=into):
+                heirs = [self.groups[number] for number in into]
+                self._again("retire", group, now, lambda: self._retire(group, force, heirs))
+            case DropResults():
+                self._drop_results(group)
+            case Cancel():
                 group.released_at = now
                 self._group_jobs.spawn(
                     self._group_jobs.release(group, self._leaving_outcome(group))
@@ -335,8 +397,11 @@ class Pool:
 
     async def _announce_expiry(self, group: GroupState, successor: GroupState | None) -> None:
         resources, outlasting = self.request.rung(self.history.rung), self._long.outlasting(group)
-        how = await self._where(successor, "in")
-        self._announce(announcements.handover(group.launch, how, resources, outlasting))
+        is_idle, how = self.history.dormant, await self._where(successor, "in")
+        if not is_idle:
+            self._announce(announcements.handover(group.launch, how, resources, outlasting))
+        elif successor:
+            self._announce(announcements.renewal(group.launch, how, successor.launch))
 
     def _exhaust(self, group: GroupState, failed: FailedAttempt) -> None:
         """No larger job would help a task that fills the largest. One that crashes gets all its
@@ -360,17 +425,28 @@ class Pool:
         self.failure_text = causes.explain(group.launch, verdict)
         self._announce(f"{self.failure_text}\nIt is not retried.")
 
+    def _drop_results(self, group: GroupState) -> None:
+        held = {task for worker in group.workers.values() for task in worker.has_what}
+        why = announcements.results_dropped(group.launch, len(held))
+        scheduling.cancel_futures(self._scheduler, held, "results-dropped", why)
+        if group.told_of != why:
+            group.told_of = why
+            self._announce(why)
+
     def _leaving_outcome(self, group: GroupState) -> Verdict:
         if self.stopped_by:
             return stopped_by(self.stopped_by)
         why = self.history.leaving.get(group.number, Leave.SURPLUS)
         return Verdict(Cause.FINISHED, _LEAVING_SUMMARIES[why])
 
-    async def _retire(self, group: GroupState, force: bool) -> None:
+    async def _retire(self, group: GroupState, force: bool, heirs: Sequence[GroupState]) -> None:
+        def recipients() -> list[WorkerState]:
+            return self._recipients() + [w for heir in heirs for w in heir.workers.values()]
+
         scheduler, outcome = self._scheduler, self._leaving_outcome(group)
         group.is_draining = True
         handover.fence(scheduler, group.workers.values())
-        is_moved = await handover.move_results(scheduler, group.workers.values(), self._recipients)
+        is_moved = await handover.move_results(scheduler, group.workers.values(), recipients)
         workers = list(group.workers.values())
         if not force and (not is_moved or any(worker.processing for worker in workers)):
             return

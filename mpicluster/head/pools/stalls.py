@@ -11,7 +11,7 @@ from distributed.scheduler import TaskState
 from ...base.units import count
 from ...jobs.tracker import NOTABLE_SILENCE
 from ..groups.group_state import GroupState
-from ..groups.policy import Phase
+from ..groups.policy_records import Phase
 from ..tasks.needs_table import asked_by
 from .pool import Pool
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from typing import Any
-from urllib.parse import urlencode
 
 from distributed import Scheduler
 from distributed.http.routing import RoutingApplication
@@ -20,7 +19,7 @@ from ...net.messages import FromDriver, Reply
 from ...store.record import Record
 from . import dashboard_pages
 
-Answer = Callable[[FromDriver], Awaitable[None]]
+Answer = Callable[[FromDriver], Awaitable[Reply]]
 
 
 class _Control(web.RequestHandler):
@@ -30,8 +29,8 @@ class _Control(web.RequestHandler):
     async def post(self) -> None:
         try:
             source = "The call is from a newer version than this head, or"
-            await self._answer(records.check(json.loads(self.request.body), FromDriver, source))
-            self.write(records.plain(Reply()))
+            message: FromDriver = records.check(json.loads(self.request.body), FromDriver, source)
+            self.write(records.plain(await self._answer(message)))
         except ClusterError as error:
             self.write(records.plain(Reply(str(error))))
 
@@ -44,21 +43,6 @@ class _Refuse(web.RequestHandler):
         self.set_status(self._refusal)
         self.set_header("Content-Type", "text/plain; charset=utf-8")
         self.finish(self._text)
-
-
-class _Enter(web.RequestHandler):
-    """Trades the token in a browser's address bar for a cookie."""
-
-    def initialize(self, access: Access) -> None:
-        self._access = access
-
-    def prepare(self) -> None:
-        # With no Path, and a relative Location, both fit the prefix that a proxy has stripped.
-        cookie = f"{self._access.cookie}={self._access.token}; HttpOnly; SameSite=Lax"
-        self.set_header("Set-Cookie", cookie)
-        rest = {key: v for key, v in self.request.query_arguments.items() if key != PARAMETER}
-        page = self.request.path.rpartition("/")[2]
-        self.redirect(f"./{page}?{urlencode(rest, doseq=True)}".removesuffix("?"))
 
 
 class _Deferred(HTTPMessageDelegate):
@@ -95,8 +79,6 @@ class HttpApp(RoutingApplication):
             return super().find_handler(request) if is_owner else self._refuse(request)
         if not (is_owner or self._access.admits(request)):
             return self._refuse(request)
-        if self._access.is_in_query(request) and "text/html" in request.headers.get("Accept", ""):
-            return self.get_handler_delegate(request, _Enter, {"access": self._access})
         # bokeh would copy these into its page, and tornado the address into the job's log.
         for name in ("Cookie", "Authorization"):
             request.headers.pop(name, None)

@@ -1,12 +1,13 @@
 """The words for a retry, and for its failure."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dask.typing import Key
 
 from ...base.states import Cause
-from ...base.units import count, format_clock, format_hms, format_memory
+from ...base.units import count, format_clock, format_hms, format_memory, format_time_of_day
 from ...errors import AttemptsExhausted
 from ...jobs.causes import more_memory
 from ...request import Resources
@@ -51,6 +52,44 @@ def handover(old: Launch, how: str, resources: Resources, outlasting: Mapping[Ke
     for key, seconds in list(outlasting.items())[:3]:
         text += f". Task {key!r} has been running for {format_clock(seconds)}"
     return text + ", and starts again unless it finishes in time" * bool(outlasting)
+
+
+def renewal(old: Launch, how: str, new: Launch) -> str:
+    earliest = format_time_of_day(time.time() + new.job.walltime)
+    return (
+        f"{old} nears its walltime with nothing to do; its results are kept {how}, on "
+        f"{count(new.nodes, 'node')}, until {earliest} (later, if that job has to wait). Unless "
+        "tasks are submitted, no further job is bought, and they are dropped then."
+    )
+
+
+def results_dropped(launch: Launch, results: int) -> str:
+    return (
+        f"{launch} reaches its walltime, and no task has been submitted since it was bought to "
+        f"hold results. So {count(results, 'result')} had to go: submit again what you need."
+    )
+
+
+def head_walltime(
+    launch: Launch, left: float, has_continuation: bool, running: Mapping[Key, float]
+) -> str:
+    text = f"{launch} reaches its walltime in {format_clock(left)}, and "
+    if has_continuation:
+        text += "the next job then runs the script again."
+    else:
+        text += "the cluster ends with it. Save your results now."
+    for key, seconds in running.items():
+        text += f" Task {key!r} has been running for {format_clock(seconds)}."
+    return text
+
+
+def program_out_of_memory(launch: Launch, key: Key) -> str:
+    memory = launch.job.memory
+    size = f" ({format_memory(memory)} per node)" if memory else ""
+    return (
+        f"A program of task {key!r} ran out of memory in {launch}{size}, and the kernel killed it. "
+        + more_memory(memory)
+    )
 
 
 def cut_short(

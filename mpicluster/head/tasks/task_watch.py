@@ -29,15 +29,17 @@ class TaskWatch(SchedulerPlugin):
         table: NeedsTable,
         pools: Iterable[str],
         on_workers: Callable[[str], None],
-        on_error: Callable[[TaskState], None],
         on_fault: Callable[[Exception], None],
     ) -> None:
         self._scheduler, self._table = scheduler, table
-        self._on_workers, self._on_error, self._on_fault = on_workers, on_error, on_fault
+        self._on_workers, self._on_fault = on_workers, on_fault
         self._runnable: dict[str, set[Key]] = {pool: set() for pool in pools}
         self.progress = Progress()
         #: Called on every transition.
         self.hooks: list[Hook] = []
+        #: Called when a client submits tasks, and when all tasks are forgotten.
+        self.on_graph: list[Callable[[], None]] = []
+        self.on_restart: list[Callable[[], None]] = [table.clear]
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         try:
@@ -50,9 +52,14 @@ class TaskWatch(SchedulerPlugin):
 
     def restart(self, scheduler: Scheduler) -> None:
         self.progress.unfinished = 0
-        self._table.clear()
+        for hook in self.on_restart:
+            hook()
         for keys in self._runnable.values():
             keys.clear()
+
+    def update_graph(self, scheduler: Scheduler, **kwargs: Any) -> None:
+        for hook in self.on_graph:
+            hook()
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         try:
@@ -68,8 +75,6 @@ class TaskWatch(SchedulerPlugin):
             else:
                 self._runnable[pool].discard(task.key)
         self._table.transition(task, finish)
-        if finish == "erred":
-            self._on_error(task)
         for hook in self.hooks:
             hook(task, finish)
 

@@ -83,8 +83,7 @@ def _workers_interface(launch: Launch, endpoint: Endpoint, nodes: Nodes) -> str 
     if launch.group.interface or launch.record.request.head != "here" or not launch.system.remote:
         return launch.group.interface
     fabrics = filter(network.is_fabric, network.common(next(iter(nodes.values())), nodes))
-    is_free = not network.is_fabric(endpoint.interface) and launch.record.head().takes_detours
-    return next(fabrics, None) if is_free else None
+    return None if network.is_fabric(endpoint.interface) else next(fabrics, None)
 
 
 def _meet(launch: Launch, library: Any, nodes: Nodes, heads: list[Any]) -> tuple[str, str, str]:

@@ -26,6 +26,7 @@ from ...net.messages import (
     FromRank,
     Hello,
     NodeUsage,
+    ProgramKilled,
     ToRank,
     WorkerDied,
     WorkerOutOfMemory,
@@ -63,7 +64,13 @@ def worker_name(launch: Launch, rank: int, index: int) -> str:
 
 class MemoryKills:
     def __init__(self) -> None:
-        self._explained = memory_kills.count()
+        self._explained = self._seen = memory_kills.count()
+
+    def are_any_unexplained(self) -> bool:
+        """Since the call before last. A worker's death would have been told of by now."""
+        is_any, self._explained = self._seen > self._explained, max(self._explained, self._seen)
+        self._seen = memory_kills.count()
+        return is_any
 
     def explain(self, message: FromRank, limit: int) -> list[FromRank]:
         """The message, and before it the cause of the death that it tells of."""
@@ -115,6 +122,7 @@ class Nannies:
             await programs.await_end(self._worker_pids(), SIGNALLED_SECONDS, self._ranks)
             self._leave(143)
 
+        self.node.launch.note("signalled")
         Nannies.is_signalled = True
         self._comm.abort()  # or the head would take the workers' deaths for crashes
         for nanny in self._nannies.values():
@@ -235,6 +243,8 @@ class Nannies:
         while True:
             await asyncio.sleep(USAGE_PERIOD)
             self._outbox.put_nowait(self._usage())
+            if self._memory_kills.are_any_unexplained():
+                self._outbox.put_nowait(ProgramKilled())
 
     async def _close(self) -> None:
         with suppress(CommClosedError):

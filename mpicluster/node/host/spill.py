@@ -4,9 +4,11 @@ import os
 import tempfile
 from collections.abc import Mapping
 from enum import IntEnum
+from pathlib import Path
 
 import psutil
 
+from ...base import files
 from ...base.notices import logger
 from ...batch import Job
 from ...store.record import SPILL_PREFIX
@@ -60,5 +62,5 @@ def make_folder(configured: str | None, job: Job) -> str:
     """A private one: on the node's own disk, else on a shared one, and only then in memory."""
     if configured:
         configured = os.path.expanduser(os.path.expandvars(configured))  # as known on this node
-        os.makedirs(configured, exist_ok=True)
+        files.make_folders(Path(configured))
     return tempfile.mkdtemp(prefix=SPILL_PREFIX, dir=configured or _best_place(job))

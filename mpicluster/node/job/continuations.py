@@ -41,6 +41,7 @@ def take_over(launch: Launch) -> bool:
         f"{before} {verdict.summary}; {launch} runs the script again "
         f"({launch.number} of at most {record.stored.resubmit} times)"
     )
+    text = ". ".join([text, *causes.cut_short(before)])
     logger.warning(text)
     report.notices.append((report.notices[-1][0] + 1 if report.notices else 1, text))
     files.replace(record.folder / "head.json", records.to_json(report))
@@ -52,8 +53,11 @@ def take_over(launch: Launch) -> bool:
 def cancel_unless_needed(launch: Launch, is_signalled: bool) -> None:
     """At the end of a job. In doubt they stay, as they can tell later."""
     cause, _ = causes.signs(launch, files.tail(launch.log))
-    if outcome := launch.outcome():
+    if launch.was_preempted():
+        cause = causes.judge(launch, None, ask=False).cause
+    elif outcome := launch.outcome():
         cause = outcome.cause
+    is_signalled = is_signalled or launch.was_signalled()
     if cause in causes.CONTINUED or cause is None or (is_signalled and cause is Cause.CRASH):
         return
     later = [

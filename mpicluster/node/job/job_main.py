@@ -10,10 +10,11 @@ import sys
 import time
 from contextlib import suppress
 
+from ... import __version__
 from ...base import files
 from ...base.notices import logger
 from ...base.passing import Backoff
-from ...base.processes import end_process
+from ...base.processes import end_process, exit_status
 from ...base.states import Cause, JobState, Verdict
 from ...base.units import format_clock, parse_timeout
 from ...batch import mpi_library
@@ -27,6 +28,11 @@ from .job_watch import JobWatch
 STARTUP_TIMEOUT = "10m"
 #: Names the variables that look like a launcher's, but were set before it ran.
 KEPT_VARIABLES = "MPICLUSTER_KEPT_VARIABLES"
+_UPGRADED = Verdict(
+    Cause.COULD_NOT_START,
+    "could not start: mpicluster has been upgraded since its head started",
+    remedy="Close this cluster, and start a new one.",
+)
 
 
 class JobMain:
@@ -41,19 +47,12 @@ class JobMain:
             if self._is_unwanted():
                 return self._status(0)
             self._start()
-            if self._launch.holds_head and self._launch.record.stored.script:
-                from .detached import run_script
-
-                if (
-                    status := run_script(
-                        self._launch, lambda s: self._has_ended(s) or self._is_signalled
-                    )
-                ) is not None:
-                    self._end(patience=10)
-                    return status
+            script_status = self._run_script()
             while not self._has_ended(1):
                 pass
-            return self._status(self._launcher_status)
+            self._note_preemption()
+            status = self._status(self._launcher_status)
+            return script_status or status
         finally:
             self._end()
             if self._launch.holds_head:
@@ -62,6 +61,26 @@ class JobMain:
 
                     cancel_unless_needed(self._launch, self._is_signalled)
                 self._cancel_queued_groups()
+
+    def _run_script(self) -> int:
+        if not (self._launch.holds_head and self._launch.record.stored.script):
+            return 0
+        from .detached import run_script
+
+        return run_script(self._launch, lambda wait: self._has_ended(wait) or self._is_signalled)
+
+    def _note_preemption(self) -> None:
+        """A job that ends within its grace time looks as if it had failed, and the batch system
+        soon forgets that it had given notice."""
+        launch, outcome = self._launch, self._launch.outcome()
+        if self._is_signalled or (outcome and not outcome.cause.is_failure):
+            return
+        if launch.was_signalled() or self._launcher_status:
+            try:
+                if launch.system.is_preempted(str(launch.job_id())):
+                    launch.note("preempted")
+            except Unanswered as error:
+                logger.warning(f"whether this job was preempted cannot be found out: {error}")
 
     def _on_sigterm(self, *_: object) -> None:
         self._watch.is_ending = self._is_signalled = True
@@ -97,6 +116,8 @@ class JobMain:
             launch.declare(Verdict(Cause.STOPPED, f"was stopped by {order.by}"))
         elif not launch.holds_head and launch.head_has_ended():
             launch.declare(Verdict(Cause.HEAD_LOST, "exited at once, as its head had ended"))
+        elif not launch.holds_head and record.head().version != __version__ and record.head().beat:
+            launch.declare(_UPGRADED)
         elif launch.holds_head and launch.number and not launch.outcome():
             from .continuations import take_over
 
@@ -157,10 +178,10 @@ class JobMain:
                 self._end()
 
     def _status(self, launcher_status: int) -> int:
-        status = 128 - launcher_status if launcher_status < 0 else launcher_status
+        status = exit_status(launcher_status)
         if outcome := self._launch.outcome():
             return (status or 1) if outcome.cause.is_failure else 0
-        return status or int(not self._launch.is_up())
+        return status or int(self._launch.was_signalled() or not self._launch.is_up())
 
     def _cancel_queued_groups(self) -> None:
         groups = [

@@ -13,9 +13,10 @@ from systems import output
 
 from mpicluster import ClusterFailed, MPICluster, SubmissionRefused
 
-everywhere, only_at = pytest.mark.centres, pytest.mark.centres.with_args
 #: The queue with the strictest rules.
 STRICT = {"whole-nodes": "debug", "diskless": "short", "qos-queues": "debug", "no-memory": "normal"}
+only_at = pytest.mark.centres.with_args
+everywhere = only_at(*STRICT)
 
 
 @pytest.fixture

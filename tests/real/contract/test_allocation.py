@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 import tasks
-from support import PATIENCE, ended, until
+from support import PATIENCE, ended, onlooker, until
+from systems import output
 
 from mpicluster import InvalidRequest, MPICluster
 
@@ -115,3 +116,31 @@ def test_what_needs_a_new_job_is_refused_and_so_is_a_call_outside_any(no_site, k
     with pytest.raises(InvalidRequest, match=words):
         MPICluster.allocation(**keywords)
     assert not Path("home").exists()
+
+
+@REAL
+def test_when_the_enclosing_job_simply_ends_nobody_is_blamed(system):
+    inside = script("MPICluster.allocation().wait(); Path('up').touch(); tasks.wait_for('go')")
+    job_id = system.own(system.submit_two_nodes(inside))
+    await_file("up")
+    cluster = onlooker()
+    Path("go").touch()
+    until(lambda: not system.has_job(job_id))
+    info = ended(cluster)
+    assert (info.cause, info.error) == ("stopped", None)
+    assert "ended with the job that it ran in" in info.reason
+
+
+@pytest.mark.long
+def test_it_follows_a_limit_that_is_raised(slurm):
+    inside = script("""
+        client = MPICluster.allocation().get_client()
+        Path("up").touch()
+        client.submit(time.sleep, 70).result()
+        Path("through").touch()
+    """)
+    job_id = slurm.own(slurm.sbatch(inside, "--mem=2G", "--time=1"))
+    await_file("up")
+    output("scontrol", "update", f"JobId={job_id}", "TimeLimit=10")
+    until(lambda: onlooker().info().time_left > 300)
+    await_file("through")

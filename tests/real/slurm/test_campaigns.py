@@ -58,7 +58,7 @@ def test_over_three_walltimes_every_healthy_member_finishes_exactly_once(slurm):
     assert "CalledProcessError(3" in errors["member-fails-0"]
     assert "failed (walltime) after" in errors["member-hangs-0"]
     assert lines("hung").count("saved") >= 3 and "taken for a result" not in lines("hung")
-    assert info.reason.endswith("ran camp.py to its end; 2 of 13 tasks failed")
+    assert info.reason.endswith("to its end, but 2 tasks failed and no error was fetched")
     for shown in (cli("status").stdout, cluster._repr_html_()):
         assert "11 done, 2 failed" in shown and "member-fails-0: CalledProcessError" in shown
     assert "[########xx] 11/13, 2 failed" in cli("list", "--all").stdout
@@ -87,7 +87,9 @@ def test_a_script_starts_again_after_its_walltime_where_no_job_may_submit(slurm,
     assert (lines("members"), lines("model")) == (["ran"], ["started", "saved"])
     assert [job.cause for job in info.jobs] == ["finished", "walltime", "stopped", "stopped"]
     assert sum(bool(job.log.exists()) for job in info.jobs) == 2
-    assert "runs the script again (1 of at most 3 times)" in cli("status").stdout
+    status = cli("status").stdout
+    assert "runs the script again (1 of at most 3 times). Task run_trapping" in status
+    assert "the next job then runs the script again" in status and "Save your" not in status
     assert len(json.loads(cli("list", "--all", "--json").stdout)) == 1
 
 
@@ -124,6 +126,31 @@ def test_a_script_with_a_head_of_its_own_starts_again_after_a_preemption(slurm):
     until(lambda: cli("clean") and len(lines("started")) == 2)
     Path("go").touch()
     assert [job.cause for job in ended(cluster).jobs[:2]] == ["finished", "preempted"]
+
+
+def test_a_dependent_does_not_start_after_a_campaign_that_has_failed(slurm):
+    first = detach(
+        "import tasks; tasks.wait_for('go'); raise SystemExit(1)", *SMALL, "--resubmit=1"
+    )
+    second = slurm.start(after=first.job_id)
+    Path("go").touch()
+    info = ended(second)
+    assert info.cause == "cancelled" and "which exited with 1" in info.error
+
+
+@pytest.mark.long
+def test_every_job_ends_well_though_the_head_is_busy_at_the_scripts_end(slurm):
+    code = """
+        import time, distributed
+        client = distributed.Client()
+        client.submit(int).result()
+        def keep_busy(dask_scheduler):
+            dask_scheduler.loop.call_later(0.1, time.sleep, 25)
+        client.run_on_scheduler(keep_busy)
+        """
+    jobs = ended(detach(code, *SMALL, "--head=job")).jobs
+    assert [job.cause for job in jobs] == ["finished", "stopped"]
+    assert [slurm.state(job.job) for job in jobs] == ["COMPLETED"] * 2
 
 
 def test_a_script_that_does_not_compile_is_not_submitted(slurm):

@@ -1,14 +1,11 @@
 """Stopping from outside, by spec or selector, and with dependent jobs."""
 
-import json
-import shutil
 from pathlib import Path
 
 import pytest
 import tasks
 from distributed import Client
 from support import cli, ended, until
-from systems import output
 
 import mpicluster
 from mpicluster import InvalidRequest, MPICluster
@@ -140,25 +137,3 @@ def test_a_job_that_does_not_obey_is_cancelled(slurm):
     cluster.close()
     assert slurm.state(job_id) == "CANCELLED"
     assert cluster.info().cause == "stopped"
-
-
-def test_a_record_from_esm_analysis_loads_polls_and_closes(slurm, folder):
-    workdir = folder / "old"
-    workdir.mkdir()
-    job_id = slurm.own(slurm.sbatch("sleep 600", f"--chdir={workdir}"))
-    stored = {"job_id": job_id, "workdir": str(workdir), "job_script": "#!/bin/bash\n"}
-    stored |= {"batch_system": "slurm", "datetime": "2019-11-05T10:00:00"}
-    write("old/cluster.json", json.dumps(stored))
-    write("old/scheduler.json", '{"address": "tcp://10.77.0.1:8786"}')
-    shutil.copytree("old", "stale")
-    write("stale/cluster.json", json.dumps(stored | {"workdir": str(folder / "stale")}))
-
-    with pytest.raises(ValueError, match=r"^Cluster was closed"):
-        MPICluster.load("./stale")  # that id is now the job of another folder
-    cluster = MPICluster.load(workdir)
-    until(lambda: cluster.status == "R")
-    assert (cluster.job_id, cluster.submit_time.year) == (job_id, 2019)
-    assert cluster.scheduler_address == "tcp://10.77.0.1:8786"
-    cluster.close()
-    assert output("squeue", "--noheader", f"--jobs={job_id}") == ""
-    assert json.loads(Path("old/cluster.json").read_text()) == stored

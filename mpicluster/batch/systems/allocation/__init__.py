@@ -18,7 +18,7 @@ from ... import get, names, runner
 from ...job import Job
 from ...launchers import Launcher, Mpi
 from ...system import BatchSystem
-from ..local import ID_PREFIX, LASTS_AS_LONG_AS, Local
+from ..local import ID_PREFIX, LASTS_AS_LONG_AS, Local, read_entry
 from . import enclosing
 
 #: Those that describe the job. The others describe a step or its tasks, and srun would obey them.
@@ -30,16 +30,32 @@ def enclosing_system(job: Job) -> BatchSystem:
     return get(job.site[0])
 
 
-def _end_of_enclosing(job_id: str) -> JobStatus | None:
+def _enclosing(job_id: str) -> JobStatus | None:
     name, outer, _ = job_id.split(",")
     system = get(name)
     with suppress(Unanswered):
-        seen = system.poll([outer]).get(outer) or system.history(outer, "")
-        if seen and seen.state in (JobState.ENDING, JobState.ENDED):
-            is_vague = seen.cause in (None, Cause.FINISHED, Cause.CRASH)
-            reason = f"the enclosing job has ended ({seen.reason or seen.cause})"
-            return JobStatus(JobState.ENDED, Cause.CANCELLED if is_vague else seen.cause, reason)
+        return system.poll([outer]).get(outer) or system.history(outer, "")
     return None
+
+
+def _end_with(outer: JobStatus | None) -> JobStatus | None:
+    if outer is None or outer.state not in (JobState.ENDING, JobState.ENDED):
+        return None
+    if outer.state is JobState.ENDING:  # how is not known yet
+        return JobStatus(JobState.ENDING)
+    has_just_ended = outer.cause in (None, Cause.FINISHED, Cause.CRASH)
+    reason = f"the enclosing job has ended ({outer.reason or outer.cause})"
+    return JobStatus(JobState.ENDED, Cause.STOPPED if has_just_ended else outer.cause, reason)
+
+
+def _with_limit_of(outer: JobStatus | None, seen: JobStatus, job_id: str) -> JobStatus:
+    """The enclosing job's limit can be changed while it runs."""
+    entry = read_entry(job_id)
+    if not (outer and outer.time_limit and entry and entry.started and entry.walltime):
+        return seen
+    used = time.time() - entry.started
+    limit = min(entry.walltime, used + outer.time_limit - (outer.time_used or 0))
+    return seen._replace(time_limit=limit, time_used=used)
 
 
 class Allocation(Local):
@@ -70,8 +86,13 @@ class Allocation(Local):
             cpus=job.cpus or found.cpus,
             memory=job.memory or found.memory,
             walltime=max(1, int(min(job.walltime, found.time_left or YEAR))),
-            site=(found.system, found.job_id, found.lasts_as_long_as),
+            site=(found.system, found.job_id, found.lasts_as_long_as, str(job.walltime)),
         )
+
+    def enforced_walltime(self, job: Job) -> int:
+        """What the user asked for. The enclosing system keeps its own limit."""
+        assert job.site
+        return int(job.site[3])
 
     def job_environment(self, job: Job) -> dict[str, str]:
         assert job.site
@@ -92,15 +113,18 @@ class Allocation(Local):
         return job_id
 
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
-        """The enclosing system is asked only about a job that has fallen silent."""
         statuses = super().poll(ids)
         for job_id, seen in statuses.items():
-            if seen.state is JobState.UNKNOWN and (end := _end_of_enclosing(job_id)):
+            if seen.state is JobState.RUNNING:
+                statuses[job_id] = _with_limit_of(_enclosing(job_id), seen, job_id)
+            elif seen.cause is not Cause.FINISHED and (end := _end_with(_enclosing(job_id))):
                 statuses[job_id] = end._replace(mark=seen.mark)
         return statuses
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
-        return _end_of_enclosing(job_id)
+        """However little is known of how that job ended, nobody is to be blamed."""
+        end = _end_with(_enclosing(job_id))
+        return end and end._replace(state=JobState.ENDED, cause=end.cause or Cause.STOPPED)
 
     def plain_id(self, job_id: str) -> str:
         return job_id.split(",")[1]

@@ -30,6 +30,7 @@ from .gridengine_resources import GPUS, MEMORY, Fitting, Site
 class GridEngine(BatchSystem):
     name = "gridengine"
     title = "Grid Engine"
+    waits_for_any_end = True
     prefix = "#$"
     settings = staticmethod(gridengine_requests.settings)
     launcher = staticmethod(launchers.gridengine)
@@ -56,7 +57,7 @@ class GridEngine(BatchSystem):
             job.queue and f"-q {gridengine_requests.one_word('queue', job.queue)}",
             *(gridengine_requests.guesses(job, self.given(job)) if job.site is None else job.site),
             f"-l h_rt={format_hms(job.walltime)}",
-            job.after and f"-hold_jid {','.join(map(checked_id, job.after))}",
+            job.after and f"-hold_jid {','.join(map(checked_id, job.parents))}",
             "-S /bin/bash",
             "-cwd",  # `submit` names the folder, since a directive cannot hold every path
             job.folder and "-cwd" not in self.given(job) and "-o log",

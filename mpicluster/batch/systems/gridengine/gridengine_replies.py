@@ -62,9 +62,7 @@ def mark(details: dict[str, str]) -> str:
 
 
 def parse_state(letters: str, details: dict[str, str]) -> JobStatus:
-    seen = JobStatus(
-        JobState.UNKNOWN, reason=letters, mark=mark(details), directory=details.get("cwd")
-    )
+    seen = JobStatus(JobState.UNKNOWN, reason=letters, mark=mark(details))
     if "d" in letters:
         return seen._replace(state=JobState.ENDING, reason="being deleted")
     if "E" in letters:

@@ -194,7 +194,7 @@ class Fitting:
 
     def _check_parents(self) -> None:
         if self._job.after and "accounting=false" in self._site.qconf("-sconf").lower():
-            for job_id, details in job_details(self._job.after).items():
+            for job_id, details in job_details(self._job.parents).items():
                 if "mpicluster=" not in mark(details):
                     raise SubmissionRefused(
                         f"after: this Grid Engine keeps no accounting, so nothing could tell "

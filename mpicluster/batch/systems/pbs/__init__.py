@@ -37,7 +37,7 @@ class PBS(BatchSystem):
 
     def own_directives(self, job: Job) -> list[str]:
         skipped = self.skipped(job)
-        after = ":".join(map(checked_id, job.after))
+        after = job.dependency_list(checked_id)
         return directives.present(
             f"-N {pbs_requests.legal_name(job.name)}",
             job.account and f"-A {shlex.quote(job.account)}",
@@ -45,7 +45,7 @@ class PBS(BatchSystem):
             job.queue and f"-q {shlex.quote(job.queue)}",
             *pbs_requests.resources(job, self.given(job), skipped),
             f"-l walltime={format_hms(job.walltime)}",
-            after and f"-W depend={job.dependency_type}:{after}",
+            after and f"-W depend={after}",
             "-j oe",
             # The script writes the log. PBS would overwrite it with its own copy at the end.
             job.folder and "-o /dev/null",

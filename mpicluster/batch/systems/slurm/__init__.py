@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ....base.states import Cause, JobStatus
-from ....base.units import MIB, clock_seconds
+from ....base.units import MIB, clock_seconds, count
 from ... import launchers, runner
 from ...dependents import Waiting
 from ...job import Job
@@ -70,6 +71,13 @@ class Slurm(BatchSystem):
     def blocks(self, running: Job, waiting: Job) -> str | None:
         return Fitting(self, running).blocks(Fitting(self, waiting))
 
+    def limit_on(self, jobs: Sequence[Job]) -> str | None:
+        limits = Counter(limit for job in jobs for limit in Fitting(self, job).submit_limits())
+        for (most, source), number in limits.items():
+            if number > most:
+                return f"{source} allows you to have {count(most, 'job')} in the queue"
+        return None
+
     def submit(self, job: Job, script: Path) -> str:
         reply = runner.run(
             ["sbatch", "--parsable", "--ignore-pbs", str(script)],
@@ -87,7 +95,6 @@ class Slurm(BatchSystem):
                 seen[with_cluster(id, cluster)] = parse_state(state, reason, partitions)._replace(
                     expected_start=start if state == "PENDING" and start[:1].isdigit() else None,
                     mark=f"{comment} {directory}",
-                    directory=directory,
                     time_limit=clock_seconds(limit),
                     time_used=clock_seconds(used),
                 )
@@ -101,6 +108,11 @@ class Slurm(BatchSystem):
         fields = "--format=JobID,State,Timelimit,Elapsed,WorkDir"
         reply = query("sacct", "--noheader", "--parsable2", f"--jobs={number}", fields, *cluster)
         return parse_history(reply.out, number, token)
+
+    def is_preempted(self, job_id: str) -> bool:
+        number, cluster = split_id(job_id)
+        options = "--noheader", "--states=all", f"--jobs={number}", "--Format=PreemptTime"
+        return query("squeue", *options, *cluster).checked(GONE).strip()[:1].isdigit()
 
     def cancel(self, job_id: str) -> None:
         number, cluster = split_id(job_id)

@@ -14,7 +14,16 @@ from ...limits import check_limits, check_name
 from ...system import BatchSystem
 from . import slurm_requests
 from .slurm_requests import ALL_MEMORY
-from .slurm_resources import JOB_COUNTS, NODES_AT_ONCE, Limit, Row, Site, number
+from .slurm_resources import (
+    FEWEST_NODES,
+    JOB_COUNTS,
+    NODES_AT_ONCE,
+    SUBMIT_COUNTS,
+    Limit,
+    Row,
+    Site,
+    number,
+)
 
 #: Slurm says this after the filter has passed a job, also while the nodes are only down.
 _NO_NODES = r"node configuration is not available"
@@ -147,7 +156,12 @@ class Fitting:
             if name and (job.cpus or job.memory):
                 check_limits(job, name, **self._site.largest_node(name))
             for key, (most, source) in self._limits(answer, guessing=False):
-                if key not in (*JOB_COUNTS, NODES_AT_ONCE):
+                if key == FEWEST_NODES and job.nodes < most:
+                    raise SubmissionRefused(
+                        f"nworkers={job.nodes} is too few for {source}, which takes only jobs of "
+                        f"{most} nodes or more. Ask for more, or choose another queue."
+                    )
+                if key not in (*JOB_COUNTS, NODES_AT_ONCE, FEWEST_NODES):
                     kind, _, owner = source.partition(" ")
                     check_limits(job, owner, kind, **{key: most})
         except SubmissionRefused as error:
@@ -179,6 +193,15 @@ class Fitting:
         is_exclusive = self._partition(answer).get("OverSubscribe") == "EXCLUSIVE"
         return is_exclusive or answer.cpus > _THREADS * (self._job.cpus or 1)
 
+    def submit_limits(self) -> list[Limit]:
+        limits = self._limits(self._routed(), guessing=True)
+        return [limit for key, limit in limits if key in SUBMIT_COUNTS]
+
+    def _fills_node_with(self, other: "Fitting", partition: str) -> bool:
+        node, jobs = self._site.largest_node(partition), (self._job, other._job)
+        cpus, memory = sum(job.cpus or 1 for job in jobs), sum(job.memory or 0 for job in jobs)
+        return cpus > (node["cpus"] or cpus) or memory > (node["memory"] or memory)
+
     def blocks(self, waiting: "Fitting") -> str | None:
         own, theirs = self._routed(), waiting._routed()
         limits = waiting._limits(theirs, guessing=True)
@@ -189,9 +212,11 @@ class Fitting:
             if key == NODES_AT_ONCE and most < nodes:
                 return f"{source} allows you {count(most, 'node')} at a time"
         partition = waiting._partition(theirs)
+        total = number(partition, "TotalNodes") or nodes
+        if total >= nodes or partition.get("Nodes", "") != self._partition(own).get("Nodes"):
+            return None
+        name = partition["PartitionName"]
         is_apart = waiting._job.whole_nodes or partition.get("OverSubscribe") == "EXCLUSIVE"
-        if is_apart and partition.get("Nodes", "") == self._partition(own).get("Nodes"):
-            total = number(partition, "TotalNodes") or nodes
-            if total < nodes:
-                return f"queue {partition['PartitionName']} has only {count(total, 'node')}"
+        if is_apart or self._fills_node_with(waiting, name):
+            return f"queue {name} has only {count(total, 'node')}"
         return None

@@ -70,7 +70,7 @@ def own_directives(job: Job) -> list[str]:
     """Where `queue` is a QOS, `site` says so."""
     if job.log and "\\" in str(job.log):
         raise InvalidRequest("workdir: Slurm cannot write a log to a path with a backslash")
-    after = ":".join(split_id(job_id)[0] for job_id in job.after)
+    after = job.dependency_list(lambda job_id: split_id(job_id)[0])
     all_memory = "0" if job.whole_nodes and ALL_MEMORY not in job.skip else None
     values = {
         "job-name": job.name,
@@ -83,7 +83,7 @@ def own_directives(job: Job) -> list[str]:
         "mem": f"{mebibytes(job.memory)}M" if job.memory else all_memory,
         "gpus-per-node": f"{job.gpu_type}:{job.gpus}" if job.gpu_type else job.gpus,
         "time": format_hms(job.walltime),
-        "dependency": after and f"{job.dependency_type}:{after}",
+        "dependency": after,
         "kill-on-invalid-dep": after and "yes",
         "chdir": job.folder,
         "output": job.log and str(job.log).replace("%", "%%"),

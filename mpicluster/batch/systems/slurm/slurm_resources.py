@@ -17,7 +17,7 @@ Row = Mapping[str, str]
 _ACCOUNTING_TIMEOUT = 5.0
 _JOB_COUNTS = ("MaxJobs", "MaxSubmitJobs", "GrpJobs", "GrpSubmitJobs")
 _COLUMNS = ("MaxWall", "MaxTRES", "MaxTRESPerNode", *_JOB_COUNTS)
-_QOS_COLUMNS = ("Name", "Flags", "MaxTRESPerUser", "MaxJobsPerAccount", *_COLUMNS)
+_QOS_COLUMNS = ("Name", "Flags", "MaxTRESPerUser", "MaxJobsPerAccount", "MinTRES", *_COLUMNS)
 _USER_COLUMNS = ("DefaultAccount", "Cluster", "Account", "Partition", "DefaultQOS", *_COLUMNS)
 #: Our names for the resources in each column, as `check_limits` takes them.
 _TRES = {
@@ -28,10 +28,12 @@ _TRES = {
         "gres/gpu": "total_gpus",
     },
     "MaxTRESPerNode": {"cpu": "cpus", "mem": "memory", "gres/gpu": "gpus"},
+    "MinTRES": {"node": "MinNodes"},
     "MaxTRESPerUser": {"node": "MaxNodesPerUser"},
 }
 #: Limits on all of a user's jobs together.
 JOB_COUNTS, NODES_AT_ONCE = (*_JOB_COUNTS, "MaxJobsPerAccount"), "MaxNodesPerUser"
+SUBMIT_COUNTS, FEWEST_NODES = ("MaxSubmitJobs", "GrpSubmitJobs"), "MinNodes"
 
 
 class Limit(NamedTuple):
@@ -139,11 +141,14 @@ class Site:
             if not qos:  # the filter's choice would outrank the account
                 accounted = {k: v for k, v in accounted.items() if v.source.startswith("QOS")}
         elif qos:  # it may lift the partition's
-            flags = self.qos.get(qos, {}).get("Flags", "PartitionTimeLimit,PartitionMaxNodes")
+            flags = self.qos.get(qos, {}).get(
+                "Flags", "PartitionTimeLimit,PartitionMaxNodes,PartitionMinNodes"
+            )
         own_limits = {
             "memory": number(partition, "MaxMemPerNode", unit=MIB),
             "walltime": "PartitionTimeLimit" not in flags
             and clock_seconds(partition.get("MaxTime", "")),
+            FEWEST_NODES: "PartitionMinNodes" not in flags and number(partition, "MinNodes"),
             "nodes": number(
                 partition, "TotalNodes", *["MaxNodes"] * ("PartitionMaxNodes" not in flags)
             ),

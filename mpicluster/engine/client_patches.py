@@ -1,0 +1,206 @@
+"""What Dask's clients do differently when their scheduler is a head of ours.
+
+They tell it which errors their user has fetched, and once it has ended they raise the cause.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
+
+import distributed.client
+from dask.typing import Key
+from distributed import Client, Future
+from distributed.client import FutureCancelledError, futures_of
+
+from ..checkpoints.outcomes import MARK
+from ..errors import ClusterError, ClusterFailed
+from ..jobs import ends
+from ..net.messages import FETCHED, GREETING, HEAD_FOLDER
+
+#: For a head that does not answer to turn out to have ended, or to come back.
+CAUSE_SECONDS = 90.0
+#: The folder of each client's head, as the head names it.
+_heads: "WeakKeyDictionary[Client, str]" = WeakKeyDictionary()
+_ends: "WeakKeyDictionary[Client, _EndedDefault]" = WeakKeyDictionary()
+#: Dask holds its default clients only weakly.
+_defaults: list["_EndedDefault"] = []
+
+
+class ClusterEnded(ClusterFailed, FutureCancelledError):
+    """It is also what Dask would have raised."""
+
+    def __init__(self, cause: str) -> None:
+        self.args = (cause,)
+        self.key, self.reason, self.msg = "", "scheduler-connection-lost", cause
+
+    def __str__(self) -> str:
+        return str(self.msg)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClusterEnded, (self.msg,)
+
+
+class _EndedDefault:
+    """Stays Dask's default client, or `.compute()` would use the threads of the login host."""
+
+    asynchronous = False
+
+    def __init__(self, client: Client, cause: str) -> None:
+        self.cause, self.folder = cause, _heads.get(client, "")
+        self.is_dismissed, self._place = False, -1
+        if distributed.client._get_global_client() is client:
+            self._place = distributed.client._global_client_index[0]
+            distributed.client._set_global_client(self)  # type: ignore[arg-type]
+            _defaults[:] = [self]
+            with suppress(AttributeError), client._set_config:  # as its close would have
+                pass
+
+    @property
+    def status(self) -> str:
+        has_successor = distributed.client._global_client_index[0] > self._place + 1
+        return "closed" if self.is_dismissed or has_successor else "failed"
+
+    def close(self, *_: object, **__: object) -> None:
+        self.is_dismissed = True
+
+    def get(self, *_: object, **__: object) -> NoReturn:
+        raise ClusterEnded(self.cause)
+
+    def __getattr__(self, name: str) -> Any:
+        if not callable(getattr(Client, name, None)):
+            raise AttributeError(name)
+        return self.get
+
+
+def dismiss_ended(cluster_folder: Path) -> None:
+    for default in _defaults:
+        if Path(default.folder).parent == cluster_folder:
+            default.close()
+
+
+async def end(client: Client, cause: str) -> None:
+    if client in _ends or client.status in ("closing", "closed"):
+        return
+    _ends[client] = _EndedDefault(client, cause)
+    for state in client.futures.values():
+        state.cancel()
+        state.exception = ClusterEnded(cause)
+    client.futures.clear()
+    await client._close(fast=True)
+
+
+def _tell_fetched(client: Client | None, keys: Iterable[Key]) -> None:
+    if client is not None and client in _heads and client.status == "running":
+        # At once, so that it is before the release of these futures, and before the client's end.
+        client._send_to_scheduler_safe({"op": FETCHED, "keys": list(keys)})
+
+
+# Each takes the method that it replaces.
+
+
+async def _ensure_connected(method: Any, client: Client, *args: Any, **kwargs: Any) -> None:
+    await method(client, *args, **kwargs)
+    if client.status == "running" and (folder := client._scheduler_identity.get(HEAD_FOLDER)):
+        _heads[client] = folder
+        client._send_to_scheduler_safe({"op": GREETING})
+
+
+async def _reconnect(method: Any, client: Client) -> None:
+    if client in _heads and (cause := await _cause_of_end(client)):
+        await end(client, cause)
+    elif client.status == "connecting":
+        await method(client)
+
+
+async def _cause_of_end(client: Client) -> str | None:
+    """None if the head is still there."""
+    began = time.monotonic()
+    while client.status == "connecting":
+        with suppress(ClusterError, OSError):  # the file system may come back
+            cause, answers = await asyncio.to_thread(ends.of_head, Path(_heads[client]))
+            if cause or answers:
+                return cause
+        if (waited := time.monotonic() - began) > CAUSE_SECONDS:
+            return "The head no longer answers, and why is not yet known. See `mpicluster status`."
+        await asyncio.sleep(0.1 + waited / 20)
+    return None
+
+
+async def _gather(method: Any, client: Client, futures: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return await method(client, futures, *args, **kwargs)
+    finally:
+        if client in _heads:
+            given = [future for future in futures_of(futures) if future.status != "finished"]
+            if any(future.status == "error" for future in given):
+                _tell_fetched(client, (future.key for future in given))
+
+
+async def _fetching(method: Any, future: "Future[Any]", *args: Any, **kwargs: Any) -> Any:
+    try:
+        return await method(future, *args, **kwargs)
+    finally:
+        if future.status == "error":
+            _tell_fetched(future.client, [future.key])
+
+
+def _sync(method: Any, client: Client, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        if client not in _ends:
+            return method(client, *args, **kwargs)
+    except (OSError, RuntimeError, distributed.client.CancelledError) as error:
+        if isinstance(error, distributed.comm.CommClosedError) and client in _heads:
+            time.sleep(0.1)  # a call may notice the head's end before the client does
+            while client.status == "connecting":
+                time.sleep(0.1)
+        if client not in _ends:
+            raise
+    raise ClusterEnded(_ends[client].cause) from None
+
+
+def _send(method: Any, client: Client, message: Any) -> None:
+    if client in _ends and client.status == "closed":
+        raise ClusterEnded(_ends[client].cause)
+    method(client, message)
+
+
+def _close(method: Any, client: Client, *args: Any, **kwargs: Any) -> Any:
+    if client in _ends:
+        _ends[client].close()
+    return method(client, *args, **kwargs)
+
+
+def _submit(method: Any, client: Client, /, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dask would answer a checkpointed call with an earlier future that is still held, though an
+    input file has changed since, or though its token merely cannot tell the arguments apart."""
+    if getattr(getattr(func, "func", func), MARK, None) is True:
+        kwargs.setdefault("pure", False)
+    return method(client, func, *args, **kwargs)
+
+
+def _patch(owner: type, name: str, replacement: Callable[..., Any]) -> None:
+    method = getattr(owner, name)
+
+    @wraps(method)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(method, *args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def install() -> None:
+    _patch(Client, "_ensure_connected", _ensure_connected)
+    _patch(Client, "_reconnect", _reconnect)
+    _patch(Client, "_gather", _gather)
+    _patch(Client, "_send_to_scheduler", _send)
+    _patch(Client, "sync", _sync)
+    _patch(Client, "close", _close)
+    for name in ("submit", "map"):
+        _patch(Client, name, _submit)
+    for name in ("_result", "_exception", "_traceback"):
+        _patch(Future, name, _fetching)

@@ -1,0 +1,63 @@
+"""The failures whose errors nobody has fetched. A run that ends with any has failed."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import TaskState
+
+from ...engine import scheduling
+from ...store.formats import Unheard
+
+NAMED_FAILURES = 100
+
+
+class UnheardFailures:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        #: The tasks to blame, each with its error.
+        self._errors: dict[Key, str] = {}
+        #: Unfinished tasks of a computation whose error has been fetched already.
+        self._excused: set[Key] = set()
+        #: The clients that tell what they fetch. Any other is given the benefit of the doubt.
+        self._telling: set[str] = set()
+
+    def greet(self, client: str) -> None:
+        self._telling.add(client)
+
+    def transition(self, task: TaskState, state: str) -> None:
+        if state == "erred":
+            self._note(task)
+        elif state == "memory" and (self._errors or self._excused):  # it was retried
+            self._errors.pop(task.key, None)
+            self._excused.discard(task.key)
+        elif state == "forgotten" and self._excused:
+            self._excused.discard(task.key)
+
+    def _note(self, task: TaskState) -> None:
+        if task.key in self._excused or (task.dependents and not task.who_wants):
+            return  # in the second case the error goes on to a task that somebody wants
+        if self._telling.issuperset(scheduling.connected_clients_of(self._scheduler, task)):
+            culprit = task.exception_blame or task
+            self.add(culprit.key, culprit.exception_text or "the workers that ran it died")
+
+    def add(self, key: Key, error: str) -> None:
+        self._errors[key] = error[:300]
+
+    def hear_fetched(self, keys: Iterable[Key], client: str) -> None:
+        """An error stands for those of the task's inputs too, also if they fail only later."""
+        unvisited = [task for key in keys if (task := self._scheduler.tasks.get(key))]
+        visited = set(unvisited)
+        while unvisited:
+            task = unvisited.pop()
+            if task.state == "memory":
+                continue
+            self._errors.pop((task.exception_blame or task).key, None)
+            self._excused.add(task.key)
+            unvisited += task.dependencies - visited
+            visited |= task.dependencies
+
+    def report(self) -> Unheard:
+        first = islice(self._errors.items(), NAMED_FAILURES)
+        return Unheard(len(self._errors), {str(key): error for key, error in first})

@@ -1,0 +1,161 @@
+"""How a run went follows from its script and its tasks, and so does what its dependents do."""
+
+import asyncio
+import textwrap
+import threading
+from pathlib import Path
+
+import dask
+import pytest
+import tasks
+from distributed import Client, as_completed, wait
+from support import cli, ended, onlooker, until
+
+from mpicluster import ClusterFailed, InvalidRequest, MPICluster
+
+FLAGS = "--cpus-per-task=1", "--memory=1G"
+FAILING = """
+    import distributed, dask, tasks
+    client = distributed.Client()
+    futures = client.map(lambda n: 1 / n, [0, 1, 0.0])
+    healthy = client.submit(tasks.note, "healthy")
+    distributed.wait([*futures, healthy])
+"""
+
+
+def script(code):
+    Path("camp.py").write_text(textwrap.dedent(code))
+    return "camp.py"
+
+
+@pytest.mark.parametrize("how", [(), ("--detach",)])
+def test_a_script_that_never_fetches_its_errors_fails_the_run(local, how):
+    done = cli("run", *FLAGS, *how, script(FAILING), status=0 if how else 1)
+    info = ended(onlooker())
+    assert (info.state, info.cause, Path("healthy").exists()) == ("failed", "tasks failed", True)
+    assert "2 tasks failed and no error was fetched" in (info.error if how else done.stderr)
+    assert local.state(info.jobs[0].job) != "finished"
+
+
+def unheard(client):
+    return client.run_on_scheduler(
+        lambda dask_scheduler: dask_scheduler.supervisor.unheard.report().count
+    )
+
+
+def test_each_way_to_fetch_an_error_counts(local):
+    client = Client(local.start())
+
+    def raising(fetch):
+        def fetch_all(futures):
+            with pytest.raises(ZeroDivisionError):
+                fetch(futures)
+
+        return fetch_all
+
+    for fetch in (
+        lambda futures: [future.exception() for future in futures],
+        lambda futures: [raising(lambda f: f.result())(future) for future in futures],
+        lambda futures: client.gather(futures, errors="skip"),
+        lambda futures: list(as_completed(futures, with_results=True, raise_errors=False)),
+        raising(client.gather),
+        raising(lambda futures: client.submit(sum, futures).result()),
+        raising(lambda futures: dask.delayed(sum)(futures).compute()),
+    ):
+        wait(futures := client.map(lambda n: n / 0, range(3), pure=False))
+        assert unheard(client) == 3
+        fetch(futures)
+        until(lambda: unheard(client) == 0)
+
+
+def test_a_task_that_succeeds_when_it_is_retried_has_not_failed(local):
+    with local.start() as cluster:
+        wait(future := Client(cluster).submit(Path("later").read_text))
+        Path("later").touch()
+        future.retry()
+        assert future.result() == ""
+    assert cluster.info().cause == "stopped"
+
+
+def test_dependents_do_not_start_after_a_with_block_that_raised(system):
+    with pytest.raises(KeyError), system.start() as first:
+        first.wait()
+        second = system.start(after=first)
+        raise KeyError("oops")
+    assert (first.info().cause, ended(second).cause) == ("script failed", "cancelled")
+
+
+def test_an_attached_script_that_fails_fails_its_job(local):
+    cli("run", *FLAGS, script("raise SystemExit(3)"), status=3)
+    info = ended(onlooker())
+    assert (info.state, info.cause) == ("failed", "script failed")
+    assert local.state(info.jobs[0].job) != "finished"
+
+
+def test_after_takes_a_name_and_refuses_an_unknown_one(local):
+    first = local.start(name="prepare")
+    with pytest.raises(InvalidRequest, match="did you mean prepare"):
+        local.start(after="prepar")
+    second = local.start(after="prepare")
+    first.wait()
+    assert second.info().state == "queued"
+    first.close()
+    second.wait()
+
+
+@pytest.fixture
+def cancelled(local):
+    """A cluster whose job is cancelled while `result()` waits; and its client."""
+    cluster = local.start()
+    client = Client(cluster)
+    future = client.submit(tasks.wait_for, "never", "started")
+    until(Path("started").exists)
+    threading.Timer(0.2, local.cancel, [cluster.job_id]).start()
+    with pytest.raises(ClusterFailed, match="was cancelled"):
+        future.result()
+    until(lambda: client.status == "closed")
+    return cluster, client, future
+
+
+def where():
+    return dask.delayed(tasks.host)().compute()
+
+
+@pytest.mark.parametrize("way_out", ["client", "cluster", "another client"])
+def test_nothing_is_computed_on_this_host_until_the_user_has_moved_on(cancelled, way_out):
+    cluster, client, future = cancelled
+    for use in (
+        where,
+        lambda: wait(future),
+        lambda: client.submit(abs, 1),
+        dask.delayed(1).persist,
+    ):
+        with pytest.raises(ClusterFailed, match="was cancelled"):
+            use()
+    if way_out == "another client":
+        Client(processes=False, n_workers=0, dashboard_address=None).close()
+    else:
+        {"client": client, "cluster": cluster}[way_out].close()
+    assert where() == tasks.host()
+
+
+def test_an_asynchronous_client_is_told_the_cause_too(local):
+    async def run():
+        async with Client(await local.start(), asynchronous=True) as client:
+            future = client.submit(tasks.wait_for, "never")
+            await asyncio.to_thread(cli, "stop", "--all")
+            with pytest.raises(ClusterFailed, match="was stopped by `mpicluster stop`"):
+                await future
+
+    asyncio.run(run())
+
+
+def test_a_first_job_that_cannot_shrink_says_so(local):
+    cluster = local.start(nworkers=2)
+    cluster.wait()
+    cluster.scale(1)
+    (notice,) = until(lambda: cluster.info().notices)
+    assert "keeps its 2 nodes, though you asked for 1" in notice and "close the cluster" in notice
+    status = until(lambda: "it holds the head" in (out := cli("status").stdout) and out)
+    assert "2 of 2 workers joined" in status
+    assert "it holds the head" in MPICluster.load()._repr_html_()
