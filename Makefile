@@ -22,7 +22,7 @@ benchmarks: $(VENV)/.benchmarks
 	$(VENV)/bin/python -m benchmarks $(ONLY)
 
 soak: $(VENV)/.benchmarks
-	$(VENV)/bin/python -m benchmarks soak
+	$(VENV)/bin/python -m benchmarks soak mixes
 
 # The extra of that name.
 $(VENV)/.%: setup.cfg

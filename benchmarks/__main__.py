@@ -9,6 +9,7 @@ from . import (
     checkpoint,
     closing,
     commands,
+    mixes,
     mpi,
     queries,
     scale,
@@ -24,6 +25,7 @@ MEASURES = {
     for module in (
         *(start, work, commands, closing, throughput, transfer, scale, queries, mpi, checkpoint),
         soak,
+        mixes,
     )
 }
 
@@ -42,7 +44,7 @@ def main() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for name in arguments.names or [name for name in MEASURES if name != "soak"]:
+    for name in arguments.names or [name for name in MEASURES if name not in ("soak", "mixes")]:
         folder = tempfile.mkdtemp(prefix=".mpicluster-benchmark-", dir=Path.home())
         os.chdir(folder)
         os.environ["MPICLUSTER_HOME"] = f"{folder}/home"
@@ -55,4 +57,5 @@ def main() -> None:
             shutil.rmtree(folder)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -61,9 +61,10 @@ def _run_here(cluster: MPICluster, script: list[str]) -> int:
             assert cluster._watcher
             cluster._watcher.is_relaying = False  # the script's own client is told
             status = process.wait()
-        except SystemExit:
+        except SystemExit as signalled:
             process.terminate()
-            raise
+            assert isinstance(signalled.code, int)
+            return signalled.code
     if status:
         cluster._watcher.report_end(is_suspicious=True)
     return exit_status(status)

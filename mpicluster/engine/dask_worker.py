@@ -150,7 +150,7 @@ class QuietWorker(ListensTwice, Worker):
         """A program that the kernel kills for memory only fails its task."""
         if not self._memory_kills.is_any_since(max(began, time.monotonic() - _KILL_SECONDS)):
             return failure
-        _, error, _ = clean_exception(failure.exception.data)  # type: ignore[attr-defined]
+        _, error, _ = clean_exception(failure.exception.data)
         if error is None or isinstance(error, ClusterError):
             return failure
         ask = getattr(self.scheduler, PROGRAM_KILLED)

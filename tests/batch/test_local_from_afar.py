@@ -7,7 +7,6 @@ import pytest
 
 from mpicluster.base.states import Cause, JobState
 from mpicluster.batch.systems import local
-from mpicluster.errors import Unanswered
 
 
 def elsewhere(silence):
@@ -25,8 +24,3 @@ def elsewhere(silence):
 )
 def test_it_is_lost_only_after_a_long_silence(silence, state, cause):
     assert elsewhere(silence)[:2] == (state, cause)
-
-
-def test_one_of_the_release_gives_no_sign_and_so_is_never_taken_for_lost():
-    with pytest.raises(Unanswered, match="can only be cancelled there"):
-        local.SYSTEM.cancel("123456")

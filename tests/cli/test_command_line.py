@@ -83,7 +83,7 @@ def test_a_terminated_run_closes_its_cluster():
         until(Path("started").exists)
         running.terminate()
     assert running.returncode == 143
-    assert ended(onlooker()).cause == "stopped"
+    assert ended(onlooker()).reason.endswith("ran main.py, which exited with 143")
 
 
 def test_the_wheel_runs_the_example_outside_the_checkout(folder):

@@ -162,7 +162,7 @@ def test_every_listener_refuses_whoever_lacks_the_keys_or_the_token(system):
         return lambda: HTTPSConnection(endpoint.host, endpoint.http_port, context=context)
 
     doors = [lambda: HTTPConnection(urlsplit(link).netloc), *map(to_head, endpoints)]
-    wrong = {"Cookie": f"{access.cookie}=é", "Authorization": "token "}
+    wrong = {"Cookie": "token=é", "Authorization": "token "}
     for door in doors:
         assert {get(door(), path).status for path in PATHS} == {403}
         assert get(door(), f"/status?token={access.token[:-1]}&token=", wrong).status == 403
@@ -307,8 +307,8 @@ def test_a_template_that_cannot_be_filled_gives_a_warning_and_the_plain_link(hea
 @given(st.binary(max_size=30), st.binary(max_size=30), st.binary(max_size=30))
 def test_no_request_without_the_token_is_let_in_or_upsets_the_relay(headless, query, cookie, more):
     access = Access(headless)
-    form = b"GET /?token=%s HTTP/1.1\r\nHost: h\r\nCookie: %s=%s\r\n%s\r\n\r\n"
-    for greeting in (form % (query, access.cookie.encode(), cookie, more), more):
+    form = b"GET /?token=%s HTTP/1.1\r\nHost: h\r\nCookie: token=%s\r\n%s\r\n\r\n"
+    for greeting in (form % (query, cookie, more), more):
         request = relay.parse(greeting)
         assert request is None or not (access.admits(request) or access.page_below_folder(request))
-    assert access.admits(relay.parse(form % (access.token.encode(), b"a", b"b", b"A: b")))
+    assert access.admits(relay.parse(form % (access.token.encode(), b"b", b"A: b")))

@@ -148,7 +148,7 @@ def test_forked_workers_can_use_their_memory_where_the_site_counts_address_space
         ({"gridengine_extra": "-pe mip"}, "no parallel environment 'mip'"),
         ({"gridengine_extra": "-pe mpi 500"}, "only offers [0-9]+ slots"),
         ({"gridengine_extra": "-t 1-4"}, "with nworkers"),
-        ({"after": "dask_job"}, "not a Grid Engine job id"),
+        ({"after": "job_7"}, "not a Grid Engine job id"),
     ],
 )
 def test_what_could_never_run_is_refused_and_leaves_nothing(gridengine, keywords, words):
