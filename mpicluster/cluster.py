@@ -18,8 +18,9 @@ from .base.units import parse_duration, parse_timeout
 from .driver import awaiting, dask_conventions, waiting, watcher
 from .engine import clients
 from .errors import ClusterError, ClusterNotFound, InvalidRequest, did_you_mean
-from .jobs import causes, snapshot, tracker
+from .jobs import causes, snapshot, task_records, tracker
 from .jobs.snapshot import Attempt, Info
+from .jobs.task_records import TaskRecord
 from .manage import run_end, selection, workflow
 from .manage.stopping import Stop, caller, stopped_by
 from .net import control, keys, needs
@@ -241,6 +242,19 @@ class MPICluster:
     def attempts(self) -> tuple[Attempt, ...]:
         """Each launch of a group, the first and the current included."""
         return self.info().attempts
+
+    def tasks(self) -> "builtins.list[TaskRecord]":
+        """A record for each attempt of each task, while the cluster runs and after its end.
+
+        Every task that was submitted as a call has one, and so has any other that failed. The
+        fields are `key`, `call`, `state`, `attempt`, `job`, `node`, `start`, `seconds`,
+        `cpu_seconds`, `peak_memory`, `needs`, `error` and `log`.
+
+        Example:
+            >>> table = pandas.DataFrame(cluster.tasks())
+            >>> table[table.state == "failed"][["call", "error"]]
+        """
+        return task_records.read(self._tracker.look()).records
 
     def logs(self) -> str:
         """What the jobs have written so far."""

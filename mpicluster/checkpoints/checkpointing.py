@@ -138,6 +138,8 @@ class _Call:
             self._outer.merge(dependencies.as_trace(header.files, self._cwd))
         self._remark_on_values()
         self._tell("reused")
+        if self._outer is None:
+            outcomes.listener().note_reuse()
         return value
 
     def forget(self) -> None:

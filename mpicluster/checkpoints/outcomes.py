@@ -106,6 +106,9 @@ def _words(outcome: Outcome, number: int, when: str = "") -> str:
 class Listener(Protocol):
     def tell(self, outcome: Outcome) -> None: ...
 
+    def note_reuse(self) -> None:
+        """The outermost checkpointed call of this thread has not been computed."""
+
     def turn(self, call: str) -> AbstractContextManager[None]:
         """Is held while a call is computed."""
 
@@ -129,6 +132,9 @@ class _ThisProcess:
                 self._teller = threading.Thread(target=self._tell_later, name="mpicluster")
                 self._teller.daemon = True
                 self._teller.start()
+
+    def note_reuse(self) -> None:
+        """Outside a cluster, tasks have no record."""
 
     @contextmanager
     def turn(self, call: str) -> Iterator[None]:

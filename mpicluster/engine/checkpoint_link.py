@@ -9,6 +9,7 @@ from distributed.utils import thread_state
 
 from ..base import records
 from ..checkpoints.outcomes import END_TURN, TAKE_TURN, TELL, Outcome
+from ..net.messages import TASK_NOTE, TaskNote
 from .mpi_tasks import LendingWorker
 
 
@@ -21,6 +22,10 @@ class CheckpointLink:
 
     def tell(self, outcome: Outcome) -> None:
         self._send(TELL, outcome=records.plain(outcome))
+
+    def note_reuse(self) -> None:
+        if (key := getattr(thread_state, "key", None)) is not None:
+            self._send(TASK_NOTE, note=records.plain(TaskNote(key, is_reused=True)))
 
     @contextmanager
     def turn(self, call: str) -> Iterator[None]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
+import dask
 import distributed.client
 from dask.typing import Key
 from distributed import Client, Future
@@ -21,6 +22,7 @@ from ..checkpoints.outcomes import MARK
 from ..errors import ClusterError, ClusterFailed
 from ..jobs import ends
 from ..net.messages import FETCHED, GREETING, HEAD_FOLDER
+from .task_specs import IS_CALL
 
 #: For a head that does not answer to turn out to have ended, or to come back.
 CAUSE_SECONDS = 90.0
@@ -180,6 +182,9 @@ def _submit(method: Any, client: Client, /, func: Any, *args: Any, **kwargs: Any
     input file has changed since, or though its token merely cannot tell the arguments apart."""
     if getattr(getattr(func, "func", func), MARK, None) is True:
         kwargs.setdefault("pure", False)
+    if client in _heads and not isinstance(kwargs.get("key"), str | None):
+        with dask.annotate(**{IS_CALL: True}):
+            return method(client, func, *args, **kwargs)
     return method(client, func, *args, **kwargs)
 
 

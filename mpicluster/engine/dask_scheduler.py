@@ -3,6 +3,7 @@
 import math
 import shutil
 import tempfile
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import dask
@@ -69,6 +70,9 @@ class HookedScheduler(Scheduler):
     def on_worker_leaving(self, worker: WorkerState, is_expected: bool) -> bool:
         """If true, Dask does not count the loss against the worker's tasks."""
         return is_expected
+
+    def on_task_raised(self, task: TaskState, report: Mapping[str, Any]) -> None:
+        """Before Dask retries or fails it."""
 
     def before_checking_workers(self) -> None:
         """Dask is about to drop those that have been silent."""
@@ -160,8 +164,12 @@ class HookedScheduler(Scheduler):
         return recommendations, to_clients, to_workers
 
     def handle_task_erred(self, key: Key, stimulus_id: str, **msg: Any) -> None:
-        if not self._shuffle_restarts.takes_over_error(key, stimulus_id, msg):
-            super().handle_task_erred(key, stimulus_id, **msg)
+        if self._shuffle_restarts.takes_over_error(key, stimulus_id, msg):
+            return
+        task = self.tasks.get(key)
+        if task and task.state == "processing" and task.run_id == msg["run_id"]:
+            self.on_task_raised(task, msg)
+        super().handle_task_erred(key, stimulus_id, **msg)
 
 
 def _admit(order: dict[str, Any], task: TaskState, admission: object) -> None:

@@ -13,15 +13,15 @@ from dask.sizeof import sizeof
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import Nanny, Worker
-from distributed.compatibility import PeriodicCallback
 from distributed.core import Status, clean_exception, error_message
 from distributed.http.routing import RoutingApplication
 from distributed.versions import get_versions
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent
 from tornado.httpserver import HTTPServer
+from tornado.ioloop import PeriodicCallback
 
 from .. import killed
-from ..base import records
+from ..base import error_text, records
 from ..base.memory_kills import RecentKills
 from ..errors import ClusterError
 from ..net.messages import (
@@ -143,21 +143,25 @@ class QuietWorker(ListensTwice, Worker):
         if key in self._last_tasks:
             self._drain()  # now, since the next task starts as soon as this returns
         if isinstance(outcome, ExecuteFailureEvent):
-            return await self._unless_out_of_memory(outcome, began)
+            _, error, _ = clean_exception(outcome.exception.data)
+            outcome.exception_text = error_text.on_one_line(error)
+            outcome.traceback_text = error_text.with_frames(error, outcome.traceback_text)
+            return await self._unless_out_of_memory(outcome, error, began)
         return outcome
 
-    async def _unless_out_of_memory(self, failure: ExecuteFailureEvent, began: float) -> Any:
+    async def _unless_out_of_memory(
+        self, failure: ExecuteFailureEvent, error: BaseException | None, began: float
+    ) -> Any:
         """A program that the kernel kills for memory only fails its task."""
         if not self._memory_kills.is_any_since(max(began, time.monotonic() - _KILL_SECONDS)):
             return failure
-        _, error, _ = clean_exception(failure.exception.data)
         if error is None or isinstance(error, ClusterError):
             return failure
         ask = getattr(self.scheduler, PROGRAM_KILLED)
         if (cause := await ask(key=failure.key, worker=self.address)) is None:
             return RescheduleEvent(key=failure.key, stimulus_id=failure.stimulus_id)
-        explained = error_message(killed.with_cause(error, cause))
-        failure.exception, failure.exception_text = explained["exception"], f"{cause} {error!r}"
+        failure.exception = error_message(killed.with_cause(error, cause))["exception"]
+        failure.exception_text = f"{cause} {failure.exception_text}"
         return failure
 
 

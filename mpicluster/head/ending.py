@@ -9,7 +9,7 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 
-from ..engine import scheduling
+from ..engine import scheduling, task_specs
 from ..errors import ClusterError
 from ..request import Request
 from ..store.record import lease_period
@@ -106,7 +106,9 @@ class Ending:
         )
         self._unfetched.update(self._callers)
         self._callers_done_at = None
-        self.stopped_by = self.stopped_by or (f"task {keys[0]!r}, by {by}" if keys else by)
+        if keys:
+            by = f"task {task_specs.name_of_key(self._scheduler, keys[0])}, by {by}"
+        self.stopped_by = self.stopped_by or by
 
     def caller_has_left(self, task: TaskState, state: str) -> bool:
         """Whether this transition is the end of a calling task, by any way."""

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from distributed.scheduler import WorkerState
+from distributed.scheduler import TaskState, WorkerState
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
@@ -73,8 +74,11 @@ class Head(HookedScheduler):
         await self.supervisor.wind_up("a client's shutdown()")
 
     def on_worker_leaving(self, worker: WorkerState, is_expected: bool) -> bool:
-        self.supervisor.workers.tell_of_lost_data(worker)
+        self.supervisor.workers.note_leaving(worker)
         return is_expected or self.supervisor.workers.takes_over_loss(worker)
+
+    def on_task_raised(self, task: TaskState, report: Mapping[str, Any]) -> None:
+        self.supervisor.history.fail(task, report)
 
     def before_checking_workers(self) -> None:
         self.supervisor.notice_pause()

@@ -18,13 +18,13 @@ from ..base import files, records
 from ..base.notices import logger, warn_once
 from ..base.records import Fields
 from ..base.states import Cause, Verdict
-from ..engine import handover, scheduling
+from ..engine import handover, scheduling, task_specs
 from ..errors import ClusterError, ClusterFailed
 from ..jobs import job_extra
 from ..jobs import outcome as outcomes
 from ..jobs.faults import declare_fault
 from ..net import messages, network
-from ..net.messages import AskUnheard, Delivery, FromDriver, Hello, Reply
+from ..net.messages import AskUnheard, Delivery, FromDriver, Hello, Reply, StoreEvents
 from ..net.reservation_messages import OPERATION
 from ..store.formats import (
     Endpoint,
@@ -45,11 +45,12 @@ from .groups.group_jobs import GroupJobs
 from .placer import Placer
 from .pools.demand import nodes_for
 from .pools.pool import Context, Pool
-from .pools.stalls import Watchdog
+from .pools.stalls import StallWatch
 from .report.reporter import Reporter
 from .tasks import announcements
 from .tasks.blocked import BlockedTasks
 from .tasks.checkpoint_watch import CheckpointWatch
+from .tasks.history import TaskHistory
 from .tasks.long_tasks import LongTasks, running_for
 from .tasks.needs_table import NeedsTable
 from .tasks.task_watch import TaskWatch
@@ -80,12 +81,20 @@ class Supervisor:
             scheduler, self.pools, table, self.placer.allowed, self.reporter.fault
         )
         long_tasks = LongTasks(scheduler, table, self._announce)
+        self.history = TaskHistory(scheduler, launch, self.group_jobs)
         self.workers = workers = Workers(
-            scheduler, self.group_jobs, self.pools, self.cores, long_tasks, self._woken.set
+            scheduler,
+            self.group_jobs,
+            self.pools,
+            self.cores,
+            long_tasks,
+            self.history,
+            self._woken.set,
         )
         self.tasks = TaskWatch(
             scheduler,
             table,
+            self.history,
             request.pools,
             on_workers=workers.update,
             on_fault=self.reporter.fault,
@@ -107,7 +116,7 @@ class Supervisor:
         self.tasks.on_restart.append(self._blocked.clear)
         if any(rung.tasks_max for pool in request.pools.values() for rung in pool.ladder):
             self.tasks.hooks.append(workers.count_assignment)
-        self._watchdog = Watchdog(scheduler, self.pools, self._announce)
+        self._stalls = StallWatch(scheduler, self.pools, self._announce)
         self._stepped_at = time.monotonic()
         #: Calls of `scatter` that are under way, which need a worker as a task does.
         self.scatters = 0
@@ -120,6 +129,7 @@ class Supervisor:
         self._seen_stamps: set[str] = set()
         self._last_tasks: TaskReport | None = None
         self._cut_short: dict[Key, float] = {}
+        self._cut_short_calls: dict[str, str] = {}
         self._failed_lines: set[str] = set()
         self._winding_up: asyncio.Future[None] | None = None
 
@@ -138,6 +148,7 @@ class Supervisor:
             streams={
                 "mpicluster-hold": self.ending.hold,
                 messages.TOO_LONG: self.workers.hand_back,
+                messages.TASK_NOTE: self.history.hear,
                 messages.GREETING: self.unheard.greet,
                 messages.FETCHED: self.unheard.hear_fetched,
             },
@@ -158,6 +169,7 @@ class Supervisor:
             self._keep_reading,
             self.group_jobs.watch,
             self.reporter.keep_writing,
+            self.history.keep_storing,
         ):
             self.group_jobs.spawn(routine())
 
@@ -233,7 +245,9 @@ class Supervisor:
     async def answer(self, message: FromDriver) -> Reply:
         if isinstance(message, AskUnheard):
             return Reply(unheard=self.unheard.report())
-        if isinstance(message, Delivery):
+        if isinstance(message, StoreEvents):
+            await self.history.store()
+        elif isinstance(message, Delivery):
             order: Order = records.check(message.wish, order_kind(message.name), "The order")
             await self._apply_order(message.name, order)
         else:
@@ -285,14 +299,14 @@ class Supervisor:
         )
         self._consider_ending(now, runnable - blocked.total(), has_blocked=bool(blocked.total()))
         self._watch_own_walltime(now)
-        self._watchdog.step(now, 0 if self.ending.stopped_by else runnable)
+        self._stalls.step(now, 0 if self.ending.stopped_by else runnable)
         pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
         groups = [group for pool in self.pools.values() for group in pool.groups.values()]
         queue = [group.view and group.view.seen for group in groups if not group.ranks]
         progress = self.tasks.progress
         kept_for = [group.reason for group in groups]
         because = self._next_end and self._next_end.because
-        gist = pools, queue, because, dict(self._stamps), self._watchdog.trouble
+        gist = pools, queue, because, dict(self._stamps), self._stalls.trouble
         self.reporter.note(gist, (progress.done, progress.failed, progress.unfinished, kept_for))
 
     def _mark_groups_up(self) -> None:
@@ -333,7 +347,7 @@ class Supervisor:
         if not all(pool.is_stranded or pool.stopped_by for pool in pools):
             return
         if failure := next((pool.failure_text for pool in pools if pool.failure_text), None):
-            self.tasks.fail(name, lambda key: ClusterFailed(f"Task {key!r} cannot run: {failure}"))
+            self.tasks.fail(name, lambda task: ClusterFailed(f"Task {task} cannot run: {failure}"))
         else:
             self.tasks.cancel(name, f"Its pool was stopped by {pools[0].stopped_by}.")
 
@@ -360,10 +374,14 @@ class Supervisor:
         running = running_for(self._scheduler.workers.values())
         if running or left > policy.last_moment(launch.job.walltime):  # then the workers go
             self._cut_short = dict(Counter(running).most_common(NAMED_CUT_SHORT))
+            self._cut_short_calls = {
+                str(key): task_specs.name_of_key(self._scheduler, key) for key in self._cut_short
+            }
         if now > self._warn_after and left > 0:
             self._warn_after = now + left + 10  # again only if it was given more time
             is_continued = launch.number < self._record.stored.resubmit
-            self._announce(announcements.head_walltime(launch, left, is_continued, self._cut_short))
+            by_name = task_specs.by_name(self._scheduler, self._cut_short)
+            self._announce(announcements.head_walltime(launch, left, is_continued, by_name))
 
     # The end
 
@@ -374,7 +392,7 @@ class Supervisor:
     def _end_by_itself(self, because: str) -> None:
         for _, tasks in self._blocked.groups():
             for task in tasks:
-                self.unheard.add(task.key, "it never started, as no job could run it")
+                self.unheard.add(task, "it never started, as no job could run it")
         as_told = Verdict(Cause.FINISHED, f"ended by itself: {because}")
         self._end(outcomes.of_run(self._launch, as_told, self.unheard.report()))
 
@@ -393,6 +411,7 @@ class Supervisor:
         group_jobs = self.group_jobs
         group_jobs.is_closed = True
         self._last_tasks = self._task_report()  # before the workers go
+        self.history.close(f"the cluster {outcome.summary if outcome else 'ended'}")
         self.checkpoints.tally.tell_all()
         self.status = int(outcome is None)
         if outcome:
@@ -402,7 +421,7 @@ class Supervisor:
             with suppress(OSError):
                 order = StopOrder(self.ending.stopped_by, inside=not self.ending.is_draining)
                 await group_jobs.in_thread(self._record.store_order, "stop", order)
-        await group_jobs.release_all()
+        await asyncio.gather(self.history.store(), group_jobs.release_all())
         await self.reporter.write()
         with suppress(OSError):
             await group_jobs.in_thread(os.unlink, self._record.workdir / SCHEDULER_FILE)
@@ -428,13 +447,14 @@ class Supervisor:
             and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
             failed_tasks=list(unheard.errors),
             unheard=unheard,
-            trouble=self._watchdog.trouble,
+            trouble=self._stalls.trouble,
             tasks=self._last_tasks or self._task_report(),
         )
 
     def _task_report(self) -> TaskReport:
         report = self.tasks.progress.report(self._scheduler)
         report.cut_short = tuple((str(key), seconds) for key, seconds in self._cut_short.items())
+        report.calls |= self._cut_short_calls
         report.checkpoints = self.checkpoints.tally.lines()
         return report
 

@@ -8,7 +8,7 @@ from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
-from ..engine import handover, scheduling
+from ..engine import handover, scheduling, task_specs
 from ..killed import KilledForMemory
 from ..net.messages import NOTICES
 from .cores.reservations import Reservations
@@ -16,6 +16,7 @@ from .groups.group_jobs import GroupJobs
 from .groups.group_state import GroupState, Loss
 from .pools.pool import Pool
 from .tasks import announcements, retried_tasks
+from .tasks.history import Place, TaskHistory
 from .tasks.long_tasks import LongTasks, running_for
 
 
@@ -27,15 +28,11 @@ class Workers:
         pools: Mapping[str, Pool],
         cores: Reservations,
         long_tasks: LongTasks,
+        history: TaskHistory,
         wake: Callable[[], None],
     ) -> None:
-        self._cores, self._long = cores, long_tasks
-        self._scheduler, self._group_jobs, self._pools, self._wake = (
-            scheduler,
-            group_jobs,
-            pools,
-            wake,
-        )
+        self._scheduler, self._group_jobs, self._pools = scheduler, group_jobs, pools
+        self._cores, self._long, self._history, self._wake = cores, long_tasks, history, wake
         self._group_of: dict[str, GroupState] = {}
         self._announced: set[str] = set()
         self._is_halted = False
@@ -51,6 +48,7 @@ class Workers:
             if group := self._group_jobs.group_of(worker):
                 self._group_of[address] = group
                 group.workers[address] = worker
+                self._history.places[address] = Place(group.number, group.host_of(worker))
                 self._pool_of(group).resources = worker.resources
                 self._long.admit(group, worker)
                 for text in set(worker.extra.get(NOTICES, ())) - self._announced:
@@ -59,7 +57,7 @@ class Workers:
             if self.is_fenced(worker):
                 handover.fence(self._scheduler, [worker])
         elif group := self._group_of.pop(address, None):
-            del group.workers[address]
+            del group.workers[address], self._history.places[address]
             self._cores.lose_worker(address)
         self._wake()
 
@@ -98,18 +96,25 @@ class Workers:
         if task is None or group is None:
             return None
         if self._pool_of(group).retry_for_memory(group, worker, task):
+            self._history.cut_short(task, "the kernel killed its program for memory")
             return None
-        cause = announcements.program_out_of_memory(group.launch, key)
+        cause = announcements.program_out_of_memory(group.launch, task_specs.name(task))
         if not group.killed_for_memory:
             self._group_jobs.announce(cause)
         group.killed_for_memory.add("")
         return cause
 
-    def tell_of_lost_data(self, worker: WorkerState) -> None:
+    def note_leaving(self, worker: WorkerState) -> None:
         """It is about to be removed."""
         group = self._group_of.get(worker.address)
+        running = self._cores.guests_on(worker)
+        if not (group and group.is_draining):
+            running += retried_tasks.probably_started(worker, worker.nthreads)
+        self._history.lose_worker(worker, running, _why_leaving(group, worker))
         if group and not (self._group_jobs.is_closed or self.is_stopping):
-            keys = [t.key for t in worker.has_what if not t.run_spec and t.who_has == {worker}]
+            keys = [
+                repr(t.key) for t in worker.has_what if not t.run_spec and t.who_has == {worker}
+            ]
             if keys:
                 self._group_jobs.announce(announcements.lost_data(group.launch, keys))
 
@@ -152,7 +157,8 @@ class Workers:
             scheduling.count_deaths(task, +1)
         # The Nanny's word on this death may still be on its way, but not that on the earlier ones.
         if worker.address in group.killed_for_memory or pool.out_of_memory_tasks.intersection(keys):
-            cause = announcements.worker_out_of_memory(group.launch, worker.memory_limit, keys)
+            names = list(map(task_specs.name, running[:1]))
+            cause = announcements.worker_out_of_memory(group.launch, worker.memory_limit, names)
             self._fail_before_dask_does(worker, cause)
         return False
 
@@ -163,3 +169,15 @@ class Workers:
         ]:
             error = KilledForMemory(task.key, worker.clean(), allowed, cause)
             scheduling.fail_task(self._scheduler, task.key, error)
+
+
+def _why_leaving(group: GroupState | None, worker: WorkerState) -> str:
+    if group is None:
+        return "its worker was lost"
+    if worker.address in group.killed_for_memory:
+        return "its worker ran out of memory"
+    if group.is_cut:
+        return f"{group.launch} reached its walltime"
+    if group.released_at:
+        return f"{group.launch} was given back"
+    return f"{group.launch} was lost" if group.silent_since else "its worker was lost"

@@ -11,6 +11,7 @@ from ..base import files
 from ..base.states import Cause, JobState, JobStatus, Verdict
 from ..base.units import format_clock, format_hms, format_memory
 from ..errors import Unanswered
+from ..store.formats import TaskReport
 from ..store.record import Exit, Launch
 
 EVIDENCE_LINES = 12
@@ -99,10 +100,10 @@ def judge(launch: Launch, seen: JobStatus | None, *, ask: bool = True) -> Verdic
 
 
 def cut_short(head: Launch) -> tuple[str, ...]:
-    tasks = head.record.head().tasks
+    tasks = head.record.head().tasks or TaskReport()
     return tuple(
-        f"Task {key} had been running for {format_clock(seconds)}"
-        for key, seconds in (tasks.cut_short if tasks else ())
+        f"Task {tasks.calls.get(key, key)} had been running for {format_clock(seconds)}"
+        for key, seconds in tasks.cut_short
     )
 
 

@@ -23,7 +23,8 @@ def of_run(head: Launch, as_told: Verdict, unheard: Unheard) -> Verdict | None:
     summary = (
         f"{as_told.summary}, but {count(unheard.count, 'task')} failed and no error was fetched"
     )
-    evidence = tuple(f"{key}: {error}" for key, error in list(unheard.errors.items())[:_NAMED])
+    named = list(unheard.errors.items())[:_NAMED]
+    evidence = tuple(f"{unheard.calls.get(key, key)}: {error}" for key, error in named)
     remedy = "If failures are expected, fetch them with result(), exception() or gather()."
     return Verdict(Cause.TASKS_FAILED, summary, evidence, remedy)
 

@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 from ..base.states import Cause, JobState, JobStatus, StrEnum, Verdict
 from ..base.units import count, format_clock
 from ..request import Resources
-from ..store.formats import GroupReport, HeadReport, PoolReport
+from ..store.formats import GroupReport, HeadReport, PoolReport, TaskReport
 from ..store.record import Record
 from . import advice, causes
 from .looking import JobView, lost_purpose
@@ -81,8 +81,10 @@ class Tasks:
     failed: int = 0
     #: The key of the task that has been running for longest, and its seconds.
     longest: tuple[str, float] | None = None
-    #: The first tasks that failed, each with the first line of its error.
+    #: The first tasks that failed, each with its error on one line.
     errors: tuple[tuple[str, str], ...] = ()
+    #: For each key that is named here or in `failed_tasks`, the call, such as `member(7)`.
+    calls: tuple[tuple[str, str], ...] = ()
     #: The tasks that were running when the head's own time ran out, with their seconds.
     cut_short: tuple[tuple[str, float], ...] = ()
     #: How many results `checkpoint` has reused, and why others were computed again.
@@ -211,7 +213,9 @@ def _pools(observation: Observation, is_over: bool) -> Iterator[PoolInfo]:
 
 
 def _tasks(head: HeadReport, is_over: bool) -> Tasks:
-    tasks = Tasks(**asdict(head.tasks)) if head.tasks else Tasks()
+    report = head.tasks or TaskReport()
+    calls = head.unheard.calls | report.calls
+    tasks = replace(Tasks(**asdict(report)), calls=tuple(calls.items()))
     unfinished = tasks.waiting + tasks.running
     return replace(tasks, running=0, waiting=unfinished, longest=None) if is_over else tasks
 

@@ -1,6 +1,7 @@
 """Takes a workdir for a new cluster, and clears up after an ended one. The user's own files may
 be there too, so only names that we wrote are ever moved or deleted."""
 
+import fnmatch
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ from ..jobs import submission
 from ..jobs.tracker import Tracker
 from ..net import keys
 from ..request.frozen import SPEC_AS_TYPED, SPEC_RESOLVED
-from ..store import registry
+from ..store import registry, task_log
 from ..store.record import (
     CONTEXT,
     RECORD,
@@ -34,7 +35,7 @@ _CLUSTER_FILES = {
 }
 _JOB_FILES = {"plan.json", "job.sh", "id", "log", "started", "up", "exit", "missed", "took-over"}
 _JOB_FILES |= {"outcome.json", "verdict.json", "environment", "probe.json", "probe.log"}
-_JOB_FILES |= {"signalled", "preempted"}
+_JOB_FILES |= {"signalled", "preempted", task_log.EVENTS}
 #: Longer than any takeover of a workdir; an older claim was left by a crash.
 _TAKEOVER_SECONDS = 60
 
@@ -103,8 +104,11 @@ def occupy(launch: Launch, documents: dict[str, str | bytes]) -> None:
 def _remove_own(folder: Path, own: set[str]) -> None:
     for name in files.names(folder):
         stem = re.sub(r"^\.(.*)\.[0-9a-f]{12}$", r"\1", name)  # half written
-        if stem in own or re.fullmatch(r"wish-.*\.json", stem):
+        # The last are large outputs, as 0.1 kept them.
+        if stem in own or re.fullmatch(r"wish-.*\.json|mpi-\w{8}\.std(out|err)", stem):
             (folder / name).unlink(missing_ok=True)
+        elif name == task_log.OUTPUT and own is _JOB_FILES:
+            _remove_own(folder / name, set(fnmatch.filter(files.names(folder / name), "*.log")))
         elif name.startswith(SPILL_PREFIX):  # of a job that was killed
             shutil.rmtree(folder / name, ignore_errors=True)
     with suppress(OSError):  # not empty

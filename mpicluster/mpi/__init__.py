@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..base.call_text import RUNS_COMMAND
 from ..base.units import parse_timeout
 from ..errors import InvalidRequest
 from ..net import needs
@@ -64,6 +65,7 @@ def run(
 
 
 setattr(run, needs.SHAPE, needs.IN_KEYWORDS)
+setattr(run, RUNS_COMMAND, True)
 
 
 def function(

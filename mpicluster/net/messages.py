@@ -1,10 +1,13 @@
 """What drivers and ranks send to the head, and what it sends them. A driver may be of a later
 release than the head, so give a new field a default."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from ..base.records import Fields
 from ..store.formats import Unheard
+from .needs import Shape
 
 STOP_SECONDS = 3.0
 #: The operations that carry a `TimeBudget`, and by which a worker hands a task back.
@@ -15,6 +18,8 @@ HEAD_FOLDER = "mpicluster"
 GREETING, FETCHED = "mpicluster-client", "mpicluster-fetched"
 #: The operation by which a worker says that the kernel has killed a task's program for memory.
 PROGRAM_KILLED = "mpicluster_program_killed"
+#: The operation that carries a `TaskNote`.
+TASK_NOTE = "mpicluster-task"
 #: Among what a worker says of itself as it joins: texts for the user.
 NOTICES = "mpicluster-notices"
 
@@ -37,6 +42,10 @@ class AwaitFlush(Message, tag="flushed"):
 
 class AskUnheard(Message, tag="unheard"):
     pass
+
+
+class StoreEvents(Message, tag="store-events"):
+    """Is answered once the log of tasks is up to date."""
 
 
 class Reply(Struct, omit_defaults=True):
@@ -101,10 +110,27 @@ class TimeBudget(Struct):
     pinned: list[str]
 
 
+class TaskNote(Struct, omit_defaults=True):
+    """What a worker knows of a running task, and Dask does not tell."""
+
+    key: Any
+    #: Processes of its own have been started, the first of them on that worker's node.
+    first_worker: str | None = None
+    shape: Shape | None = None
+    #: Relative to the cluster's folder.
+    log: str | None = None
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
+    #: Its result came from a checkpoint.
+    is_reused: bool = False
+    #: This attempt is over, and another follows.
+    cut_short_by: str | None = None
+
+
 class KillWorker(Message, tag="kill"):
     worker: str
 
 
-FromDriver = Delivery | AwaitFlush | AskUnheard
+FromDriver = Delivery | AwaitFlush | AskUnheard | StoreEvents
 FromRank = NodeUsage | WorkerOutOfMemory | WorkerDied | ProgramKilled
 ToRank = ExitRank | EndPrograms | KillWorker

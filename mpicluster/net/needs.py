@@ -22,6 +22,8 @@ class Shape(Struct, frozen=True):
     nodes: int | None = None
     threads: int = 1
     gpus: int = 0
+    memory: tuple[int, ...] = ()
+    timeout: tuple[float, ...] = ()
 
     @classmethod
     def checked(

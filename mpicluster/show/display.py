@@ -132,18 +132,27 @@ def task_counts(tasks: Tasks) -> str:
     )
 
 
+def _call(tasks: Tasks, key: str) -> str:
+    return dict(tasks.calls).get(key, key)
+
+
 def longest_task(tasks: Tasks) -> str:
-    return f"{tasks.longest[0]}, for {format_clock(tasks.longest[1])}" if tasks.longest else ""
+    if tasks.longest is None:
+        return ""
+    key, seconds = tasks.longest
+    return f"{_call(tasks, key)}, for {format_clock(seconds)}"
 
 
 def cut_short(info: Info) -> list[str]:
     tasks = info.tasks.cut_short if info.cause is Cause.WALLTIME else ()
-    return [f"{key}, after {format_clock(seconds)}" for key, seconds in tasks]
+    return [f"{_call(info.tasks, key)}, after {format_clock(seconds)}" for key, seconds in tasks]
 
 
 def task_errors(info: Info) -> list[str]:
     errors = dict.fromkeys(info.failed_tasks, "") | dict(info.tasks.errors)
-    return [f"{key}: {error}".removesuffix(": ") for key, error in errors.items()]
+    return [
+        f"{_call(info.tasks, key)}: {error}".removesuffix(": ") for key, error in errors.items()
+    ]
 
 
 def details(info: Info) -> str:

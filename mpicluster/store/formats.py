@@ -1,6 +1,7 @@
 """What a cluster's JSON files hold, in format 1. Give a new field a default."""
 
 import os
+import time
 
 from msgspec import UNSET, Struct, UnsetType, field
 
@@ -8,6 +9,7 @@ from ..base.records import Fields
 from ..base.states import Cause, Verdict
 
 FORMAT = 1
+KEPT_NOTICES = 50
 
 
 class SpecSource(Struct):
@@ -137,8 +139,10 @@ class TaskReport(Struct):
     failed: int = 0
     #: The key of the task that has been running for longest, and its seconds.
     longest: tuple[str, float] | None = None
-    #: The first tasks that failed, each with the first line of its error.
+    #: The first tasks that failed, each with its error on one line.
     errors: tuple[tuple[str, str], ...] = ()
+    #: How people know the tasks of this report, by key.
+    calls: dict[str, str] = {}
     #: The tasks that were running when the head's own time ran out, with their seconds.
     cut_short: tuple[tuple[str, float], ...] = ()
     #: How many results `checkpoint` has reused, and why others were computed again.
@@ -151,6 +155,7 @@ class Unheard(Struct):
     count: int = 0
     #: Of the first of them, by key.
     errors: dict[str, str] = {}
+    calls: dict[str, str] = {}
 
 
 class HeadReport(Struct):
@@ -174,6 +179,8 @@ class HeadReport(Struct):
     #: When and why it will end if nothing changes.
     ends: tuple[float | None, str] | None = None
     notices: list[tuple[int, str]] = []
+    #: When each was given, by its number.
+    notice_times: dict[int, float] = {}
     failed_tasks: list[str] = []
     unheard: Unheard = field(default_factory=Unheard)
     #: Why work makes no progress just now.
@@ -184,8 +191,18 @@ class HeadReport(Struct):
 
     def for_next_head(self) -> "HeadReport":
         return HeadReport(
-            time=self.time, groups=self.groups, notices=self.notices, tasks=self.tasks
+            time=self.time,
+            groups=self.groups,
+            notices=self.notices,
+            notice_times=self.notice_times,
+            tasks=self.tasks,
         )
+
+    def add_notice(self, text: str) -> None:
+        number = self.notices[-1][0] + 1 if self.notices else 1
+        self.notices = [*self.notices, (number, text)][-KEPT_NOTICES:]
+        self.notice_times = self.notice_times | {number: time.time()}
+        self.notice_times.pop(number - KEPT_NOTICES, None)
 
 
 class Order(Struct, kw_only=True):

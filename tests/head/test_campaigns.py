@@ -41,7 +41,7 @@ def test_a_task_that_never_ends_is_named_and_fails_after_its_own_walltimes(
 ):
     world = campaign(world(walltime="2m", **keywords), hang=[HANGS], member=[Work(10)] * 12)
     ((key, error),) = world.errors().items()
-    assert key.startswith("hang") and key in world.notices().splitlines()[0]
+    assert key.startswith("hang") and "Task hang(0) has been" in world.notices().splitlines()[0]
     assert f"(walltime) after {attempts} attempt" in error
     assert error.count("ran out of time") == attempts
     assert [n for other, n in world.starts.items() if other != key] == [1] * 12

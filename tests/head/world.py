@@ -99,6 +99,14 @@ class Work:
     fails: bool = False
 
 
+def _named(name):
+    def function(number):
+        """Never called."""
+
+    function.__name__ = name
+    return function
+
+
 class Worker:
     """It has one thread."""
 
@@ -359,7 +367,7 @@ class World:
         keys = [f"{kind}-{len(self.work) + number:032x}" for number in range(len(work))]
         for key, item in zip(keys, work, strict=True):
             self.work[key] = item
-            task = self.head.new_task(key, Task(key, int), "released")
+            task = self.head.new_task(key, Task(key, _named(kind), len(self.work) - 1), "released")
             task.priority, task.resource_restrictions = (0, len(self.work)), resources
             task.annotations = {POOL: pool} if pool else None
         self.head.client_desires_keys(keys, client)
@@ -375,7 +383,7 @@ class World:
         return {t.key: t.exception_text for t in self.head.tasks.values() if t.state == "erred"}
 
     def notices(self):
-        return "\n".join(text for _, text in self.head.supervisor.reporter._notices)
+        return "\n".join(text for _, text in self.head.supervisor.reporter.kept.notices)
 
     async def order(self, name, order):
         await self.head.supervisor._apply_order(name, order)

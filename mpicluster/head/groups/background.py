@@ -17,7 +17,7 @@ async def until_set(event: asyncio.Event, seconds: float) -> None:
     waiting.cancel()
 
 
-class Chores:
+class Background:
     def __init__(
         self, announce: Callable[[str], None], crash: Callable[[BaseException], None]
     ) -> None:
@@ -42,7 +42,7 @@ class Chores:
             await asyncio.sleep(pause)
 
     def spawn(self, routine: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        """A chore that fails ends the cluster: unsupervised, it might never end."""
+        """A routine that fails ends the cluster: unsupervised, it might never end."""
 
         def done(task: "asyncio.Task[Any]") -> None:
             self._routines.discard(task)

@@ -24,7 +24,7 @@ from ...jobs.tracker import DOUBTFUL_SILENCE
 from ...net.messages import STOP_SECONDS, ExitRank, FromRank, Hello, NodeUsage, ProgramKilled
 from ...store.record import ENDED_BATCH, Launch
 from . import quota_conflicts
-from .background import Chores, until_set
+from .background import Background, until_set
 from .group_state import GroupState, Rank
 
 #: A job that has not left this long after it was let go, or lost a rank, is cancelled.
@@ -40,7 +40,7 @@ _SUBMIT_REMEDY = (
 )
 
 
-class GroupJobs(Chores):
+class GroupJobs(Background):
     def __init__(
         self,
         own: Launch,

@@ -53,6 +53,11 @@ class Loss(NamedTuple):
     running: dict[Key, float]
 
 
+def rank_of(worker: WorkerState) -> int:
+    """Its node's place in its job."""
+    return int(str(worker.name).rsplit("-", 2)[1])
+
+
 @dataclass(eq=False)
 class GroupState:
     launch: Launch
@@ -149,6 +154,10 @@ class GroupState:
     @property
     def works_until(self) -> float:
         return self.deadline - last_moment(self.launch.job.walltime)
+
+    def host_of(self, worker: WorkerState) -> str | None:
+        rank = self.ranks.get(rank_of(worker))
+        return rank.host if rank else None
 
     def has_time_for(self, seconds: float) -> bool:
         """Or no successor would have more."""

@@ -12,7 +12,7 @@ from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
 from ...base.states import Cause, Verdict
-from ...engine import handover, scheduling
+from ...engine import handover, scheduling, task_specs
 from ...jobs import causes
 from ...manage.stopping import stopped_by
 from ...net.messages import STOP_SECONDS, EndPrograms, ExitRank, KillWorker
@@ -263,12 +263,16 @@ class Pool:
             per_node *= first / own
         return sum(w.nbytes for w in workers) / (RESULTS_SHARE * per_node) if per_node else 0
 
+    def _name(self, key: Key) -> str:
+        return task_specs.name_of_key(self._scheduler, key)
+
     def _tell_of_memory(self, group: GroupState, cause: Cause | None) -> None:
         """With retries, the retry says it."""
         if cause is Cause.OUT_OF_MEMORY and group.losses and not self.request.max_retries:
             loss = group.losses[0]
             self.out_of_memory_tasks.update(self._lost[group.number])
-            self._announce(announcements.worker_out_of_memory(group.launch, loss.limit, loss.tasks))
+            names = list(map(self._name, loss.tasks[:1]))
+            self._announce(announcements.worker_out_of_memory(group.launch, loss.limit, names))
 
     def _check_pauses(self, group: GroupState, now: float) -> None:
         for address, worker in group.workers.items():
@@ -396,7 +400,8 @@ class Pool:
         )
 
     async def _announce_expiry(self, group: GroupState, successor: GroupState | None) -> None:
-        resources, outlasting = self.request.rung(self.history.rung), self._long.outlasting(group)
+        resources = self.request.rung(self.history.rung)
+        outlasting = task_specs.by_name(self._scheduler, self._long.outlasting(group))
         is_idle, how = self.history.dormant, await self._where(successor, "in")
         if not is_idle:
             self._announce(announcements.handover(group.launch, how, resources, outlasting))
@@ -411,8 +416,9 @@ class Pool:
         least = 1 if is_final else self.request.max_retries + 1
         blamed = [key for key in self.retried_tasks.blame(lost) if len(attempts(key)) >= least]
         for key in blamed:
-            self.retried_tasks.fail_when_ready(key, announcements.exhausted(key, attempts(key)))
-        names = ", ".join(map(repr, blamed[:5])) + (", ..." if len(blamed) > 5 else "")
+            error = announcements.exhausted(self._name(key), attempts(key))
+            self.retried_tasks.fail_when_ready(key, error)
+        names = ", ".join(map(self._name, blamed[:5])) + (", ..." if len(blamed) > 5 else "")
         outcome = f"no attempt is left for {names}" if blamed else "starting over to find the task"
         self._announce(f"{failed}; {outcome}")
 

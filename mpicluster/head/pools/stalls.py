@@ -9,6 +9,7 @@ from distributed.core import Status
 from distributed.scheduler import TaskState
 
 from ...base.units import count
+from ...engine.task_specs import name
 from ...jobs.tracker import NOTABLE_SILENCE
 from ..groups.group_state import GroupState
 from ..groups.policy_records import Phase
@@ -20,7 +21,7 @@ CHECK_SECONDS = 2.0
 STALL_SECONDS = 30.0
 
 
-class Watchdog:
+class StallWatch:
     def __init__(
         self, scheduler: Scheduler, pools: Mapping[str, Pool], announce: Callable[[str], None]
     ) -> None:
@@ -60,7 +61,7 @@ class Watchdog:
         if not silent or group.is_cut:
             return None
         names = ", ".join(str(worker.name) for worker in silent[:3]) + ", ..." * (len(silent) > 3)
-        running = [f" while running {task.key!r}" for w in silent for task in w.executing]
+        running = [f" while running {name(task)}" for w in silent for task in w.executing]
         text = (
             f"{count(len(silent), 'worker')} of {group.launch} ({names}) fell silent"
             f"{''.join(running[:1])}: frozen, cut off, or in a call that holds Python's GIL"
@@ -75,7 +76,7 @@ class Watchdog:
     def _why_not(self, task: TaskState | None) -> str:
         workers = list(self._scheduler.workers.values())
         needs = (task and task.resource_restrictions) or {}
-        own = [pool for name, pool in self._pools.items() if task and asked_by(task).pool == name]
+        own = [pool for pool in self._pools.values() if task and asked_by(task).pool == pool.name]
         for pool in own:
             workers = [w for group in pool.groups.values() for w in group.workers.values()]
         if not workers:
@@ -86,11 +87,13 @@ class Watchdog:
         if all(worker.status is Status.paused for worker in workers):
             return "all workers are paused, as their memory is full"
         if task and any(worker.status is Status.running for worker in workers):
-            for name, amount in needs.items():
-                if all(worker.resources.get(name, 0) < amount for worker in workers):
-                    return f"{task.key!r} needs the resource {name}={amount}, which no worker has"
+            for resource, amount in needs.items():
+                if all(worker.resources.get(resource, 0) < amount for worker in workers):
+                    return (
+                        f"{name(task)} needs the resource {resource}={amount}, which no worker has"
+                    )
             if places := task.worker_restrictions or task.host_restrictions:
                 shown = ", ".join(sorted(map(str, places))[:3])
-                return f"{task.key!r} may only run on {shown}, which takes no tasks"
+                return f"{name(task)} may only run on {shown}, which takes no tasks"
         states = ", ".join(sorted({worker.status.name for worker in workers}))
         return f"no worker takes them (the workers are {states})"

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 
 from distributed import Scheduler
@@ -15,7 +14,6 @@ from ...store.record import Record
 from ..groups.background import until_set
 from ..groups.group_jobs import GroupJobs
 
-KEPT_NOTICES = 50
 #: The shortest time between two writes, and before one that only counts workers or tasks anew.
 GAP, WORKERS_GAP, PROGRESS_GAP = 0.05, 0.5, 2.0
 
@@ -30,8 +28,8 @@ class Reporter:
     ) -> None:
         self._scheduler, self._record, self._group_jobs = scheduler, record, group_jobs
         self._describe = describe
-        self._earlier = record.head()  # what a head before us has left
-        self._notices = deque(self._earlier.notices, maxlen=KEPT_NOTICES)
+        #: What a head before us has left, and our own notices.
+        self.kept = record.head()
         self._told: set[str] = set()
         self._beat = 0
         self._gist: object = None
@@ -41,7 +39,7 @@ class Reporter:
         self._writing = asyncio.Lock()
 
     def announce(self, text: str) -> None:
-        self._notices.append((self._notices[-1][0] + 1 if self._notices else 1, text))
+        self.kept.add_notice(text)
         logger.warning(text)
         self._scheduler.log_event(
             "print",
@@ -77,8 +75,9 @@ class Reporter:
             self._beat += 1
             self._workers, self._written_at = len(self._scheduler.workers), time.monotonic()
             state = self._describe()
-            state.beat, state.time, state.notices = self._beat, time.time(), list(self._notices)
-            state.groups = self._earlier.groups | {
+            state.beat, state.time = self._beat, time.time()
+            state.notices, state.notice_times = self.kept.notices, self.kept.notice_times
+            state.groups = self.kept.groups | {
                 number: group.report() for number, group in self._group_jobs.groups.items()
             }
             try:

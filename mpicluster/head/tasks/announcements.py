@@ -1,10 +1,8 @@
-"""The words for a retry, and for its failure."""
+"""The words for a retry, and for its failure. Tasks are given by their names."""
 
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
-
-from dask.typing import Key
 
 from ...base.states import Cause
 from ...base.units import count, format_clock, format_hms, format_memory, format_time_of_day
@@ -46,11 +44,11 @@ def retry(
     return text + (f" (attempt {attempt} of {attempts})" if attempts > 1 else "")
 
 
-def handover(old: Launch, how: str, resources: Resources, outlasting: Mapping[Key, float]) -> str:
+def handover(old: Launch, how: str, resources: Resources, outlasting: Mapping[str, float]) -> str:
     changes = _changes(old.group.rung(old.rung), resources)
     text = f"{old} nears its walltime; the work goes on {how}{f' with {changes}' * bool(changes)}"
-    for key, seconds in list(outlasting.items())[:3]:
-        text += f". Task {key!r} has been running for {format_clock(seconds)}"
+    for task, seconds in list(outlasting.items())[:3]:
+        text += f". Task {task} has been running for {format_clock(seconds)}"
     return text + ", and starts again unless it finishes in time" * bool(outlasting)
 
 
@@ -71,56 +69,56 @@ def results_dropped(launch: Launch, results: int) -> str:
 
 
 def head_walltime(
-    launch: Launch, left: float, has_continuation: bool, running: Mapping[Key, float]
+    launch: Launch, left: float, has_continuation: bool, running: Mapping[str, float]
 ) -> str:
     text = f"{launch} reaches its walltime in {format_clock(left)}, and "
     if has_continuation:
         text += "the next job then runs the script again."
     else:
         text += "the cluster ends with it. Save your results now."
-    for key, seconds in running.items():
-        text += f" Task {key!r} has been running for {format_clock(seconds)}."
+    for task, seconds in running.items():
+        text += f" Task {task} has been running for {format_clock(seconds)}."
     return text
 
 
-def program_out_of_memory(launch: Launch, key: Key) -> str:
+def program_out_of_memory(launch: Launch, task: str) -> str:
     memory = launch.job.memory
     size = f" ({format_memory(memory)} per node)" if memory else ""
     return (
-        f"A program of task {key!r} ran out of memory in {launch}{size}, and the kernel killed it. "
+        f"A program of task {task} ran out of memory in {launch}{size}, and the kernel killed it. "
         + more_memory(memory)
     )
 
 
 def cut_short(
-    key: Key, seconds: float, failed: FailedAttempt, then: Resources, used: int, allowed: int
+    task: str, seconds: float, failed: FailedAttempt, then: Resources, used: int, allowed: int
 ) -> str:
-    text = f"{failed}, after task {key!r} had run for {format_clock(seconds)}"
+    text = f"{failed}, after task {task} had run for {format_clock(seconds)}"
     if used >= allowed:
         return f"{text}; no attempt is left for it"
     changes = _changes(failed.resources._replace(memory=then.memory), then) or "the same walltime"
     return f"{text}; retrying it with {changes} (attempt {used + 1} of {allowed})"
 
 
-def lost_data(launch: Launch, keys: Sequence[Key]) -> str:
+def lost_data(launch: Launch, names: Sequence[str]) -> str:
     return (
-        f"{count(len(keys), 'scattered value')}, such as {keys[0]!r}, went with a worker of "
+        f"{count(len(names), 'scattered value')}, such as {names[0]}, went with a worker of "
         f"{launch}. Scattered data cannot be computed again, so the futures that need it are "
         "cancelled: scatter it anew."
     )
 
 
-def exhausted(key: Key, failed_attempts: Sequence[FailedAttempt]) -> AttemptsExhausted:
+def exhausted(task: str, failed_attempts: Sequence[FailedAttempt]) -> AttemptsExhausted:
     last = failed_attempts[-1]
-    lines = [f"Task {key!r} failed ({last.cause}) after {count(len(failed_attempts), 'attempt')}:"]
+    lines = [f"Task {task} failed ({last.cause}) after {count(len(failed_attempts), 'attempt')}:"]
     lines += [f"  {failed} ({failed.resources})" for failed in failed_attempts]
     ladder = {Cause.OUT_OF_MEMORY: "memory", Cause.WALLTIME: "walltime"}.get(last.cause)
     lines.append(f"Add a larger value to {ladder}." if ladder else "See cluster.logs().")
     return AttemptsExhausted("\n".join(lines))
 
 
-def worker_out_of_memory(launch: Launch, limit: int, keys: Sequence[Key]) -> str:
-    tasks = f" while running {keys[0]!r}" if keys else ""
+def worker_out_of_memory(launch: Launch, limit: int, names: Sequence[str]) -> str:
+    tasks = f" while running {names[0]}" if names else ""
     return (
         f"A worker of {launch} ran out of memory (its limit is {format_memory(limit)}){tasks}. "
         + more_memory(launch.job.memory)

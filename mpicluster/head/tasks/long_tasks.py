@@ -13,7 +13,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from ...base import records
 from ...base.states import Cause
-from ...engine import scheduling
+from ...engine import scheduling, task_specs
 from ...net.messages import TIME_BUDGET, TimeBudget
 from ..groups import policy
 from ..groups.group_state import GroupState
@@ -197,10 +197,11 @@ class LongTasks:
         failed = FailedAttempt(str(group.launch), Cause.WALLTIME, request.rung(group.rung))
         attempts.append(failed)
         used = sum(attempt.cause is Cause.WALLTIME for attempt in attempts)
+        name = task_specs.name(task)
         self._announce(
-            announcements.cut_short(task.key, seconds, failed, request.rung(rung), used, allowed)
+            announcements.cut_short(name, seconds, failed, request.rung(rung), used, allowed)
         )
         if used < allowed or task.state not in ("processing", "no-worker", "queued"):
             return True
-        scheduling.fail_task(self._scheduler, task.key, announcements.exhausted(task.key, attempts))
+        scheduling.fail_task(self._scheduler, task.key, announcements.exhausted(name, attempts))
         return False

@@ -11,11 +11,16 @@ from ...engine import scheduling
 from .needs_table import NeedsTable
 
 
-def running_on(worker: WorkerState) -> list[TaskState]:
-    """A guess: heartbeats come too seldom for a task that kills its worker at once. A worker
-    takes its tasks by priority, and the end of the first may not have reached us."""
+def probably_started(worker: WorkerState, number: int) -> list[TaskState]:
+    """Heartbeats come too seldom for a task that kills its worker at once. A worker takes its
+    tasks by priority."""
     ordinary = (task for task in worker.processing if task not in worker.long_running)
-    first = heapq.nsmallest(worker.nthreads + 1, ordinary, key=lambda task: task.priority or ())
+    return heapq.nsmallest(number, ordinary, key=lambda task: task.priority or ())
+
+
+def running_on(worker: WorkerState) -> list[TaskState]:
+    """One more than it has threads, as the end of the first may not have reached us."""
+    first = probably_started(worker, worker.nthreads + 1)
     heard = [
         task for task in (*worker.executing, *worker.long_running) if task in worker.processing
     ]

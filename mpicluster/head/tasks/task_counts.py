@@ -1,12 +1,12 @@
 """Counts tasks for `info().tasks`, at the cost of a few comparisons for each transition."""
 
-import re
-
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 
+from ...engine import task_specs
 from ...store.formats import TaskReport
+from .history import error_line
 
 NAMED_FAILURES = 20
 _UNFINISHED = frozenset(["waiting", "no-worker", "queued", "processing"])
@@ -15,7 +15,8 @@ _UNFINISHED = frozenset(["waiting", "no-worker", "queued", "processing"])
 class Progress:
     def __init__(self) -> None:
         self.done = self.failed = self.unfinished = 0
-        self._errors: dict[Key, str] = {}
+        #: The name and the error of each.
+        self._errors: dict[Key, tuple[str, str]] = {}
 
     def count(self, task: TaskState, start: str, finish: str) -> None:
         self.unfinished += (finish in _UNFINISHED) - (start in _UNFINISHED)
@@ -24,8 +25,7 @@ class Progress:
         elif finish == "erred":
             self.failed += 1
             if task.exception_blame is task and len(self._errors) < NAMED_FAILURES:
-                text = task.exception_text or "the workers that ran it died"
-                self._errors[task.key] = re.split(r"\n|\\n", text)[0][:200]
+                self._errors[task.key] = task_specs.name(task), error_line(task)
         elif finish == "released" and task.run_spec and (task.who_wants or task.waiters):
             # It is to run again.
             self.done -= start == "memory"
@@ -35,12 +35,11 @@ class Progress:
     def report(self, scheduler: Scheduler) -> TaskReport:
         workers = scheduler.workers.values()
         running = sum(min(len(w.processing), w.nthreads + len(w.long_running)) for w in workers)
-        times = (
-            (s, str(t.key)) for w in workers for t, s in w.executing.items() if t in w.processing
-        )
-        seconds, key = max(times, default=(0, None))
-        errors = tuple((str(key), text) for key, text in self._errors.items())
-        waiting = self.unfinished - running
-        return TaskReport(
-            self.done, running, waiting, self.failed, (key, seconds) if key else None, errors
-        )
+        times = {t: s for w in workers for t, s in w.executing.items() if t in w.processing}
+        report = TaskReport(self.done, running, self.unfinished - running, self.failed)
+        report.errors = tuple((str(key), error) for key, (_, error) in self._errors.items())
+        report.calls = {str(key): name for key, (name, _) in self._errors.items()}
+        if longest := max(times, key=times.__getitem__, default=None):
+            report.longest = str(longest.key), times[longest]
+            report.calls[str(longest.key)] = task_specs.name(longest)
+        return report

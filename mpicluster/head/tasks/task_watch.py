@@ -9,8 +9,9 @@ from distributed import Scheduler
 from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.scheduler import TaskState
 
-from ...engine import scheduling
+from ...engine import scheduling, task_specs
 from ...net.needs import POOL
+from .history import TaskHistory
 from .needs_table import NeedsTable
 from .task_counts import Progress
 
@@ -27,11 +28,12 @@ class TaskWatch(SchedulerPlugin):
         self,
         scheduler: Scheduler,
         table: NeedsTable,
+        history: TaskHistory,
         pools: Iterable[str],
         on_workers: Callable[[str], None],
         on_fault: Callable[[Exception], None],
     ) -> None:
-        self._scheduler, self._table = scheduler, table
+        self._scheduler, self._table, self._history = scheduler, table, history
         self._on_workers, self._on_fault = on_workers, on_fault
         self._runnable: dict[str, set[Key]] = {pool: set() for pool in pools}
         self.progress = Progress()
@@ -52,6 +54,7 @@ class TaskWatch(SchedulerPlugin):
 
     def restart(self, scheduler: Scheduler) -> None:
         self.progress.unfinished = 0
+        self._history.end_all("the cluster was restarted")
         for hook in self.on_restart:
             hook()
         for keys in self._runnable.values():
@@ -64,6 +67,7 @@ class TaskWatch(SchedulerPlugin):
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         try:
             self.progress.count(task := self._scheduler.tasks[key], start, finish)
+            self._history.transition(task, start, finish, kwargs)
             self._note(task, finish)
         except Exception as error:
             self._on_fault(error)
@@ -96,7 +100,7 @@ class TaskWatch(SchedulerPlugin):
         waiting = chain(self._scheduler.unrunnable, self._scheduler.queued)
         return [task.key for task in islice(waiting, BATCH)]
 
-    def fail(self, pool: str | None, error_for: Callable[[Key], Exception]) -> None:
+    def fail(self, pool: str | None, error_for: Callable[[str], Exception]) -> None:
         """Some of the tasks that wait for this pool; with None, for any."""
         for key in self._some(pool):
             task = self._scheduler.tasks.get(key)
@@ -104,7 +108,7 @@ class TaskWatch(SchedulerPlugin):
                 self._table.entry(task).is_held = True
                 scheduling.reschedule(self._scheduler, key)
             if task and task.state in ("no-worker", "queued"):
-                scheduling.fail_task(self._scheduler, key, error_for(key))
+                scheduling.fail_task(self._scheduler, key, error_for(task_specs.name(task)))
 
     def cancel(self, pool: str | None, why: str) -> None:
         """The same, but cancels their futures, and those of all tasks that need them."""

@@ -7,8 +7,9 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 
-from ...engine import scheduling
+from ...engine import scheduling, task_specs
 from ...store.formats import Unheard
+from .history import error_line
 
 NAMED_FAILURES = 100
 
@@ -16,8 +17,8 @@ NAMED_FAILURES = 100
 class UnheardFailures:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        #: The tasks to blame, each with its error.
-        self._errors: dict[Key, str] = {}
+        #: The tasks to blame, each with its name and its error.
+        self._errors: dict[Key, tuple[str, str]] = {}
         #: Unfinished tasks of a computation whose error has been fetched already.
         self._excused: set[Key] = set()
         #: The clients that tell what they fetch. Any other is given the benefit of the doubt.
@@ -40,10 +41,10 @@ class UnheardFailures:
             return  # in the second case the error goes on to a task that somebody wants
         if self._telling.issuperset(scheduling.connected_clients_of(self._scheduler, task)):
             culprit = task.exception_blame or task
-            self.add(culprit.key, culprit.exception_text or "the workers that ran it died")
+            self.add(culprit, error_line(culprit))
 
-    def add(self, key: Key, error: str) -> None:
-        self._errors[key] = error[:300]
+    def add(self, task: TaskState, error: str) -> None:
+        self._errors[task.key] = task_specs.name(task), error
 
     def hear_fetched(self, keys: Iterable[Key], client: str) -> None:
         """An error stands for those of the task's inputs too, also if they fail only later."""
@@ -59,5 +60,9 @@ class UnheardFailures:
             visited |= task.dependencies
 
     def report(self) -> Unheard:
-        first = islice(self._errors.items(), NAMED_FAILURES)
-        return Unheard(len(self._errors), {str(key): error for key, error in first})
+        first = list(islice(self._errors.items(), NAMED_FAILURES))
+        return Unheard(
+            count=len(self._errors),
+            errors={str(key): error for key, (_, error) in first},
+            calls={str(key): name for key, (name, _) in first},
+        )

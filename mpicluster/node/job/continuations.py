@@ -43,7 +43,7 @@ def take_over(launch: Launch) -> bool:
     )
     text = ". ".join([text, *causes.cut_short(before)])
     logger.warning(text)
-    report.notices.append((report.notices[-1][0] + 1 if report.notices else 1, text))
+    report.add_notice(text)
     files.replace(record.folder / "head.json", records.to_json(report))
     (record.folder / "wish-finish.json").unlink(missing_ok=True)
     files.replace(launch.folder / "took-over", "yes")
