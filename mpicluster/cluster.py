@@ -16,7 +16,7 @@ from .base.notices import logger
 from .base.states import Cause, Verdict
 from .base.units import parse_duration, parse_timeout
 from .driver import awaiting, dask_conventions, waiting, watcher
-from .engine import clients
+from .engine import client_timeouts, clients
 from .errors import ClusterError, ClusterNotFound, InvalidRequest, did_you_mean
 from .jobs import causes, snapshot, tracker
 from .jobs.snapshot import Attempt, Info
@@ -62,6 +62,7 @@ class MPICluster:
         self._record, self._tracker = record, tracker.Tracker(record)
         self._address, self._is_closed, self._watcher = None, False, None
         self._loops = awaiting.Loops()
+        client_timeouts.install()
         if is_driver and not record.launches()[0].verdict():
             self._watcher = watcher.Watcher(self, self._tracker)
         return self
@@ -340,13 +341,13 @@ class MPICluster:
         """Waits until the cluster runs."""
         client, is_asynchronous = clients.asking()
         if is_asynchronous and client.status == "newly-created":  # it awaits us, and asks again
-            self._loops.timeouts[client] = clients.connecting_timeout()
+            self._loops.timeouts[client] = client_timeouts.given()
             return self._address or ""
         if client and (error := self._loops.errors.pop(client, None)):
             raise error
         if not (self._address and (is_asynchronous or self._loops.is_here())):
             try:
-                self._find_address(waiting.is_running, clients.connecting_timeout())
+                self._find_address(waiting.is_running, client_timeouts.given())
             except AttributeError as error:  # Client would take it for "this is no cluster"
                 raise ClusterError(f"The scheduler's address cannot be found: {error}") from error
         return str(self._address)
@@ -370,8 +371,6 @@ class MPICluster:
     def get_client(self, **keywords: Any) -> "Client":
         from distributed import Client
 
-        if "timeout" in keywords and not keywords.get("asynchronous"):
-            self._wait(waiting.is_running, keywords["timeout"])
         return Client(self, **keywords)
 
     # Size

@@ -4,7 +4,6 @@ import asyncio
 import os
 import sys
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any
 
 from ..base.notices import logger
@@ -53,35 +52,6 @@ def asking() -> tuple[Any, bool]:
     client = frame.f_locals["self"]
     is_new = frame.f_code.co_name == _CLIENT_CONSTRUCTOR[1]
     return client, bool(frame.f_locals["asynchronous"] if is_new else client._asynchronous)
-
-
-def _passes_timeout(frame: FrameType) -> bool:
-    """Whether the call that this frame is making has `timeout=`. Its keywords' names are a constant
-    that is loaded just before it."""
-    import dis
-
-    code = frame.f_code
-    steps = [step for step in dis.get_instructions(code) if step.offset <= frame.f_lasti][-3:]
-    loads = [step.arg or 0 for step in steps if step.opname in ("KW_NAMES", "LOAD_CONST")]
-    return any(
-        isinstance(code.co_consts[k], tuple) and "timeout" in code.co_consts[k] for k in loads
-    )
-
-
-def connecting_timeout() -> float | None:
-    """The timeout of the `Client(...)` call that is asking for our address, which is not passed on.
-    Dask's default is meant for a connection, not for a queue, so it does not count."""
-    import dask
-    from dask.utils import parse_timedelta
-
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _CLIENT_CONSTRUCTOR:
-            timeout = frame.f_locals.get("timeout")
-            default = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-            is_given = timeout != default or _passes_timeout(frame.f_back)
-            return timeout if isinstance(timeout, int | float) and is_given else None
-    return None
 
 
 def hand_over_futures(clients: Iterable[Any]) -> list[str]:

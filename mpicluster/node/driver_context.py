@@ -5,8 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
-from opcode import opmap
-from types import FrameType
+from types import CodeType, FrameType
 
 from ..store.formats import Context
 from ..store.record import Launch
@@ -30,12 +29,19 @@ class _InstalledFirst:
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_filename.startswith("<frozen importlib"):
             frame = frame.f_back
-        is_ours = (
-            frame
-            and frame.f_code.co_filename.startswith(self._sources)
-            and frame.f_code.co_code[frame.f_lasti] == opmap["IMPORT_NAME"]
-        )
-        return PathFinder.find_spec(name, self._path) if is_ours else None
+        if frame is None or not frame.f_code.co_filename.startswith(self._sources):
+            return None
+        if not _asks_for(frame.f_code, name):
+            return None
+        return PathFinder.find_spec(name, self._path)
+
+
+def _asks_for(code: CodeType, name: str) -> bool:
+    """Whether the import is this code's own. A function that loads a pickle never names the
+    modules in it. The top of a module also imports for the C extensions that it loads."""
+    if code.co_name == "<module>":
+        return True
+    return any(used.partition(".")[0] == name for used in code.co_names)
 
 
 def forget_safe_path() -> None:

@@ -101,6 +101,21 @@ def test_a_setting_beats_the_variable_that_it_replaced_and_a_script_brings_its_m
     until(lambda: "from a task" in cluster.logs())
 
 
+def test_a_file_with_a_standard_name_is_found_by_a_pickle_and_not_by_a_library(local):
+    Path("wave.py").write_text("def speed(): return 4")
+    done = python(
+        f"""
+        import wave
+        from mpicluster.errors import did_you_mean  # which imports difflib when it is called
+        with {local.call()} as cluster, cluster.get_client() as client:
+            open("difflib.py", "w").close()
+            print(client.submit(wave.speed).result())
+            print(client.submit(did_you_mean, "slrum", ["slurm"]).result())
+        """
+    )
+    assert done.stdout == "4\n; did you mean slurm?\n"
+
+
 @pytest.mark.usefixtures("no_site")
 def test_only_the_users_own_settings_are_carried_and_those_that_cannot_be_are_named(monkeypatch):
     import distributed  # noqa: F401, for its defaults

@@ -20,7 +20,7 @@ import tasks
 from distributed import Client, KilledWorker
 from distributed.comm import get_address_host_port
 from distributed.security import Security
-from support import driver, ended, onlooker, until
+from support import driver, ended, onlooker, python, until
 
 from mpicluster import ClusterFailed, ClusterTimeout
 
@@ -200,6 +200,21 @@ def test_dasks_default_timeout_does_not_bound_the_queue_but_the_same_one_given_d
         opener = threading.Timer(2, Path("go").touch)
         opener.start()
         assert Client(cluster).status == "running"
+
+
+def test_a_timeout_counts_if_dask_is_imported_after_the_cluster_was_made(local):
+    done = python(
+        f"""
+        import sys, dask
+        cluster = {local.call(job_extra="until [ -e go ]; do sleep 0.1; done")}
+        assert "distributed" not in sys.modules
+        from distributed import Client
+        dask.config.set({{"distributed.comm.timeouts.connect": "1s"}})
+        Client(cluster, timeout=1)
+        """,
+        status=1,
+    )
+    assert "ClusterTimeout: Still waiting" in done.stderr
 
 
 def test_large_results_cross_tls_unchanged(local):
