@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+import unicodedata
 from contextlib import suppress
 from functools import partial
 from typing import Any, TextIO
@@ -26,6 +27,11 @@ def _is_terminal(stream: TextIO) -> bool:
     return False
 
 
+def _columns(text: str) -> int:
+    """Return how wide a terminal draws the text."""
+    return sum(2 if unicodedata.east_asian_width(letter) in ("W", "F") else 1 for letter in text)
+
+
 class _Line:
     """Stands in for stderr, so as to make way for what others print, such as a retry's notice."""
 
@@ -44,12 +50,15 @@ class _Line:
 
     def _fit(self, text: str) -> str:
         """A line that wraps cannot be rewritten."""
-        from rich.cells import cell_len, set_cell_size
-
         width = 80
         with suppress(OSError):
             width = os.get_terminal_size(self.stream.fileno()).columns or width
-        return text if cell_len(text) < width else set_cell_size(text, max(0, width - 4)) + "..."
+        if _columns(text) < width:
+            return text
+        text = text[:width]
+        while text and _columns(text + "...") >= width:
+            text = text[:-1]
+        return text + "..."
 
     def draw(self, text: str) -> None:
         with self._lock:

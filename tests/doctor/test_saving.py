@@ -27,13 +27,12 @@ mpicluster:
 """
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
-def test_the_rest_of_the_file_stays_as_it_was_typed(ending):
+@pytest.mark.parametrize(("start", "ending"), [("", "\n"), ("\ufeff", "\r\n")])
+def test_the_rest_of_the_file_stays_as_it_was_typed(start, ending):
     settings = {"account": "0456", "skip_directives": ("--mem",), "launcher": ()}
-    text = saving.updated(
-        "\ufeff" * (ending != "\n") + MINE.replace("\n", ending), "slurm", settings
-    )
-    assert text.splitlines()[:9] == MINE.splitlines()[:9]
+    mine = start + MINE.replace("\n", ending)
+    text = saving.updated(mine, "slurm", settings)
+    assert text.split(ending)[:9] == mine.split(ending)[:9]
     saved = yaml.safe_load(text)["mpicluster"]["slurm"]
     assert saved == {"walltime": 43200, "skip-directives": ["--mem"], "account": "0456"}
 
@@ -45,7 +44,29 @@ def test_dask_reads_back_any_text(before, line):
     assert text.startswith(before[:11])
 
 
-@pytest.mark.parametrize("text", ["mpicluster: [slurm]", "a: 1\na: 2"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mpicluster: {slurm: {walltime: 90m, launcher: mpirun}}  # mine",
+        "mpicluster: {slurm: {  # mine\n  account: [a], walltime: 90m}}",
+        "mpicluster:  # mine\n    Slurm:\n        walltime: 90m\n        account:\n        - a\nb:",
+        "mpicluster:\n slurm:\n  walltime: 90m\n  launcher: |\n   mpirun\n\n# mine\nother: 1\n",
+        "time: &time 90m\nmpicluster:\n slurm:\n  walltime: *time  # mine\n",
+        "all: &all {walltime: 90m}\nmpicluster:\n slurm:\n  <<: *all\n  # mine\n...\n",
+    ],
+    ids=["braces", "open braces", "indents", "block text", "alias", "merge"],
+)
+def test_a_file_in_any_style_keeps_its_comment_and_its_other_settings(text):
+    text = saving.updated(text, "slurm", {"account": "0456", "launcher": None})
+    (section,) = yaml.safe_load(text)["mpicluster"].values()
+    assert section == {"walltime": "90m", "account": "0456"}
+    assert "# mine" in text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["mpicluster: [slurm]", "a: [", "mpicluster:\n pbs: &both\n  queue: a\n slurm: *both"],
+)
 def test_a_file_that_cannot_be_understood_is_left_alone(folder, monkeypatch, text):
     monkeypatch.setattr(dask.config, "PATH", str(folder))
     Path("mpicluster.yaml").write_text(text)

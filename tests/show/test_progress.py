@@ -14,7 +14,7 @@ from dataclasses import replace
 import nbformat
 import pytest
 from nbclient import NotebookClient
-from rich.cells import cell_len
+from wcwidth import wcswidth
 
 from mpicluster.show.progress import Progress
 
@@ -66,7 +66,7 @@ def test_a_terminal_has_one_line_with_the_time_that_is_cut_to_its_width(infos, i
     assert on_screen(sent) == ["mpicluster: [0:02] job 4711 is queued", ""]
     drawn = re.findall(r"\r(.*?)\x1b\[K", sent)
     assert [line[12:18] for line in drawn] == ["[0:00]", "[0:01]", "[0:02]"]
-    assert max(map(cell_len, drawn)) == 49
+    assert max(map(wcswidth, drawn)) == 49
     assert "\x1b[2J" not in sent
 
 
