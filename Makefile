@@ -3,14 +3,20 @@ PYTHON ?= python3
 VENV ?= .venv
 # Most tests wait for jobs, so more of them than there are cores run at once.
 JOBS ?= 5
+LOWEST = $(VENV)-lowest
+QUICK = tests/test_smoke.py tests/base tests/engine tests/request tests/doctor/test_saving.py
 
-.PHONY: example test lint benchmarks soak
+.PHONY: example test test-lowest lint docs benchmarks soak
 
 example: $(VENV)/.examples
 	$(VENV)/bin/mpicluster run examples/climatology.py
 
 test: $(VENV)/.test
 	$(VENV)/bin/pytest -n $(JOBS) --maxschedchunk 1 $(TESTS)
+
+# On the lowest versions that setup.cfg allows.
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest -n 2 $(QUICK)
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check
@@ -23,6 +29,12 @@ benchmarks: $(VENV)/.benchmarks
 
 soak: $(VENV)/.benchmarks
 	$(VENV)/bin/python -m benchmarks soak mixes
+
+$(LOWEST)/installed: $(VENV)/.lowest
+	$(PYTHON) -m venv --clear --without-pip $(LOWEST)
+	$(VENV)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct --editable '.[local]'
+	$(VENV)/bin/uv pip install --python $(LOWEST) --quiet hypothesis pytest pytest-timeout pytest-xdist
+	touch $@
 
 # The extra of that name.
 $(VENV)/.%: setup.cfg
