@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -13,22 +13,21 @@ from typing import TYPE_CHECKING, Any
 from . import __version__, batch
 from .base import files, records
 from .base.notices import logger
-from .base.states import Cause, Verdict
-from .base.units import parse_duration, parse_timeout
-from .driver import awaiting, dask_conventions, waiting, watcher
+from .base.states import Verdict
+from .base.units import parse_timeout
+from .driver import awaiting, closing, dask_conventions, waiting, watcher
 from .engine import client_timeouts, clients
-from .errors import ClusterError, ClusterNotFound, InvalidRequest, did_you_mean
-from .jobs import causes, snapshot, tracker
+from .errors import ClusterError, ClusterNotFound, InvalidRequest
+from .jobs import snapshot, tracker
 from .jobs.snapshot import Attempt, Info
-from .manage import run_end, selection, workflow
-from .manage.stopping import Stop, caller, stopped_by
+from .manage import selection, sizing, workflow
+from .manage.stopping import Stop, caller
 from .net import control, keys, needs
 from .net.messages import AwaitFlush
 from .request import options
-from .request.values import optional, whole
 from .show import display
-from .store.formats import ClusterFile, Order, SizeOrder
-from .store.record import SCHEDULER_FILE, SCRIPT, Launch, Record
+from .store.formats import ClusterFile, Order
+from .store.record import SCHEDULER_FILE, SCRIPT, Record
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -39,8 +38,19 @@ if TYPE_CHECKING:
 class MPICluster:
     """A Dask cluster that runs as MPI batch jobs.
 
-    Make one with `slurm` or another system's constructor, `local` or `from_spec`, or get one back
-    with `load`.
+    Make one with `slurm`, `gridengine`, `pbs`, `lsf`, `flux`, `local`, `allocation` or `from_spec`,
+    or get one back with `load`. The class itself is not called.
+
+    The object is only a handle, and the cluster outlives it. It ends by `close`, at the end of a
+    `with` block, or `grace` after its last driver and task have gone. `await cluster` returns once
+    it runs. On a loop that has awaited it or has an asynchronous client, `scale`, `adapt`,
+    `get_logs`, `wait_for_workers` and `close` return something to await.
+
+    Example:
+        >>> with MPICluster.slurm("ab1234", "compute", nworkers=2) as cluster:
+        ...     client = Client(cluster)  # waits for the queue
+        ...     print(client.submit(sum, range(10)).result())
+        45
     """
 
     _record: Record
@@ -59,8 +69,11 @@ class MPICluster:
     @classmethod
     def _on(cls, record: Record, *, is_driver: bool) -> "MPICluster":
         self = cls.__new__(cls)
-        self._record, self._tracker = record, tracker.Tracker(record)
-        self._address, self._is_closed, self._watcher = None, False, None
+        self._record = record
+        self._tracker = tracker.Tracker(record)
+        self._address = None
+        self._is_closed = False
+        self._watcher = None
         self._loops = awaiting.Loops()
         client_timeouts.install()
         if is_driver and not record.launches()[0].verdict():
@@ -77,7 +90,8 @@ class MPICluster:
 
         given = keywords.get("after")
         items = list(given) if isinstance(given, list | tuple | set) else [given]
-        if parents := [item._record for item in items if isinstance(item, MPICluster)]:
+        parents = [item._record for item in items if isinstance(item, MPICluster)]
+        if parents:
             keywords = keywords | {"after": [i for i in items if not isinstance(i, MPICluster)]}
         created = create(system, keywords, parents=parents, **how)
         return cls._on(created.record, is_driver=created.submitted)
@@ -90,7 +104,21 @@ class MPICluster:
         queue: options.Queue = None,
         **keywords: "Unpack[options.SlurmKeywords]",
     ) -> "MPICluster":
-        """Submit a cluster to Slurm, and return at once. None is the site's default."""
+        """Submit a cluster to Slurm, and return it at once.
+
+        Args:
+            account: The account that pays. None is the site's default.
+            queue: The partition or QOS. None is the site's default.
+            slurm_extra: More directives, such as "--qos=long". One that names an option of
+                ours replaces it.
+
+        Raises:
+            InvalidRequest: A keyword or value is wrong.
+            SubmissionRefused: Slurm did not take the job, or would never run it.
+
+        Example:
+            >>> cluster = MPICluster.slurm("ab1234", "compute", nworkers=2, walltime="2h")
+        """
         return cls._create("slurm", {"account": account, "queue": queue, **keywords})
 
     @classmethod
@@ -101,7 +129,21 @@ class MPICluster:
         queue: options.Queue = None,
         **keywords: "Unpack[options.GridEngineKeywords]",
     ) -> "MPICluster":
-        """Submit a cluster to Grid Engine, and return at once. None is the site's default."""
+        """Submit a cluster to Grid Engine, and return it at once.
+
+        Args:
+            account: The project or account that pays. None is the site's default.
+            queue: The queue. None is the site's default.
+            gridengine_extra: More directives, such as "-pe mpi". One that names an option of
+                ours replaces it.
+
+        Raises:
+            InvalidRequest: A keyword or value is wrong.
+            SubmissionRefused: Grid Engine did not take the job, or would never run it.
+
+        Example:
+            >>> cluster = MPICluster.gridengine("ab1234", "all.q", nworkers=2, walltime="2h")
+        """
         return cls._create("gridengine", {"account": account, "queue": queue, **keywords})
 
     @classmethod
@@ -112,7 +154,21 @@ class MPICluster:
         queue: options.Queue = None,
         **keywords: "Unpack[options.PbsKeywords]",
     ) -> "MPICluster":
-        """Submit a cluster to PBS, and return at once. None is the site's default."""
+        """Submit a cluster to PBS, and return it at once.
+
+        Args:
+            account: The account or project that pays. None is the site's default.
+            queue: The queue. None is the site's default.
+            pbs_extra: More directives, such as "-l filesystems=home". One that names an option of
+                ours replaces it.
+
+        Raises:
+            InvalidRequest: A keyword or value is wrong.
+            SubmissionRefused: PBS did not take the job, or would never run it.
+
+        Example:
+            >>> cluster = MPICluster.pbs("ab1234", "workq", nworkers=2, walltime="2h")
+        """
         return cls._create("pbs", {"account": account, "queue": queue, **keywords})
 
     @classmethod
@@ -123,7 +179,21 @@ class MPICluster:
         queue: options.Queue = None,
         **keywords: "Unpack[options.LsfKeywords]",
     ) -> "MPICluster":
-        """Submit a cluster to LSF, and return at once. None is the site's default."""
+        """Submit a cluster to LSF, and return it at once.
+
+        Args:
+            account: The project that pays. None is the site's default.
+            queue: The queue. None is the site's default.
+            lsf_extra: More directives, such as "-G physics". One that names an option of
+                ours replaces it.
+
+        Raises:
+            InvalidRequest: A keyword or value is wrong.
+            SubmissionRefused: LSF did not take the job, or would never run it.
+
+        Example:
+            >>> cluster = MPICluster.lsf("ab1234", "normal", nworkers=2, walltime="2h")
+        """
         return cls._create("lsf", {"account": account, "queue": queue, **keywords})
 
     @classmethod
@@ -134,25 +204,69 @@ class MPICluster:
         queue: options.Queue = None,
         **keywords: "Unpack[options.FluxKeywords]",
     ) -> "MPICluster":
-        """Submit a cluster to Flux, and return at once. None is the site's default."""
+        """Submit a cluster to Flux, and return it at once.
+
+        Args:
+            account: The bank that pays. None is the site's default.
+            queue: The queue. None is the site's default.
+            flux_extra: More directives, such as "--requires=amd". One that names an option of
+                ours replaces it.
+
+        Raises:
+            InvalidRequest: A keyword or value is wrong.
+            SubmissionRefused: Flux did not take the job, or would never run it.
+
+        Example:
+            >>> cluster = MPICluster.flux("ab1234", "batch", nworkers=2, walltime="2h")
+        """
         return cls._create("flux", {"account": account, "queue": queue, **keywords})
 
     @classmethod
     @options.spelled_out(options.Keywords)
     def local(cls, **keywords: "Unpack[options.Keywords]") -> "MPICluster":
-        """Run the same job under mpiexec on this machine."""
+        """Start a cluster on this machine, as the same job under `mpiexec`, and return it at once.
+
+        Raises:
+            InvalidRequest: A keyword or value is wrong.
+
+        Example:
+            >>> cluster = MPICluster.local(nworkers=2, cpus_per_task=1)
+        """
         return cls._create(batch.LOCAL, {**keywords})
 
     @classmethod
     @options.spelled_out(options.Keywords, nworkers=None, walltime=None)
     def allocation(cls, **keywords: "Unpack[options.Keywords]") -> "MPICluster":
-        """Run in the batch job that this process is already in: by default on all its nodes, and
-        for as long as it lasts. Nothing is submitted, and `close` leaves that job as it was."""
+        """Start a cluster in the batch job that this process is already in, and return it.
+
+        By default it takes all the job's nodes, for as long as the job lasts. Nothing is submitted,
+        and `close` leaves that job as it was.
+
+        Raises:
+            InvalidRequest: This process is in no job, or a keyword would need a new job, as lists,
+                `pools` and `after` do.
+            SubmissionRefused: The job has less than was asked for.
+
+        Example:
+            >>> client = Client(MPICluster.allocation(processes=4))
+        """
         return cls._create(batch.ALLOCATION, {**keywords})
 
     @classmethod
     def from_spec(cls, path: str | os.PathLike[str], **overrides: Any) -> "MPICluster":
-        """Submit what a YAML or JSON spec asks for. Keywords override the spec's."""
+        """Submit the cluster that a YAML or JSON file asks for, and return it at once.
+
+        Args:
+            path: The file. It holds `system`, by default "local", and that constructor's keywords.
+            **overrides: Keywords that replace the file's.
+
+        Raises:
+            InvalidRequest: The file cannot be read, or has a mistake, whose line is named.
+            SubmissionRefused: The batch system did not take the job, or would never run it.
+
+        Example:
+            >>> cluster = MPICluster.from_spec("my.yaml", nworkers=4)
+        """
         return cls._from_spec(path, overrides)
 
     @classmethod
@@ -169,82 +283,132 @@ class MPICluster:
 
     @classmethod
     def load(cls, target: str | os.PathLike[str] | None = None) -> "MPICluster":
-        """Reconnect, by name or workdir. By default: the newest live cluster that was started
-        from this folder, else the only live one."""
+        """Return a cluster that was started earlier, as before a kernel restart.
+
+        One that has failed still loads, so that you can ask it why.
+
+        Args:
+            target: Its name, workdir or spec. By default the newest live cluster that was started
+                from this folder, else the only live one.
+
+        Raises:
+            ClusterNotFound: There is none, it was closed, or several could be meant.
+
+        Example:
+            >>> client = Client(MPICluster.load("era5"))
+        """
         return cls._on(selection.find(target, settle=True), is_driver=True)
 
     @classmethod
     def list(cls, all: bool = False) -> "builtins.list[MPICluster]":
-        """This user's clusters that have a job; with `all`, the ended ones too."""
+        """Return your clusters that have a job. These handles do not keep them alive.
+
+        Args:
+            all: Include those that have ended.
+
+        Example:
+            >>> [cluster.name for cluster in MPICluster.list()]
+            ['era5']
+        """
         listed = tracker.listed(ended_too=all)
         return _Clusters(cls._on(seen.record, is_driver=False) for seen in listed)
 
     @classmethod
     def current(cls) -> "MPICluster":
-        """The cluster that this task, or this script under `mpicluster run`, runs in."""
+        """Return the cluster that this task, or this script under `mpicluster run`, runs in.
+
+        Raises:
+            ClusterNotFound: This process runs in no cluster.
+
+        Example:
+            >>> MPICluster.current().scale(4)
+        """
         return cls._on(workflow.current(), is_driver=False)
 
     # What it is
 
     @property
     def name(self) -> str:
+        """The name that it was given, which need not be unique."""
         return self._record.request.name
 
     @property
     def workdir(self) -> Path:
+        """The absolute path of the folder that holds its records and logs."""
         return self._record.workdir
 
     @property
     def job_script(self) -> str:
+        """The text of the head's job script. With `submit=False`, it is only rendered."""
         return str(self._record.stored.job_script)
 
     @property
     def script_path(self) -> Path:
+        """The absolute path of the file that holds `job_script`."""
         return self.workdir / SCRIPT
 
     @property
     def scheduler_file(self) -> Path:
+        """The absolute path of Dask's scheduler file, which exists while the head runs."""
         return self.workdir / SCHEDULER_FILE
 
     @property
     def submit_time(self) -> datetime | None:
+        """When it was submitted, or None if it was not."""
         return snapshot.submit_time(self._record) if self._record.launches() else None
 
     @property
     def job_id(self) -> str | None:
+        """The id of the head's job, or None once the cluster is closed."""
         return None if self._is_closed else self._snapshot(ask=False).job_id
 
     # How it is
 
     def _snapshot(self, *, ask: bool) -> Info:
-        info = snapshot.take(self._tracker.look(ask=ask))
-        if self._watcher and (info.ends_because or "").endswith("(grace)"):
+        observation = self._tracker.look(ask=ask)
+        info = snapshot.take(observation)
+        if self._watcher and observation.head.ends_for_grace and info.ends_in is not None:
             # The head has yet to notice that it has a driver again.
             return replace(info, ends_in=info.time_left, ends_because="walltime")
         return info
 
     def info(self) -> Info:
-        """One frozen snapshot: state, reason, jobs, workers, time left."""
-        if (on_loop := self._loops.is_here()) and not self._watcher:
+        """Return a frozen `Info`: its state and the reason for it, its jobs, workers and tasks.
+
+        Example:
+            >>> info = cluster.info()
+            >>> print(info.state, info.reason)
+            queued Priority
+        """
+        on_loop = self._loops.is_here()
+        if on_loop and not self._watcher:
             self._loops.look_aside(self._tracker.look)
         return self._snapshot(ask=not on_loop)
 
     @property
     def status(self) -> str | None:
-        """ "Q" queued or starting, "R" running, "F" failed, None closed or finished."""
+        """Its state in a letter: "Q" queued or starting, "R" running, "F" failed; else None.
+
+        None means that it was closed or has finished. `info` tells more.
+        """
         if self._is_closed:
             return None
-        if clients.asking()[0]:  # at each heartbeat, and only to compare it with Dask's "closed"
+        client, _ = clients.asking()
+        if client:  # at each heartbeat, and only to compare it with Dask's "closed"
             return "R"
         return self.info().status
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
-        """Each launch of a group, the first and the current included."""
+        """An `Attempt` for each job of workers, the first and the current included."""
         return self.info().attempts
 
     def logs(self) -> str:
-        """What the jobs have written so far."""
+        """Return what its jobs have written so far, with the prints of tasks, also after its end.
+
+        Example:
+            >>> print(cluster.logs())
+        """
         launches = self._record.launches()
         texts = [files.read_text(launch.log) or "" for launch in launches]
         if len(launches) > 1:
@@ -254,26 +418,44 @@ class MPICluster:
     def get_logs(
         self, cluster: bool = True, scheduler: bool = True, workers: bool | Iterable[str] = True
     ) -> Any:
-        """As Dask's clusters give them: "Cluster" is `logs()`; the others last while it runs."""
+        """Return a mapping of logs, as Dask's clusters do. Dask's own last only while it runs.
+
+        Args:
+            cluster: Include `logs()`, under "Cluster".
+            scheduler: Include Dask's log of the scheduler, under "Scheduler".
+            workers: Include Dask's log of each worker, or of those with these addresses.
+
+        Raises:
+            ClusterError: The scheduler did not answer.
+
+        Example:
+            >>> print(cluster.get_logs(workers=False)["Scheduler"])
+        """
 
         def fetch() -> dict[str, str]:
             of_jobs = self.logs() if cluster else None
-            return dask_conventions.logs(self._tracker.look(), of_jobs, scheduler, workers)
+            return dask_conventions.logs(
+                self._tracker.look(), of_jobs, scheduler=scheduler, workers=workers
+            )
 
         return awaiting.in_thread(fetch) if self._loops.is_here() else fetch()
 
     @property
     def scheduler_info(self) -> dict[str, Any]:
-        """As Dask's clusters give it. It has no workers unless the cluster runs."""
+        """The scheduler's own account of itself and its "workers", as on Dask's clusters.
+
+        It has no workers unless the cluster runs.
+
+        Raises:
+            ClusterError: The scheduler did not answer.
+        """
         return dask_conventions.scheduler_info(self._tracker.look(ask=False))
 
     def __repr__(self) -> str:
+        if self._is_closed:
+            return display.NO_CLUSTER
         try:
-            return (
-                display.NO_CLUSTER
-                if self._is_closed
-                else display.one_line(self._snapshot(ask=False))
-            )
+            return display.one_line(self._snapshot(ask=False))
         except Exception as error:
             return f"Failed: its state cannot be read: {error}"
 
@@ -292,21 +474,46 @@ class MPICluster:
     # Connecting
 
     def _wait(self, goal: waiting.Goal, timeout: object) -> tracker.Observation:
-        seconds, own = parse_timeout(timeout), self._watcher
-        if own is None:
-            return waiting.wait(self._tracker, goal, seconds, lambda _: None)
-        with own.paused():
-            return waiting.wait(self._tracker, goal, seconds, own.relay)
+        seconds = parse_timeout(timeout)
+        if self._watcher is None:
+            return waiting.wait(self._tracker, goal, seconds, on_look=lambda _: None)
+        with self._watcher.paused():
+            return waiting.wait(self._tracker, goal, seconds, on_look=self._watcher.relay)
 
     def wait(self, timeout: Any = None) -> None:
-        """Return when all workers have joined, or raise with the reason why they will not.
-        A bare timeout is seconds."""
+        """Wait until all the workers that are wanted have joined, and show why they have not.
+
+        Args:
+            timeout: Seconds, or a time such as "10m". By default as long as the queue takes.
+
+        Raises:
+            ClusterFailed: They will not join. The message has the cause.
+            ClusterNotFound: The cluster was closed.
+            ClusterTimeout: The time ran out. The cluster goes on.
+
+        Example:
+            >>> cluster.scale(4)
+            >>> cluster.wait("30m")
+        """
         self._wait(waiting.all_joined, timeout)
 
     def wait_for_workers(self, n_workers: int, timeout: Any = None) -> Any:
-        """Counts Dask workers, not nodes."""
+        """Wait until so many workers have joined.
 
-        wait, goal = partial(self._wait, timeout=timeout), waiting.has_workers(n_workers)
+        Args:
+            n_workers: Dask workers, not nodes.
+            timeout: Seconds, or a time such as "10m". By default as long as the queue takes.
+
+        Raises:
+            ClusterFailed: They will not join. The message has the cause.
+            ClusterNotFound: The cluster was closed.
+            ClusterTimeout: The time ran out. The cluster goes on.
+
+        Example:
+            >>> cluster.wait_for_workers(8)
+        """
+        wait = partial(self._wait, timeout=timeout)
+        goal = waiting.has_workers(n_workers)
         client, is_asynchronous = clients.asking()
         if is_asynchronous or (self._loops.is_here() and not client):
             return awaiting.wait_in_thread(wait, goal)
@@ -316,13 +523,15 @@ class MPICluster:
     def _find_address(self, goal: waiting.Goal, timeout: object) -> None:
         from .driver import by_address
 
-        observation = self._wait(goal, timeout)
-        if observation.head.endpoints:  # else it was given up
-            self._address = self._address or _address_of(observation)
-            by_address.register()
+        endpoints = self._wait(goal, timeout).head.endpoints
+        if not endpoints:  # the wait was given up
+            return
+        if self._address is None:
+            self._address = control.reachable(self._record, endpoints, timeout=30).address
+        by_address.register()
 
     def __await__(self) -> Generator[Any, None, "MPICluster"]:
-        """Until the cluster runs, as `Client(cluster)` waits."""
+        """Wait until the cluster runs, as `Client(cluster)` does, and leave the loop free."""
 
         def find(timeout: float | None) -> Any:
             wait = partial(self._find_address, timeout=timeout)
@@ -331,21 +540,30 @@ class MPICluster:
         async def until_running(client: Any) -> "MPICluster":
             if client is None:
                 self._loops.note()
-            await (find(None) if client is None else self._loops.connect(client, find))
+                await find(None)
+            else:
+                await self._loops.connect(client, find)
             return self
 
-        return until_running(clients.asking()[0]).__await__()
+        client, _ = clients.asking()
+        return until_running(client).__await__()
 
     @property
     def scheduler_address(self) -> str:
-        """Waits until the cluster runs."""
+        """The address that `Client` connects to. Reading it waits until the cluster runs.
+
+        Raises:
+            ClusterFailed: The job cannot run. The message has the cause.
+            ClusterNotFound: The cluster was closed.
+        """
         client, is_asynchronous = clients.asking()
         if is_asynchronous and client.status == "newly-created":  # it awaits us, and asks again
             self._loops.timeouts[client] = client_timeouts.given()
             return self._address or ""
-        if client and (error := self._loops.errors.pop(client, None)):
-            raise error
-        if not (self._address and (is_asynchronous or self._loops.is_here())):
+        if client and client in self._loops.errors:
+            raise self._loops.errors.pop(client)
+        must_not_block = is_asynchronous or self._loops.is_here()
+        if self._address is None or not must_not_block:
             try:
                 self._find_address(waiting.is_running, client_timeouts.given())
             except AttributeError as error:  # Client would take it for "this is no cluster"
@@ -354,6 +572,7 @@ class MPICluster:
 
     @property
     def security(self) -> "Security":
+        """The cluster's TLS keys, as the `distributed.Security` that `Client` reads."""
         from distributed.security import Security
 
         from .engine import setup
@@ -363,35 +582,37 @@ class MPICluster:
 
     @property
     def dashboard_link(self) -> str | None:
-        """On this host, with a secret token. None unless the cluster runs."""
+        """A link to Dask's dashboard on this host, with a secret token. None unless it runs."""
         from .dashboard import link
 
         return None if self._is_closed else link(self._record)
 
     def get_client(self, **keywords: Any) -> "Client":
+        """Wait until the cluster runs, and return a `distributed.Client` of it.
+
+        Args:
+            **keywords: Those of `Client`. A `timeout` also bounds the wait in the queue.
+
+        Raises:
+            ClusterFailed: The job cannot run. The message has the cause.
+            ClusterNotFound: The cluster was closed.
+            ClusterTimeout: The time ran out. The cluster goes on.
+
+        Example:
+            >>> cluster.get_client().submit(sum, range(10)).result()
+            45
+        """
         from distributed import Client
 
         return Client(self, **keywords)
 
     # Size
 
-    def _pools_named(self, name: str | None) -> Sequence[str]:
-        pools = self._record.request.pools
-        if name is not None and name not in pools:
-            hint = did_you_mean(name, pools) or "."
-            raise InvalidRequest(
-                f"There is no pool {name!r}{hint} The pools are: {', '.join(pools)}."
-            )
-        return [name] if name else [*pools]
-
-    def _store(self, name: str, order: Order) -> None:
+    def _order(self, name: str, order: Order) -> Any:
         try:
             self._record.store_order(name, order)
         except OSError as error:
             raise ClusterError(f"Cannot write to {self.workdir}: {error}") from error
-
-    def _order(self, name: str, order: Order) -> Any:
-        self._store(name, order)
         deliver = partial(control.deliver, self._record, name, order)
         if self._loops.is_here():
             return awaiting.in_thread(deliver)
@@ -399,7 +620,8 @@ class MPICluster:
         return None
 
     def _require_live(self) -> None:
-        if not (observation := self._tracker.look(ask=not self._loops.is_here())).is_live:
+        observation = self._tracker.look(ask=not self._loops.is_here())
+        if not observation.is_live:
             reason = snapshot.take(observation).reason
             raise ClusterNotFound(f"{selection.CLOSED} ({reason or 'it was never submitted'})")
 
@@ -411,10 +633,27 @@ class MPICluster:
         pool: str | None = None,
         **other: Any,
     ) -> Any:
-        """Ask for `n` nodes, and return at once. The group that holds the head always stays.
-        `jobs` is dask-jobqueue's word for `n`."""
+        """Ask for a number of nodes, and return at once. This ends adapting.
+
+        The job that holds a shared head always stays.
+
+        Args:
+            n: The number of nodes, in all.
+            jobs: dask-jobqueue's name for `n`.
+            pool: The pool to scale, if the cluster has several.
+            **other: dask-jobqueue's other arguments, which are refused with advice.
+
+        Raises:
+            InvalidRequest: The number or the pool is wrong.
+            ClusterNotFound: The cluster has ended.
+
+        Example:
+            >>> cluster.scale(4)
+            >>> cluster.wait()
+        """
         dask_conventions.refuse(self.scale, other)
-        if (n := dask_conventions.nodes("n", n, "jobs", jobs)) is None:
+        n = dask_conventions.nodes(("n", n), ("jobs", jobs))
+        if n is None:
             raise InvalidRequest("scale needs a number of nodes.")
         return self.adapt(n, n, pool=pool)
 
@@ -429,38 +668,53 @@ class MPICluster:
         idle: str | timedelta | None = None,
         **other: Any,
     ) -> Any:
-        """Follow Dask's own target between these numbers of nodes, driver or no driver. Idle nodes
-        are kept for `idle`, by default 5 s."""
-        dask_conventions.refuse(self.adapt, other)
-        minimum = dask_conventions.nodes("minimum", minimum, "minimum_jobs", minimum_jobs)
-        maximum = dask_conventions.nodes("maximum", maximum, "maximum_jobs", maximum_jobs)
-        names = self._pools_named(pool)
-        if len(names) > 1:
-            raise InvalidRequest(f"Say which pool, one of {', '.join(names)}.")
-        if maximum is None:
-            raise InvalidRequest("adapt needs a maximum, since nodes cost money.")
-        try:
-            minimum, maximum = whole(0)(minimum), whole(0)(maximum)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"The number of nodes {error}") from None
-        if minimum > maximum:
-            raise InvalidRequest(f"The minimum, {minimum}, is above the maximum, {maximum}.")
-        kept = options.parse({"idle": idle}, {"idle": optional(parse_duration)}, "")["idle"]
-        size = self._record.request.pools[names[0]].nworkers
-        if self._record.request.system == batch.ALLOCATION and (minimum, maximum) != (size, size):
-            from .request.within_allocation import NO_NEW_JOB
+        """Let the number of nodes follow the work, with or without a driver. Returns at once.
 
-            raise InvalidRequest(f"Another size {NO_NEW_JOB}.")
+        Args:
+            minimum: The fewest nodes. The job that holds a shared head always stays.
+            maximum: The most nodes. It must be given.
+            minimum_jobs: dask-jobqueue's name for `minimum`.
+            maximum_jobs: dask-jobqueue's name for `maximum`.
+            pool: The pool to adapt, if the cluster has several.
+            idle: How long idle nodes are kept, such as "10m". By default 5 s.
+            **other: dask-jobqueue's other arguments, which are refused with advice.
+
+        Raises:
+            InvalidRequest: A number, the time or the pool is wrong.
+            ClusterNotFound: The cluster has ended.
+
+        Example:
+            >>> cluster.adapt(minimum=1, maximum=8, idle="10m")
+        """
+        dask_conventions.refuse(self.adapt, other)
+        minimum = dask_conventions.nodes(("minimum", minimum), ("minimum_jobs", minimum_jobs))
+        maximum = dask_conventions.nodes(("maximum", maximum), ("maximum_jobs", maximum_jobs))
+        request = self._record.request
+        pool = sizing.pool_meant(request, pool)
+        order = sizing.size_order(request, pool, minimum=minimum, maximum=maximum, idle=idle)
         self._require_live()
-        return self._order(f"size-{names[0]}", SizeOrder(minimum, maximum, idle=kept))
+        return self._order(f"size-{pool}", order)
 
     @contextmanager
     def pool(self, name: str) -> Iterator[None]:
-        """What is submitted or computed inside this block runs only in that pool."""
+        """Return a context in which whatever is submitted or computed runs only in one pool.
+
+        Args:
+            name: A key of the keyword `pools`.
+
+        Raises:
+            InvalidRequest: There is no such pool.
+            ClusterError: Another version of mpicluster started the cluster.
+
+        Example:
+            >>> with cluster.pool("post"):
+            ...     total = client.submit(sum, members)
+        """
         import dask
 
-        self._pools_named(name)
-        if (head := self._record.head()).beat and head.version != __version__:
+        sizing.check_pool(self._record.request, name)
+        head = self._record.head()
+        if head.beat and head.version != __version__:
             raise ClusterError("This cluster is of another version, which names pools differently.")
         with dask.annotate(**{needs.POOL: name}):
             yield
@@ -468,8 +722,20 @@ class MPICluster:
     # Ending
 
     def close(self, dependents: bool = False, *, drain: bool = False) -> Any:
-        """End the cluster, and return once its jobs are gone. With `dependents`, first cancel
-        this user's jobs that wait for it. With `drain`, the running tasks finish first."""
+        """End the cluster, and return once its jobs are gone. It may be called twice.
+
+        This process's clients of it are closed too.
+
+        Args:
+            dependents: First cancel your jobs that wait for it, which would otherwise start.
+            drain: Let the running tasks finish first.
+
+        Raises:
+            StopFailed: A job could not be cancelled, or the dependents could not be listed.
+
+        Example:
+            >>> cluster.close(drain=True)
+        """
         if self._loops.is_here():  # Client.shutdown() too
             return awaiting.in_thread(lambda: self._close(dependents, drain=drain))
         self._close(dependents, drain=drain)
@@ -490,19 +756,8 @@ class MPICluster:
             self._watcher.keep_quiet()
         observation = self._tracker.look().settle()
         act = Stop(caller(by), drain=drain)
-        clients.dismiss_ended(self._record)
-        if not workflow.runs_in(self._record):
-            if drain:  # while our clients still want those tasks
-                act.await_drain([observation])
-            clients.close(clients.of(self._record))
-            if dependents:  # first, as nothing is to be stopped if they cannot be listed
-                act.cancel_dependents(observation.jobs)
-                dependents = False
-            if observation.is_live:
-                _judge_run(observation.jobs[0].launch, as_told or stopped_by(act.by))
-        workflow.run_stop(act, [observation], dependents)
-        workflow.report_left(act)
-        act.raise_problems()  # the watcher then goes on trying
+        # If this raises, the watcher goes on trying.
+        closing.close(act, observation, dependents=dependents, as_told=as_told)
         self._is_closed = True
         if self._watcher:
             self._watcher.relay(self._tracker.look(ask=False))  # the head's last words
@@ -511,10 +766,21 @@ class MPICluster:
             logger.info(line)
 
     def close_when_done(self) -> None:
-        """Hand this process's unfinished futures to the head, which ends the cluster after the
-        last of them. Their results are then discarded, so tasks must write their own output."""
+        """Have the cluster end after its last task, and return at once. This process may then exit.
+
+        Its unfinished futures are handed to the head. Their results are discarded, so tasks must
+        write their own output.
+
+        Raises:
+            ClusterNotFound: The cluster has ended.
+
+        Example:
+            >>> futures = client.map(member, range(300))
+            >>> cluster.close_when_done()
+        """
         self._require_live()
-        if marks := clients.hand_over_futures(clients.of(self._record)):
+        marks = clients.hand_over_futures(clients.of(self._record))
+        if marks:
             control.call(self._record, AwaitFlush(marks), timeout=660)
         self._order("finish", Order(inside=workflow.runs_in(self._record)))
 
@@ -524,10 +790,7 @@ class MPICluster:
     def __exit__(self, _kind: object, error: BaseException | None = None, *_: object) -> None:
         if self._record.order("finish"):
             return
-        as_told = None
-        if error and not (isinstance(error, SystemExit) and not error.code):
-            summary = f"was closed, as its with block raised {type(error).__name__}"
-            as_told = Verdict(Cause.SCRIPT_FAILED, summary, tuple(str(error).splitlines()[:3]))
+        as_told = closing.verdict_on_block(error)
         self._close(dependents=False, by="the end of a with block", as_told=as_told)
 
     async def __aenter__(self) -> "MPICluster":
@@ -560,15 +823,3 @@ def _onlooker(workdir: Path, stored: records.Fields) -> MPICluster:
     """Pickles hold this name."""
     record = Record(workdir, records.check(stored, ClusterFile, "The pickled cluster"))
     return MPICluster._on(record, is_driver=False)
-
-
-def _judge_run(head: Launch, as_told: Verdict) -> None:
-    is_script = as_told.cause is Cause.FINISHED
-    patience = run_end.SCRIPT_PATIENCE if is_script else run_end.CLOSE_PATIENCE
-    verdict = run_end.declare(head, as_told, patience)
-    if verdict and verdict.cause is Cause.TASKS_FAILED:
-        logger.warning(causes.explain(head, verdict))
-
-
-def _address_of(observation: tracker.Observation) -> str:
-    return control.reachable(observation.record, observation.head.endpoints, timeout=30).address

@@ -12,6 +12,12 @@ class StrEnum(str, Enum):
 
 
 class JobState(StrEnum):
+    """How a batch job is. It compares equal to its text, as in `job.state == "ended"`.
+
+    The states are "queued", "running", "ending" and "ended". It is "unknown" while the batch system
+    does not tell.
+    """
+
     QUEUED = "queued"
     RUNNING = "running"
     ENDING = "ending"
@@ -20,6 +26,13 @@ class JobState(StrEnum):
 
 
 class Cause(StrEnum):
+    """Why a job or a cluster ended. It compares equal to its text, as in `info.cause == "crash"`.
+
+    It ended well if it is "finished" or "stopped". The failures are "out of memory", "walltime",
+    "crash", "node failure", "preempted", "cancelled", "could not start", "refused", "not accepted",
+    "head lost", "tasks failed" and "script failed".
+    """
+
     FINISHED = "finished"
     STOPPED = "stopped"
     OUT_OF_MEMORY = "out of memory"
@@ -37,6 +50,7 @@ class Cause(StrEnum):
 
     @property
     def is_failure(self) -> bool:
+        """Whether it is any but "finished" and "stopped"."""
         return self not in (Cause.FINISHED, Cause.STOPPED)
 
 

@@ -32,11 +32,16 @@ def refuse(function: Callable[..., Any], keywords: Mapping[str, object]) -> None
         raise InvalidRequest(f"{method} does not take {key}: {_ADVICE[key]}.")
 
 
-def nodes(name: str, ours: T, their_name: str, jobs: int | None) -> T | int:
-    """In dask-jobqueue, a job is a node."""
-    if jobs is not None and ours and ours != jobs:
+def nodes(ours: tuple[str, T], theirs: tuple[str, int | None]) -> T | int:
+    """Return the value of our argument or of dask-jobqueue's, in which a job is a node. Each comes
+    with its name."""
+    name, number = ours
+    their_name, jobs = theirs
+    if jobs is None:
+        return number
+    if number and number != jobs:
         raise InvalidRequest(f"{name} and {their_name} both count nodes here; give one of them.")
-    return ours if jobs is None else jobs
+    return jobs
 
 
 def _ask(observation: Observation, handler: str, **arguments: object) -> Any:

@@ -24,6 +24,10 @@ class End(NamedTuple):
     because: str
 
 
+class GraceEnd(End):
+    """An end that a driver's return puts off."""
+
+
 def next_end(grace: float | None, idle_timeout: float | None, signs: Signs) -> End | None:
     """The soonest end, if nothing changes. None while work or a driver holds the cluster."""
     ends = []
@@ -32,7 +36,8 @@ def next_end(grace: float | None, idle_timeout: float | None, signs: Signs) -> E
         ends.append(End(seconds, "close_when_done(): the last task is done"))
     if grace is not None and signs.driver_ago and signs.work_ago:
         seconds = grace - min(signs.driver_ago, signs.work_ago)
-        ends.append(End(seconds, f"no driver and no work for {format_clock(grace)} (grace)"))
+        because = f"no driver and no work for {format_clock(grace)} (grace)"
+        ends.append(GraceEnd(seconds, because))
     if idle_timeout is not None and signs.idle_for:
         because = f"no task for {format_clock(idle_timeout)} (idle_timeout)"
         ends.append(End(idle_timeout - signs.idle_for, because))

@@ -426,6 +426,7 @@ class Supervisor:
             pools={pool.name: pool.report() for pool in pools},
             ends=end
             and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
+            ends_for_grace=isinstance(end, lifetime.GraceEnd),
             failed_tasks=list(unheard.errors),
             unheard=unheard,
             trouble=self._watchdog.trouble,

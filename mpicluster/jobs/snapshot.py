@@ -23,6 +23,12 @@ from .tracker import Observation
 
 
 class State(StrEnum):
+    """How a cluster is. It compares equal to its text, as in `info.state == "running"`.
+
+    The states are "queued", "starting", "running", "ending", "failed" and "closed". It is "unknown"
+    while the batch system does not answer, or the head is silent.
+    """
+
     QUEUED = "queued"
     STARTING = "starting"
     RUNNING = "running"
@@ -34,7 +40,18 @@ class State(StrEnum):
 
 @dataclass(frozen=True)
 class Attempt:
-    """One job. `pool` is None for a head in a job of its own."""
+    """One batch job of a cluster, in `Info.jobs` and `MPICluster.attempts`.
+
+    Attributes:
+        job: Its id, or None until that is known.
+        pool: The pool of its workers, or None for the head's own job.
+        nodes: How many nodes it asked for.
+        resources: The `Resources` that it asked for on each.
+        state: Its `JobState`.
+        cause: The `Cause` of its end, or None.
+        reason: Why it waits, why it is kept, or why it ended.
+        log: The path of its log.
+    """
 
     job: str | None
     pool: str | None
@@ -42,60 +59,131 @@ class Attempt:
     resources: Resources
     state: JobState
     cause: Cause | None
-    #: Why it waits, why it is kept, or why it ended.
     reason: str
     log: Path
 
 
 @dataclass(frozen=True)
 class PoolInfo:
+    """One pool of a cluster, in `Info.pools`. Without `pools`, there is one, named "default".
+
+    Attributes:
+        name: Its name.
+        nodes: The nodes that have joined.
+        nodes_wanted: The nodes that are asked for.
+        minimum: The fewest nodes that `scale` or `adapt` allows.
+        maximum: The most.
+        workers: The Dask workers that have joined.
+        retries: Its retries in a row.
+        max_retries: The most retries that it may have in a row.
+        failure: Why it has fewer nodes than were asked for and gets no more, or None.
+    """
+
     name: str
     nodes: int
     nodes_wanted: int
     minimum: int
     maximum: int
     workers: int
-    #: Retries in a row, of at most `max_retries`.
     retries: int
     max_retries: int
-    #: Why it has fewer nodes than were asked for, and gets no more.
     failure: str | None
 
 
 @dataclass(frozen=True)
 class Usage:
+    """What a cluster has used so far, in `Info.usage`. What was not measured is None.
+
+    Attributes:
+        node_hours: Of all its jobs.
+        cpu_seconds: The CPU time that the workers' nodes have used.
+        cpu_use: That, as a share of what they could have given, from 0 to 1.
+        peak_memory: The most bytes in use on the fullest node.
+        memory_per_node: The bytes that this node was given.
+    """
+
     node_hours: float
     cpu_seconds: float
-    #: Of the CPU time that the workers' nodes could have given, from 0 to 1.
     cpu_use: float | None
-    #: Bytes on the fullest node, and what that node was given.
     peak_memory: int | None
     memory_per_node: int | None
 
 
 @dataclass(frozen=True)
 class Tasks:
+    """How far a cluster's work is, in `Info.tasks`.
+
+    Attributes:
+        done: How many tasks are done.
+        running: How many are running.
+        waiting: How many have yet to run.
+        failed: How many have failed.
+        longest: The key and the seconds of the task that has been running for longest, or None.
+        errors: The key and the first line of the error, for the first 20 tasks that failed.
+        cut_short: The keys and the seconds of the tasks that the head's walltime ended.
+        checkpoints: Lines on what `checkpoint` has reused, and why it has computed again.
+    """
+
     done: int = 0
     running: int = 0
     waiting: int = 0
     failed: int = 0
-    #: The key of the task that has been running for longest, and its seconds.
     longest: tuple[str, float] | None = None
-    #: The first tasks that failed, each with the first line of its error.
     errors: tuple[tuple[str, str], ...] = ()
-    #: The tasks that were running when the head's own time ran out, with their seconds.
     cut_short: tuple[tuple[str, float], ...] = ()
-    #: How many results `checkpoint` has reused, and why others were computed again.
     checkpoints: tuple[str, ...] = ()
 
     @property
     def total(self) -> int:
+        """The sum of the four numbers."""
         return self.done + self.running + self.waiting + self.failed
 
 
 @dataclass(frozen=True)
 class Info:
-    """Times are seconds, and memory is bytes."""
+    """A frozen snapshot of a cluster, from `MPICluster.info`.
+
+    Times are seconds, and memory is bytes. What does not apply, or is not known, is None.
+    `mpicluster status --json` prints the same fields.
+
+    Attributes:
+        name: The cluster's name.
+        system: Its batch system, such as "slurm".
+        workdir: The folder of its records and logs.
+        state: Its `State`, such as "queued".
+        id: Unique, unlike the name.
+        tags: Its labels.
+        status: "Q", "R", "F" or None, as `MPICluster.status`.
+        reason: One line: why it waits, or who or what ended it.
+        cause: The `Cause` of its end, such as "out of memory".
+        error: After a failure: what happened, the log lines that show it, and what to do.
+        log_lines: Those log lines alone.
+        job_id: The id of the head's job.
+        jobs: An `Attempt` for each of its jobs.
+        pools: A `PoolInfo` for each pool.
+        nodes: The nodes that have joined.
+        nodes_wanted: The nodes that are asked for.
+        workers: The Dask workers that have joined.
+        workers_wanted: Those asked for. None while `processes="auto"` has not met its node.
+        cores: Of the workers that have joined, in all.
+        memory: Of the workers that have joined, in all.
+        submit_time: When it was submitted.
+        expected_start: The queue's estimate, as text.
+        time_used: Of the head's job.
+        time_left: Of the head's job.
+        ends_in: When it will end if nothing changes.
+        ends_because: Why it will end then.
+        notices: The head's latest announcements, such as retries.
+        failed_tasks: The keys of the tasks that failed, and whose errors nobody has fetched.
+        usage: Its `Usage`.
+        tasks: Its `Tasks`.
+        advice: At most two lines on what the request has wasted.
+
+    Example:
+        >>> info = cluster.info()
+        >>> print(f"{info.tasks.done} of {info.tasks.total} tasks, on {info.nodes} nodes")
+        120 of 300 tasks, on 2 nodes
+    """
 
     name: str
     system: str
@@ -103,12 +191,9 @@ class Info:
     state: State
     id: str = ""
     tags: tuple[str, ...] = ()
-    #: "Q", "R", "F" or None, as `MPICluster.status`.
     status: str | None = None
-    #: One line: why it waits, or who or what ended it.
     reason: str = ""
     cause: Cause | None = None
-    #: After a failure: what happened, the log lines that show it, and what to do.
     error: str | None = None
     log_lines: tuple[str, ...] = ()
     job_id: str | None = None
@@ -117,7 +202,6 @@ class Info:
     nodes: int = 0
     nodes_wanted: int = 0
     workers: int = 0
-    #: None while processes="auto" has not met its node.
     workers_wanted: int | None = None
     cores: int = 0
     memory: int = 0
@@ -125,19 +209,17 @@ class Info:
     expected_start: str | None = None
     time_used: float | None = None
     time_left: float | None = None
-    #: When and why it will end if nothing changes.
     ends_in: float | None = None
     ends_because: str | None = None
-    #: The head's latest announcements, such as retries.
     notices: tuple[str, ...] = ()
     failed_tasks: tuple[str, ...] = ()
     usage: Usage | None = None
     tasks: Tasks = Tasks()
-    #: At most two lines on what the request has wasted.
     advice: tuple[str, ...] = ()
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
+        """`jobs`, without the head's own."""
         return tuple(job for job in self.jobs if job.pool is not None)
 
 

@@ -104,11 +104,15 @@ def _nothing_found(target: Target | None) -> str:
 
 
 class Stopped(NamedTuple):
-    """What `stop` ended, or with `dry_run` would end. False if nothing matched."""
+    """What `mpicluster.stop` ended, or with `dry_run` would end. It is false if nothing matched.
 
-    #: As they were just before.
+    Attributes:
+        clusters: An `Info` of each cluster, from just before.
+        dependents: The ids of the dependent jobs that were cancelled.
+        dependents_left: The ids of those that were left, as they can run by another branch.
+    """
+
     clusters: tuple[Info, ...]
-    #: The ids of the dependent jobs that were cancelled, and of those that can still run.
     dependents: tuple[str, ...] = ()
     dependents_left: tuple[str, ...] = ()
 
@@ -197,10 +201,33 @@ def stop(
     dry_run: bool = False,
     drain: bool = False,
 ) -> Stopped:
-    """End every cluster that matches a spec, a name or glob, a workdir or a tag.
+    """End every cluster that matches any selector, and return once its jobs are gone.
 
-    Returns once the jobs are gone. Raises StopFailed, after trying all, if one is not. With
-    `drain`, the tasks that are running finish first.
+    `spec`, `name`, `workdir` and `tag` each take one value or several.
+
+    Args:
+        *targets: Names or paths. A word with a "/", or that ends as a spec does, is a path.
+        spec: Selects every cluster that was started from this file.
+        name: Selects every cluster of this name. If none has it exactly, it is a glob.
+        workdir: Selects the cluster in this workdir.
+        tag: Selects the clusters with this tag.
+        all: Selects all your clusters.
+        pool: End only this pool's jobs, and the tasks that wait for it.
+        dependents: First cancel your jobs that wait for them, which would otherwise start.
+        dry_run: End nothing, and return what would be ended.
+        drain: Let the running tasks finish first.
+
+    Returns:
+        A `Stopped`, which is false if nothing matched.
+
+    Raises:
+        InvalidRequest: There is no selector, or the pool is unknown or holds the head.
+        StopFailed: Some job could not be cancelled. The others were.
+
+    Example:
+        >>> stopped = mpicluster.stop(name="ens-*", dependents=True)
+        >>> [info.name for info in stopped.clusters]
+        ['ens-1', 'ens-2']
     """
     from . import stopping, unreadable, workflow
 

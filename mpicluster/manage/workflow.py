@@ -74,7 +74,20 @@ def run_stop(act: Stop, observations: Sequence[Observation], dependents: bool) -
 def stop_workflow(dependents: bool = False) -> None:
     """End the cluster that this task or script runs in, once the calling task has finished.
 
-    With `dependents`, the user's jobs that wait for this one are cancelled first.
+    That task's result still arrives. No new task starts, and other running tasks are cut short.
+
+    Args:
+        dependents: First cancel your jobs that wait for the cluster, which would otherwise start.
+
+    Raises:
+        ClusterNotFound: This process runs in no cluster.
+        StopFailed: A dependent job could not be cancelled, or they could not be listed.
+
+    Example:
+        >>> def check(residual):
+        ...     if residual < 1e-6:
+        ...         mpicluster.stop_workflow()
+        ...     return residual
     """
     act = Stop(caller("stop_workflow()"))
     run_stop(act, tracker.survey([current()]), dependents)

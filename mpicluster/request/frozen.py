@@ -17,7 +17,17 @@ SPEC_AS_TYPED, SPEC_RESOLVED = "spec.yaml", "spec.resolved.yaml"
 
 
 class Resources(NamedTuple):
-    """One rung of a ladder. Memory is bytes per node, and walltime is seconds."""
+    """What one job asks for: one rung of a ladder. None is left to the site, or is no limit.
+
+    Attributes:
+        cpus_per_task: CPUs per node, or None for whole nodes.
+        memory: Bytes per node.
+        walltime: Seconds.
+        queue: The queue, partition or QOS.
+        gpus: GPUs per node.
+        tasks_max: The number of tasks after which the job is retired.
+        gpu_type: The type of its GPUs, such as "a100".
+    """
 
     cpus_per_task: int | None = None
     memory: int | None = None

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypedDict, TypeVar
 from .. import batch
 from ..base import units
 from ..errors import InvalidOption, did_you_mean
-from . import foreign_keywords, values
+from . import foreign_keywords, keyword_help, values
 from .frozen import GroupRequest, Request, Resources
 from .values import Ladder, Parser, line, optional, whole
 
@@ -131,25 +131,33 @@ def parse(
     return parsed
 
 
-def spelled_out(keywords: type, **own_defaults: object) -> Callable[[F], F]:
-    """Shows a constructor's `**keywords` one by one, in help() and in Jupyter."""
-    defaults = Request._field_defaults | GroupRequest._field_defaults | Resources._field_defaults
-    defaults = {key: value for key, value in defaults.items() if isinstance(value, int) and value}
-    defaults |= {"name": Request._field_defaults["name"], "reuse": False, "submit": True}
-    defaults |= {
+def _shown_defaults() -> dict[str, object]:
+    """Return the defaults that are not None, as a user would type them."""
+    request = Request._field_defaults
+    return {
+        "nworkers": GroupRequest().nworkers,
+        "processes": GroupRequest().processes,
         "walltime": f"{Resources().walltime // 60}m",
-        "grace": f"{defaults['grace'] // 60}m",
+        "name": request["name"],
+        "reuse": False,
+        "submit": True,
+        "tls": request["tls"],
+        "grace": f"{request['grace'] // 60}m",
     }
 
-    defaults |= own_defaults
+
+def spelled_out(keywords: type, **own_defaults: object) -> Callable[[F], F]:
+    """Show a constructor's `**keywords` one by one, in help() and in Jupyter."""
+    defaults = _shown_defaults() | own_defaults
 
     def decorate(constructor: F) -> F:
         signature = inspect.signature(constructor)
         *named, _ = signature.parameters.values()
+        kind = inspect.Parameter.KEYWORD_ONLY
         for name in keywords.__annotations__:
-            kind, default = inspect.Parameter.KEYWORD_ONLY, defaults.get(name)
-            named.append(inspect.Parameter(name, kind, default=default))
+            named.append(inspect.Parameter(name, kind, default=defaults.get(name)))
         constructor.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+        constructor.__doc__ = f"{inspect.getdoc(constructor)}\n\n{keyword_help.KEYWORDS}"
         return constructor
 
     return decorate

@@ -173,6 +173,7 @@ class HeadReport(Struct):
     groups: dict[int, GroupReport] = {}
     #: When and why it will end if nothing changes.
     ends: tuple[float | None, str] | None = None
+    ends_for_grace: bool = False
     notices: list[tuple[int, str]] = []
     failed_tasks: list[str] = []
     unheard: Unheard = field(default_factory=Unheard)

@@ -16,6 +16,7 @@ def running(in_memory):
     in_memory.start("1")
     ends = [time.time() + 2000, "no driver and no work for 15:00 (grace)"]
     report = {"beat": 1, "time": in_memory.clock.time(), "ready": True, "ends": ends}
+    report["ends_for_grace"] = True
     (cluster._record.folder / "head.json").write_text(json.dumps(report))
     return cluster
 
