@@ -24,6 +24,10 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache --no-logo
 
+docs: $(VENV)/.docs
+	rm -rf build/site
+	$(VENV)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs/site . build/site
+
 benchmarks: $(VENV)/.benchmarks
 	$(VENV)/bin/python -m benchmarks $(ONLY)
 

@@ -1,24 +1,27 @@
 """The manual keeps up with the product."""
 
 import ast
-import dataclasses
-import inspect
 import re
+import typing
+from pkgutil import resolve_name
 
 import click
 import pytest
+import yaml
 from support import ROOT
 
 import mpicluster
-from mpicluster import MPICluster, batch, cli
-from mpicluster.base.states import Cause, JobState
+from mpicluster import MPICluster, batch, cli, mpi
 from mpicluster.cli.flags import cluster_flags
-from mpicluster.jobs import snapshot
 from mpicluster.manage import selection
 from mpicluster.request import options
 
 DOCS = ROOT / "docs"
-PAGES = sorted([*DOCS.glob("*.md"), *ROOT.glob("examples/*/*.md"), *ROOT.glob("notebooks/*.ipynb")])
+PAGES = sorted(
+    page
+    for pattern in ("*.md", "docs/*.md", "examples/*/*.md", "notebooks/*.ipynb")
+    for page in ROOT.glob(pattern)
+)
 
 
 def prose(page):
@@ -45,33 +48,38 @@ def test_the_api_lists_every_keyword_and_no_other():
 
 
 def test_the_api_lists_every_member_and_no_other():
-    listed = names_in(first_cells(section("Constructors") + section("Members of a cluster")))
-    assert listed == {name for name in dir(MPICluster) if not name.startswith("_")}
+    cells = re.findall(r"(?m)^\| .*? \| (.*) \|", section("Clusters"))
+    assert names_in(" ".join(cells)) == {name for name in dir(MPICluster) if name[0] != "_"}
 
 
-def test_the_api_lists_every_public_name():
-    listed = names_in(first_cells(section("Functions") + section("Exceptions")))
-    assert listed | {"MPICluster"} == set(mpicluster.__all__)
-    assert names_in(section("Functions")) >= set(selection.Stopped._fields)
+def shown_from_docstrings():
+    names = re.findall(r"(?m)^\.\. auto\w+:: ([\w.]+)", (DOCS / "api.md").read_text())
+    return {resolve_name(name) for name in names}
 
 
-def test_the_api_gives_each_parameter():
-    text = prose(DOCS / "api.md")
-    calls = re.findall(r"(?m)^\| `(MPICluster\.|mpicluster\.)?(\w+)\((.*?)\)`", text)
-    assert len(calls) > 15
-    for owner, name, listed in calls:
-        function = getattr(mpicluster if owner == "mpicluster." else MPICluster, name)
-        parameters = [key for key in inspect.signature(function).parameters if key != "self"]
-        if "cpus_per_task" in parameters:  # the constructors' keywords have a table of their own
-            parameters = [*(key for key in parameters if key in ("account", "queue")), "keywords"]
-        assert re.findall(r"(?<![=\w])\w+", listed) == parameters, name
+def test_the_api_shows_every_public_name():
+    public = {getattr(mpicluster, name) for name in mpicluster.__all__}
+    assert {*public, mpi} - shown_from_docstrings() == set()
 
 
-def test_the_api_lists_every_field_state_and_cause():
-    records = (snapshot.Info, snapshot.Attempt, snapshot.PoolInfo, snapshot.Usage, snapshot.Tasks)
-    fields = {field.name for record in records for field in dataclasses.fields(record)}
-    words = {str(word) for word in (*snapshot.State, *JobState, *Cause)}
-    assert (fields | words) - names_in(section("Info")) == set()
+def records_in(kind):
+    """The type itself if it is ours, and those in its fields."""
+    for argument in typing.get_args(kind):
+        yield from records_in(argument)
+    if getattr(kind, "__module__", "").startswith("mpicluster."):
+        yield kind
+        for field in typing.get_type_hints(kind).values():
+            yield from records_in(field)
+
+
+def test_the_api_shows_every_record_that_a_user_gets():
+    records = set(records_in(selection.Stopped))
+    assert len(records) >= 10
+    assert records - shown_from_docstrings() == set()
+
+
+def test_the_citation_is_of_this_version():
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == mpicluster.__version__
 
 
 def test_the_api_lists_every_command_with_its_own_flags():
