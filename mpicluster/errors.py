@@ -31,6 +31,10 @@ class InvalidOption(InvalidRequest):
         super().__init__(message)
         self.path = path
 
+    @classmethod
+    def of(cls, keyword: str, problem: str) -> "InvalidOption":
+        return cls(f"{keyword}: {problem}", (keyword,))
+
 
 class SubmissionRefused(InvalidRequest):
     """The batch system did not take the job, or would never run it.
@@ -41,6 +45,10 @@ class SubmissionRefused(InvalidRequest):
     Example:
         >>> MPICluster.slurm("ab1234", "comptue")  # There is no queue 'comptue'
     """
+
+
+class RefusedOption(InvalidOption, SubmissionRefused):
+    """The site cannot give what one keyword asks for."""
 
 
 class SubmissionDeferred(SubmissionRefused):

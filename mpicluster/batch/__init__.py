@@ -20,7 +20,8 @@ def names() -> tuple[str, ...]:
 
 
 def get(name: str) -> BatchSystem:
-    if name not in (known := (*names(), ALLOCATION)):
+    known = (*names(), ALLOCATION)
+    if name not in known:
         hint = did_you_mean(name, known)
         raise InvalidOption(f"system: {name!r} is not one of {', '.join(known)}{hint}", ("system",))
     system: BatchSystem = import_module(f".systems.{name}", __name__).SYSTEM

@@ -19,6 +19,12 @@ class Dependents(NamedTuple):
     left: list[str]
 
 
+def _cannot_run(job: Waiting, ending: set[str]) -> bool:
+    if job.all_of & ending:
+        return True
+    return bool(job.any_of) and job.any_of <= ending
+
+
 def find_dependents(roots: Collection[str], waiting: Iterable[Waiting]) -> Dependents:
     jobs = {job.id: job for job in waiting}
     children: dict[str, list[str]] = {}
@@ -26,11 +32,11 @@ def find_dependents(roots: Collection[str], waiting: Iterable[Waiting]) -> Depen
         for parent in job.all_of | job.any_of:
             children.setdefault(parent, []).append(job.id)
 
-    ending, unvisited = set(roots), list(roots)
+    ending = set(roots)
+    unvisited = list(roots)
     while unvisited:
         for job in (jobs[child] for child in children.get(unvisited.pop(), ())):
-            hopeless = job.all_of & ending or (job.any_of and job.any_of <= ending)
-            if hopeless and job.id not in ending:
+            if job.id not in ending and _cannot_run(job, ending):
                 ending.add(job.id)
                 unvisited.append(job.id)
 

@@ -53,7 +53,7 @@ class Job(NamedTuple):
         return [entry.removeprefix(ANY_END) for entry in self.after if entry.startswith(ANY_END)]
 
     def dependency_list(self, checked: Callable[[str], str]) -> str:
-        """As Slurm and PBS take it."""
+        """Return its parents as Slurm and PBS take them."""
         ids: dict[str, list[str]] = {}
         for job_id, kind in self.parents.items():
             ids.setdefault(kind, []).append(checked(job_id))
@@ -61,4 +61,4 @@ class Job(NamedTuple):
 
     @property
     def log(self) -> Path | None:
-        return self.folder and self.folder / "log"
+        return self.folder / "log" if self.folder else None

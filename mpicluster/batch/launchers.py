@@ -57,15 +57,20 @@ def _mpiexec(job: Job, mpi: Mpi) -> list[str]:
 
 def _hydra(mpi: Mpi, starter: str, hosts: Sequence[str]) -> list[str]:
     option = "-bootstrap" if mpi.vendor == "Intel MPI" else "-launcher"
-    return [option, starter, "-ppn", "1", *(["-hosts", ",".join(hosts)] if hosts else [])]
+    options = [option, starter, "-ppn", "1"]
+    if hosts:
+        options += ["-hosts", ",".join(hosts)]
+    return options
 
 
 def slurm_plugin(mpi: Mpi, heed_site: bool = True) -> str | None:
-    """For srun's --mpi. None if the library's own mpiexec has to start the ranks."""
+    """Return the value for srun's --mpi, or None if the library's mpiexec must start the ranks."""
     chosen = os.environ.get("SLURM_MPI_TYPE", "none")
     # A site chooses for its own MPI, which a wheel is not.
     if heed_site and chosen != "none" and (not mpi.bundled or chosen == "pmi2"):
         return chosen
+    if mpi.vendor == "Intel MPI":
+        return None
     offered = runner.run(["srun", "--mpi=list"])
     plugins = set(re.findall(r"\w+", offered.out + offered.err))
     wanted = ["pmix"] if mpi.is_open_mpi else ["pmi2"]
@@ -73,16 +78,18 @@ def slurm_plugin(mpi: Mpi, heed_site: bool = True) -> str | None:
         wanted.insert(0, "cray_shasta")
     if not mpi.bundled:
         wanted.insert(0, "pspmix")
-    return None if mpi.vendor == "Intel MPI" else next((n for n in wanted if n in plugins), None)
+    return next((name for name in wanted if name in plugins), None)
 
 
 def slurm(job: Job, mpi: Mpi) -> Launcher:
-    if (plugin := slurm_plugin(mpi)) is None:
+    plugin = slurm_plugin(mpi)
+    if plugin is None:
         command = _mpiexec(job, mpi) + (_OPEN_MPI_SPREAD if mpi.is_open_mpi else ["-ppn", "1"])
         return Launcher(command, {"SLURM_MPI_TYPE": "none"})
     command = ["srun", f"--mpi={plugin}", f"--ntasks={job.nodes}", "--ntasks-per-node=1"]
     command += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--wait=0"]
-    if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # 22.05 and 23.02 do not inherit it
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+    if cpus:  # 22.05 and 23.02 do not inherit it
         command.append(f"--cpus-per-task={cpus}")
     return Launcher(command)
 
@@ -119,10 +126,10 @@ def lsf(job: Job, mpi: Mpi) -> Launcher:
 
 
 def gridengine_slots() -> Counter[str]:
-    """Of each host of the job that we are in."""
+    """Return the slots on each host of the job that we are in."""
     path = os.environ.get("PE_HOSTFILE")
     granted: Counter[str] = Counter()
-    text = path and files.read_text(Path(path))  # a line for each queue on each host
+    text = files.read_text(Path(path)) if path else None  # a line for each queue on each host
     for host, slots in re.findall(r"^(\S+) +([0-9]+)", text or "", re.M):
         granted[host] += int(slots)
     return granted or Counter({os.uname().nodename: int(os.environ.get("NSLOTS", 1))})
@@ -142,8 +149,10 @@ def _gridengine_hosts(job: Job) -> list[str]:
 
 
 def gridengine(job: Job, mpi: Mpi) -> Launcher:
-    hosts, command = _gridengine_hosts(job), _mpiexec(job, mpi)
-    command += _OPEN_MPI_SPREAD if mpi.is_open_mpi else []
+    hosts = _gridengine_hosts(job)
+    command = _mpiexec(job, mpi)
+    if mpi.is_open_mpi:
+        command += _OPEN_MPI_SPREAD
     if "PE_HOSTFILE" in os.environ:
         command += ["--host", ",".join(hosts)] if mpi.is_open_mpi else _hydra(mpi, "sge", hosts)
     # -notify announces a suspension with USR1, which mpiexec passes on.
@@ -151,7 +160,7 @@ def gridengine(job: Job, mpi: Mpi) -> Launcher:
 
 
 def _pbs_agent() -> str:
-    """In the job's TMPDIR, which PBS removes."""
+    """Write the stand-in for ssh to the job's TMPDIR, which PBS removes, and return its path."""
     beside_qsub = os.path.dirname(os.path.realpath(shutil.which("qsub") or "/opt/pbs/bin/qsub"))
     tmrsh = shutil.which("pbs_tmrsh") or shutil.which("pbs_tmrsh", path=beside_qsub)
     if tmrsh is None:

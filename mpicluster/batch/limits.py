@@ -25,19 +25,29 @@ def check_name(system: str, name: str, known: Collection[str], kind: str = "queu
 
 
 def check_limits(job: Job, queue: str | None, kind: str = "queue", /, **limits: int | None) -> None:
-    """Each limit is named as a field of the job, or as `total_cpus` if all its nodes share it."""
+    """Refuse a job that is above a limit.
+
+    Each limit is named as a field of the job, or as `total_cpus` if all its nodes share it.
+    """
     for key, most in limits.items():
         field = key.removeprefix("total_")
-        each, nodes = getattr(job, field) or 0, 1 if field == key else job.nodes
-        if most is not None and 0 <= most < each * nodes:
-            keyword, asked, allowed = _SHOWN[field]
-            raise SubmissionRefused(
-                f"{keyword}={asked(each)}{f' on each of {nodes} nodes' if nodes > 1 else ''} is "
-                f"above the limit of {f'{kind} {queue}' if queue else 'its queue'}, {allowed(most)}"
-                ", so the job would never start. Ask for less, or choose another queue."
-            )
+        each = getattr(job, field) or 0
+        nodes = 1 if field == key else job.nodes
+        if most is None or most < 0 or each * nodes <= most:
+            continue
+        keyword, show_asked, show_allowed = _SHOWN[field]
+        asked = f"{keyword}={show_asked(each)}"
+        if nodes > 1:
+            asked += f" on each of {nodes} nodes"
+        owner = f"{kind} {queue}" if queue else "its queue"
+        raise SubmissionRefused(
+            f"{asked} is above the limit of {owner}, {show_allowed(most)}, so the job would never "
+            "start. Ask for less, or choose another queue."
+        )
 
 
 def longest(limits: Collection[int | None]) -> int | None:
-    """Of several places that may take a job. None is no limit."""
-    return max(filter(None, limits), default=None) if all(limits) else None
+    """Return the longest limit of several places that may take a job. None is no limit."""
+    if not all(limits):
+        return None
+    return max(filter(None, limits), default=None)

@@ -24,11 +24,13 @@ _MARK = "mpicluster-mpi: "
 
 @contextmanager
 def _lean() -> Iterator[None]:
-    """Only meanwhile, as a task's own MPI program may need them."""
+    """Set what shortens MPI's start, but only meanwhile: a task's own MPI may need the rest."""
     is_wheel = "MPI4PY_LIBMPI" not in os.environ and Path(sys.prefix, "lib/mpich/ucx").is_dir()
     added = {key: value for key, value in _LEAN_WHEEL.items() if is_wheel and key not in os.environ}
     on_gpus = os.environ.get(_GPU_SUPPORT)
-    os.environ.update(added | ({_GPU_SUPPORT: "0"} if on_gpus else {}))
+    os.environ.update(added)
+    if on_gpus:
+        os.environ[_GPU_SUPPORT] = "0"
     try:
         yield
     finally:
@@ -40,7 +42,7 @@ def _lean() -> Iterator[None]:
 
 @_lean()
 def _load() -> Any:
-    """mpi4py's MPI module, with MPI not started."""
+    """Return mpi4py's MPI module, with MPI not started."""
     try:
         import mpi4py
 
@@ -73,8 +75,12 @@ def find_mpiexec(vendor: str, prefixes: Iterable[Path | str]) -> str | None:
     # Debian's plain mpiexec is whichever MPI was installed last.
     names = ("mpiexec.openmpi" if vendor == "Open MPI" else "mpiexec.hydra", "mpiexec")
     places = [*(os.path.join(prefix, "bin") for prefix in prefixes), None]
-    found = (shutil.which(name, path=place) for place in places for name in names)
-    return next(filter(None, found), None)
+    for place in places:
+        for name in names:
+            found = shutil.which(name, path=place)
+            if found:
+                return found
+    return None
 
 
 def detect() -> Mpi:
@@ -86,21 +92,23 @@ def describe(vendor: str, version: str, library: Path | None) -> Mpi:
     mpiexec = find_mpiexec(vendor, library.parents[1:3] if library else [sys.prefix])
     own_prefix = os.path.realpath(sys.prefix)
     bundled = own_prefix != "/usr" and Path(library or mpiexec or "/").is_relative_to(own_prefix)
-    return Mpi(vendor, version, mpiexec, bundled)
+    return Mpi(vendor, version, mpiexec=mpiexec, bundled=bundled)
 
 
 def environment(mpi: Mpi) -> dict[str, str]:
-    """Defaults for its ranks."""
+    """Return the defaults of variables for this library's ranks."""
     if mpi.bundled and mpi.vendor == "MPICH":
         return {"MPIR_CVAR_CH4_NETMOD": "ofi"}  # with UCX, its start-up aborts or hangs
     return {}
 
 
 def detected_in(output: str) -> Mpi | None:
-    """What another Python printed that ran this module. None if it did not get so far."""
-    if not (answer := output.partition(_MARK)[2].partition("\n")[0]):
+    """Read what another Python printed that ran this module. None if it did not get so far."""
+    answer = output.partition(_MARK)[2].partition("\n")[0]
+    if not answer:
         return None
-    if isinstance(found := json.loads(answer), str):
+    found = json.loads(answer)
+    if isinstance(found, str):
         raise ClusterError(found)
     mpi: Mpi = records.check(found, Mpi, "The interpreter's answer")
     return mpi

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,8 +47,9 @@ class Reply(NamedTuple):
         return self.err.strip() or self.out.strip() or f"exit status {self.status}"
 
     def checked(self, unless: str | None = None) -> str:
-        """The output. A failure raises Unanswered, unless its words match the pattern."""
-        if self.status and not (unless and re.search(unless, self.out + self.err)):
+        """Return the output. A failure raises Unanswered, unless its words match the pattern."""
+        is_expected = unless and re.search(unless, self.out + self.err)
+        if self.status != 0 and not is_expected:
             raise Unanswered(self.complaint)
         return self.out
 
@@ -57,7 +59,7 @@ def user() -> str:
 
 
 def environment(without: tuple[str, ...] = ()) -> dict[str, str]:
-    """Ours, less the variables that start as given."""
+    """Return this process's variables for a command, less those that start as given."""
     if os.environ.keys() & {"PMI_RANK", "PMIX_RANK"}:
         without += RANK_VARIABLES
     without += (TASK_VARIABLES, *os.environ.get(TASK_VARIABLES, "").split())
@@ -69,7 +71,7 @@ _replies: ContextVar[dict[object, Reply | Unanswered] | None] = ContextVar("repl
 
 @contextmanager
 def remembering() -> Iterator[None]:
-    """For a block that only asks about the site: each question is put once."""
+    """Put each question only once, in a block that does nothing but ask about the site."""
     outer = _replies.get()
     token = _replies.set({} if outer is None else outer)
     try:
@@ -86,20 +88,25 @@ def run(
     cwd: Path | None = None,
     timeout: float = QUERY_TIMEOUT,
 ) -> Reply:
-    if (replies := _replies.get()) is None:
-        return _run(command, env, stdin, cwd, timeout)
-    if (question := (*command, stdin)) not in replies:
+    ask = partial(_run, command, env=env, stdin=stdin, cwd=cwd, timeout=timeout)
+    replies = _replies.get()
+    if replies is None:
+        return ask()
+    question = (*command, stdin)
+    if question not in replies:
         try:
-            replies[question] = _run(command, env, stdin, cwd, timeout)
+            replies[question] = ask()
         except Unanswered as error:
             replies[question] = error
-    if isinstance(reply := replies[question], Unanswered):
+    reply = replies[question]
+    if isinstance(reply, Unanswered):
         raise reply
     return reply
 
 
 def _run(
     command: Sequence[str],
+    *,
     env: Mapping[str, str] | None,
     stdin: str,
     cwd: Path | None,
@@ -125,8 +132,11 @@ def _run(
 
 
 def exports(env: Mapping[str, str], own: str, without: Collection[str] = ()) -> str:
-    """Shell lines that give a job its submitter's variables, where the system would show them to
-    every user. `own` matches those that the system sets for each job."""
+    """Return shell lines that give a job its submitter's variables.
+
+    They are for systems that would show them to every user. `own` matches those that the system
+    sets for each job.
+    """
     return "".join(
         f"export {name}={shlex.quote(value)}\n"
         for name, value in env.items()

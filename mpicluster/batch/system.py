@@ -6,7 +6,12 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from ..base.states import Cause, JobStatus
-from ..errors import InvalidRequest, SubmissionDeferred, SubmissionRefused, Unanswered
+from ..errors import (
+    InvalidOption,
+    SubmissionDeferred,
+    SubmissionRefused,
+    Unanswered,
+)
 from . import directives
 from .dependents import Dependents, Waiting, find_dependents
 from .job import Job
@@ -48,21 +53,21 @@ class BatchSystem(ABC):
 
     @abstractmethod
     def own_directives(self, job: Job) -> list[str]:
-        """Ours, without the prefix. Raises InvalidRequest for what the system cannot express."""
+        """Return ours, without the prefix. Raises InvalidRequest for what cannot be expressed."""
 
     @abstractmethod
     def settings(self, directive: str) -> Iterable[tuple[str, str]]:
-        """Each option with its value. Those that replace each other get one name."""
+        """Yield each option with its value. Those that replace each other get one name."""
 
     def options_in(self, *directives: str) -> set[str]:
         return {name for line in directives for name, _ in self.settings(line)}
 
     def given(self, job: Job) -> dict[str, str]:
-        """What the user's own directives set."""
+        """Return what the user's own directives set."""
         return dict(pair for line in self.user_directives(job) for pair in self.settings(line))
 
     def directives(self, job: Job) -> list[str]:
-        """Ours, less those that the user skips or replaces, then the user's."""
+        """Return ours, less those that the user skips or replaces, and then the user's."""
         extra = self.user_directives(job)
         dropped = self.options_in(*extra) | self.skipped(job)
         ours = [line for line in self.own_directives(job) if not self.options_in(line) & dropped]
@@ -75,7 +80,7 @@ class BatchSystem(ABC):
         return self.options_in(*(line.removeprefix(self.prefix) for line in self.directives(job)))
 
     def without_size(self, lines: Iterable[str]) -> tuple[str, ...]:
-        """The user's directives, less the options that ask for the workers' resources."""
+        """Return the user's directives, less the options that ask for the workers' resources."""
 
         def is_size(option: str) -> bool:
             return any(re.fullmatch(self.size_options, name) for name in self.options_in(option))
@@ -91,8 +96,9 @@ class BatchSystem(ABC):
         lines = [line.removeprefix(self.prefix).strip() for line in job.extra]
         for line in filter(None, lines):
             if not line.startswith("-"):
-                raise InvalidRequest(
-                    f"{self.name}_extra: {line!r} is not a directive; shell lines go in job_extra"
+                raise InvalidOption.of(
+                    f"{self.name}_extra",
+                    f"{line!r} is not a directive; shell lines go in job_extra",
                 )
         return list(filter(None, lines))
 
@@ -102,7 +108,7 @@ class BatchSystem(ABC):
         return list(jobs)
 
     def max_walltime(self, job: Job) -> int | None:
-        """The longest that the job's queue allows, if that can be known."""
+        """Return the longest that the job's queue allows, if that can be known."""
         return None
 
     def takes_whole_node(self, job: Job) -> bool:
@@ -110,19 +116,19 @@ class BatchSystem(ABC):
         return False
 
     def blocks(self, running: Job, waiting: Job) -> str | None:
-        """The rule, if any is known, by which the second job cannot start while the first runs."""
+        """Return any known rule by which the second job cannot start while the first runs."""
         return None
 
     def limit_on(self, jobs: Sequence[Job]) -> str | None:
-        """The rule, if any is known, by which these cannot all be in the queue at once."""
+        """Return any known rule by which these cannot all be in the queue at once."""
         return None
 
     @abstractmethod
     def submit(self, job: Job, script: Path) -> str:
-        """The job's id. Raises SubmissionRefused, or Unanswered if the job may exist anyway."""
+        """Return the job's id. Raises SubmissionRefused, or Unanswered if it may exist anyway."""
 
     def submitted(self, reply: Reply, job_id: str | None, hint: str = "") -> str:
-        """What `submit` makes of a reply, given the id that was found in it."""
+        """Return the id that was found in a submission's reply, or raise as `submit` does."""
         if job_id and reply.status == 0:
             return job_id
         if reply.status <= 0 or re.search(self.lost_reply, reply.complaint):
@@ -133,19 +139,21 @@ class BatchSystem(ABC):
 
     @abstractmethod
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
-        """One query for all. A job that is left out is gone. Raises Unanswered."""
+        """Ask about all in one query. A job that is left out is gone. Raises Unanswered."""
 
     @abstractmethod
     def marks(self) -> dict[str, str]:
-        """Each of this user's jobs, with the text that holds its token. Raises Unanswered."""
+        """Return this user's jobs, each with the text that holds its token. Raises Unanswered."""
 
     def find(self, token: str) -> str | None:
         whole = re.compile(rf"\b{re.escape(token)}\b")
         return next((id for id, mark in self.marks().items() if whole.search(mark)), None)
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
-        """What accounting knows of a job that has ended, if the site has any.
-        An empty token matches any job."""
+        """Return what accounting knows of a job that has ended, if the site has any.
+
+        An empty token matches any job.
+        """
         return None
 
     def is_preempted(self, job_id: str) -> bool:
@@ -154,11 +162,11 @@ class BatchSystem(ABC):
 
     @abstractmethod
     def cancel(self, job_id: str) -> None:
-        """A job that has already ended is no error. Raises Unanswered."""
+        """Cancel the job. One that has already ended is no error. Raises Unanswered."""
 
     @abstractmethod
     def waiting(self, ids: Collection[str]) -> list[Waiting]:
-        """This user's jobs that wait for others: at least all that descend from `ids`."""
+        """Return this user's jobs that wait for others: at least all that descend from `ids`."""
 
     def dependents(self, ids: Collection[str]) -> Dependents:
         return find_dependents(ids, self.waiting(ids))
@@ -167,24 +175,25 @@ class BatchSystem(ABC):
         """Remove what we keep about an ended job outside its workdir."""
 
     def plain_id(self, job_id: str) -> str:
-        """The id as the system's own commands show it."""
+        """Return the id as the system's own commands show it."""
         return job_id
 
     @staticmethod
     @abstractmethod
     def launcher(job: Job, mpi: Mpi) -> Launcher:
-        """Called in the job, on its first node."""
+        """Return how to start the ranks. It is called in the job, on its first node."""
 
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
-        """Called in each rank: the CPUs and memory that it has. None is the whole machine."""
+        """Return the CPUs and memory of the calling rank. None is the whole machine."""
         return job.cpus, job.memory
 
     def gpus(self, job: Job) -> int | None:
-        """Called in each rank: how many are to be divided among its workers."""
+        """Return how many GPUs are to be divided among the calling rank's workers."""
         return job.gpus
 
     def sign_in_log(self, lines: Sequence[str]) -> tuple[Cause, list[str]] | None:
         for cause, pattern in self.log_signs:
-            if found := [line for line in lines if re.search(pattern, line)]:
+            found = [line for line in lines if re.search(pattern, line)]
+            if found:
                 return cause, found
         return None

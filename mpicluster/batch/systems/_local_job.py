@@ -30,17 +30,19 @@ class _Orders:
     """Learns that the job is to end: by a signal, or from another host by a file."""
 
     def __init__(self, job_id: str) -> None:
-        self._job_id, self._touched_at = job_id, time.monotonic()
+        self._job_id = job_id
+        self._touched_at = time.monotonic()
         self._enclosing_file = os.environ.pop(local.LASTS_AS_LONG_AS, "")
 
     def wait(self, seconds: float) -> str | None:
-        """Why it is cancelled, if it is."""
+        """Wait up to so long. Return None, or if the job is cancelled, any words on why."""
         if _next_signal(min(seconds, _LOOK_SECONDS)) == signal.SIGTERM:
             return ""
         if time.monotonic() - self._touched_at > local.TOUCH_SECONDS:
             self._touched_at = time.monotonic()
             with suppress(OSError):  # the file system may come back
-                os.utime(path := local.entry_path(self._job_id))
+                path = local.entry_path(self._job_id)
+                os.utime(path)
                 files.names(path.parent)
         if self._enclosing_file and not os.path.exists(self._enclosing_file):
             return "the enclosing job has ended"
@@ -48,22 +50,29 @@ class _Orders:
 
 
 def _wait_for(parents: Mapping[str, str], orders: _Orders) -> tuple[Cause, str] | None:
+    """Wait until the job may start. Return how it ends instead, if it does."""
     for parent, kind in parents.items():
-        while (seen := local.look(parent)) and seen.state is not JobState.ENDED:
-            if (why := orders.wait(0.2)) is not None:
+        seen = local.look(parent)
+        while seen and seen.state is not JobState.ENDED:
+            why = orders.wait(0.2)
+            if why is not None:
                 return Cause.CANCELLED, why
+            seen = local.look(parent)
         if kind == "afterok" and (seen is None or seen.cause is not Cause.FINISHED):
             return Cause.CANCELLED, f"job {parent}, which it waited for, did not end well"
     return None
 
 
 def _reap(script: int) -> int | None:
-    """Collect orphans too. Returns the script's status once it has ended."""
+    """Collect ended children, orphans too. Return the script's status once it has ended."""
     status = None
     with suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == script:
-                status = os.waitstatus_to_exitcode(ended[1])
+        while True:
+            pid, wait_status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                break
+            if pid == script:
+                status = os.waitstatus_to_exitcode(wait_status)
     return status
 
 
@@ -73,7 +82,10 @@ def _kill_descendants(script: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(script, signal.SIGKILL)
     deadline = time.monotonic() + KILL_WAIT
-    while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        left = psutil.Process().children(recursive=True)
+        if not left:
+            return
         for process in left:
             with suppress(psutil.Error):
                 process.kill()
@@ -86,7 +98,7 @@ def _prepare_script() -> None:
     prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
-def _run(script: str, job_id: str, walltime: float, orders: _Orders) -> tuple[Cause, str]:
+def _run(script: str, job_id: str, *, walltime: float, orders: _Orders) -> tuple[Cause, str]:
     adopt_orphans()
     process = subprocess.Popen(
         ["bash", script],
@@ -94,17 +106,21 @@ def _run(script: str, job_id: str, walltime: float, orders: _Orders) -> tuple[Ca
         start_new_session=True,
         preexec_fn=_prepare_script,
     )
-    deadline, cause, reason = time.monotonic() + walltime, None, ""
+    deadline = time.monotonic() + walltime
+    ending: tuple[Cause, str] | None = None
     while (status := _reap(process.pid)) is None:
         why = orders.wait(deadline - time.monotonic())
-        if cause is None and (why is not None or time.monotonic() >= deadline):
-            cause, reason = (Cause.WALLTIME, "") if why is None else (Cause.CANCELLED, why)
+        is_late = time.monotonic() >= deadline
+        if ending is None and (why is not None or is_late):
+            ending = (Cause.WALLTIME, "") if why is None else (Cause.CANCELLED, why)
             os.kill(process.pid, signal.SIGTERM)
             deadline = time.monotonic() + KILL_WAIT
-        elif time.monotonic() >= deadline:
+        elif is_late:
             break
     _kill_descendants(process.pid)
-    return cause or (Cause.FINISHED if status == 0 else Cause.CRASH), reason
+    if ending:
+        return ending
+    return (Cause.FINISHED if status == 0 else Cause.CRASH), ""
 
 
 def main(script: str, token: str, walltime: str, dependencies: str) -> None:
@@ -113,35 +129,36 @@ def main(script: str, token: str, walltime: str, dependencies: str) -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)  # by default it is discarded, even if blocked
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     parents = json.loads(dependencies)
-    state, reason = (JobState.QUEUED, "Dependency") if parents else (JobState.RUNNING, "")
-    host, pid = os.uname().nodename, os.getpid()
     entry = local.Entry(
-        token,
-        host,
-        pid,
-        identity(pid),
-        tuple(parents),
-        state,
-        reason,
-        None,
-        time.time(),
-        float(walltime),
+        token=token,
+        host=os.uname().nodename,
+        pid=os.getpid(),
+        identity=identity(os.getpid()),
+        after=tuple(parents),
+        state=JobState.QUEUED if parents else JobState.RUNNING,
+        reason="Dependency" if parents else "",
+        started=time.time(),
+        walltime=float(walltime),
     )
     prefix = os.environ.pop(local.ID_PREFIX, "")
     while True:
         job_id = prefix + str(100_000 + int.from_bytes(os.urandom(4), "big") % 900_000)
-        if files.claim(path := local.entry_path(job_id), str(entry)):
+        path = local.entry_path(job_id)
+        if files.claim(path, str(entry)):
             break
     os.write(1, job_id.encode())
     os.dup2(2, 1)
 
-    ending = _wait_for(parents, orders := _Orders(job_id))
+    orders = _Orders(job_id)
+    ending = _wait_for(parents, orders)
     if ending is None:
         if parents:
-            entry.state, entry.reason = JobState.RUNNING, ""
+            entry.state = JobState.RUNNING
+            entry.reason = ""
             files.replace(path, str(entry))
-        ending = _run(script, job_id, float(walltime), orders)
-    entry.state, (entry.cause, entry.reason) = JobState.ENDED, ending
+        ending = _run(script, job_id, walltime=float(walltime), orders=orders)
+    entry.state = JobState.ENDED
+    entry.cause, entry.reason = ending
     files.replace(path, str(entry))
 
 

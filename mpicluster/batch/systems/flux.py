@@ -11,7 +11,6 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ import msgspec
 
 from ...base.states import Cause, JobState, JobStatus
 from ...base.units import format_memory, parse_walltime
-from ...errors import InvalidRequest, Unanswered
+from ...errors import InvalidOption, InvalidRequest, Unanswered
 from .. import directives, launchers, runner
 from ..dependents import Waiting
 from ..job import Job
@@ -78,20 +77,20 @@ class Listing(msgspec.Struct):
 
 
 def quote(value: str) -> str:
-    """For Flux's directives, where triple quotes are special and a backslash always escapes."""
+    """Quote for Flux's directives, where triple quotes are special and a backslash escapes."""
     if re.search(r"""['"\\]""", value):
         return re.sub(r"([^\w@%+=:,./-])", r"\\\1", value)
     return shlex.quote(value)
 
 
 def f58(number: int) -> str:
-    """An id as Flux shows it, but in ASCII: `f` for `ƒ`."""
+    """Return an id as Flux shows it, but in ASCII: `f` for `ƒ`."""
     rest, digit = divmod(number, 58)
     return (f58(rest) if rest else "f") + _BASE58[digit]
 
 
 def _checked_id(job_id: str) -> str:
-    """Flux has many spellings of an id, and judges them itself; this keeps out other syntax."""
+    """Refuse other syntax than an id. Flux has many spellings of one, and judges them itself."""
     return directives.checked_id("a Flux", r"[^\s:?&,#'\"\\-][^\s:?&,#'\"\\]*", job_id)
 
 
@@ -100,14 +99,15 @@ def _flux(*arguments: str, timeout: float = runner.QUERY_TIMEOUT) -> runner.Repl
 
 
 def parse_jobs(reply: runner.Reply) -> dict[str, Listing]:
-    """From `flux jobs --json`, which leaves out unknown ids, and fails if that is all of them."""
+    """Read `flux jobs --json`, which leaves out unknown ids, and fails if that is all of them."""
     complaints = [line for line in reply.err.strip().splitlines() if "WARNING" not in line]
     unknown = [line for line in complaints if re.fullmatch(r"JobID \S+ unknown", line)]
     if unknown and unknown == complaints and not reply.out.strip():
         return {}
     out = reply.checked()
     # A job that could not be looked up for another reason must not pass for one that is gone.
-    if failed := [line for line in complaints if line.startswith("rpc: ")]:
+    failed = [line for line in complaints if line.startswith("rpc: ")]
+    if failed:
         raise Unanswered(failed[0])
     try:
         listed = msgspec.convert(json.loads(out), dict[str, object])
@@ -133,8 +133,9 @@ def _ended(job: Listing) -> JobStatus:
     kind, note = (str(job.exception.get(key, "")) for key in ("type", "note"))
     cause = _RESULTS[job.status]
     if cause is Cause.CRASH:
-        # The loss of a job's only node is filed under "exec".
-        cause = _EXCEPTIONS.get("node-failure" if note.startswith("node failure") else kind, cause)
+        if note.startswith("node failure"):  # the loss of a job's only node is filed under "exec"
+            kind = "node-failure"
+        cause = _EXCEPTIONS.get(kind, cause)
     return JobStatus(JobState.ENDED, cause, f"{job.status} {note}".strip())
 
 
@@ -169,7 +170,7 @@ def _typed_parents(job: Listing) -> list[str]:
 
 
 def parse_waiting(jobs: Mapping[str, Listing], spellings: Mapping[str, str]) -> list[Waiting]:
-    """`spellings` gives our form of each parent's id, which is listed as its submitter typed it."""
+    """Return those that wait. `spellings` has our form of each id that a submitter typed."""
     waiting = []
     for id, job in jobs.items():
         parents = {spellings[typed] for typed in _typed_parents(job)}
@@ -182,18 +183,20 @@ def parse_waiting(jobs: Mapping[str, Listing], spellings: Mapping[str, str]) -> 
 
 
 def _configuration() -> dict[str, Any] | None:
-    """None if Flux does not answer: then the submission has the last word."""
+    """Return Flux's, or None if it does not answer: then the submission has the last word."""
     with suppress(Unanswered, ValueError):
         return msgspec.json.decode(_flux("config", "get").checked(), type=dict[str, Any])
     return None
 
 
 def _table(table: dict[str, Any], path: str) -> dict[str, Any]:
-    return reduce(lambda outer, key: outer.get(key, {}), path.split("."), table)
+    for key in path.split("."):
+        table = table.get(key, {})
+    return table
 
 
 def _seconds(duration: object) -> int | None:
-    """In the configuration a bare number is seconds, and 0 or "inf" is no limit."""
+    """Read a time of the configuration, where a bare number is seconds. 0 or "inf" is no limit."""
     try:
         return parse_walltime(re.sub(r"^[0-9.]+$", r"\g<0>s", str(duration)))
     except InvalidRequest:
@@ -225,11 +228,12 @@ class Flux(BatchSystem):
 
     def own_directives(self, job: Job) -> list[str]:
         if "{{" in str(job.folder):
-            raise InvalidRequest("workdir: Flux would take {{ in a log's path for a template")
+            raise InvalidOption.of("workdir", "Flux would take {{ in a log's path for a template")
         if job.gpu_type:
-            raise InvalidRequest(
-                "gpus: Flux has no types of GPU. Give just their number, and choose the nodes with "
-                "queue, or with --requires in flux_extra"
+            raise InvalidOption.of(
+                "gpus",
+                "Flux has no types of GPU. Give just their number, and choose the nodes with "
+                "queue, or with --requires in flux_extra",
             )
         values = {
             "job-name": job.name,
@@ -243,13 +247,13 @@ class Flux(BatchSystem):
             "time-limit": f"{job.walltime}s",
             "cwd": job.folder,
             "output": job.log,
-            "setopt": job.log and "output.mode=append",
+            "setopt": "output.mode=append" if job.log else None,
         }
         after = [("dependency", f"{kind}:{_checked_id(id)}") for id, kind in job.parents.items()]
         return directives.long_options([*values.items(), *after], quote)
 
     def directives(self, job: Job) -> list[str]:
-        """A listing shows the token in the job's folder, or else in its name."""
+        """Return them such that a listing has the token in the job's folder or its name."""
         settings = self.given(job)
         if "cwd" in settings or "cwd" in self.options_in(*job.skip):
             raise InvalidRequest(
@@ -262,14 +266,16 @@ class Flux(BatchSystem):
         return super().directives(job)
 
     def _limits(self, job: Job, configuration: dict[str, Any] | None) -> dict[str, Any]:
-        """The queue's own over the site's, such as `duration` and `nnodes`."""
+        """Return the queue's own over the site's, such as `duration` and `nnodes`."""
         if configuration is None:
             return {}
-        queues, queue = configuration.get("queues", {}), self.given(job).get("queue") or job.queue
+        queues = configuration.get("queues", {})
+        queue = self.given(job).get("queue") or job.queue
         if queue:
             check_name(self.title, queue, queues)
         queue = queue or _table(configuration, "policy.jobspec.defaults.system").get("queue")
-        site, own = (_table(at, "policy.limits") for at in (configuration, queues.get(queue, {})))
+        site = _table(configuration, "policy.limits")
+        own = _table(queues.get(queue, {}), "policy.limits")
         return site | own | _table(site, "job-size.max") | _table(own, "job-size.max")
 
     def max_walltime(self, job: Job) -> int | None:
@@ -286,10 +292,12 @@ class Flux(BatchSystem):
     def _fit(self, job: Job, limits: dict[str, Any]) -> Job:
         settings = self.given(job)
         if any(settings.get(key, str(job.nodes)) != str(job.nodes) for key in ("nodes", "nslots")):
-            raise InvalidRequest("flux_extra: set the number of nodes with nworkers")
-        if cores := directives.integer(settings.get("cores-per-slot")):
+            raise InvalidOption.of("flux_extra", "set the number of nodes with nworkers")
+        cores = directives.integer(settings.get("cores-per-slot"))
+        if cores:
             job = job._replace(cpus=cores, exclusive=job.whole_nodes)
-        if (gpus := directives.integer(settings.get("gpus-per-slot"))) is not None:
+        gpus = directives.integer(settings.get("gpus-per-slot"))
+        if gpus is not None:
             job = job._replace(gpus=gpus)
         time_limit = re.sub(r"^[0-9.]+$", r"\g<0>m", settings.get("time-limit", ""))
         job = job._replace(walltime=_seconds(time_limit) or job.walltime)
@@ -325,7 +333,7 @@ class Flux(BatchSystem):
         return parse_waiting(jobs, {id: f58(int(n)) for id, n in zip(typed, numbers, strict=True)})
 
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
-        """Flux hands out cores but not memory, so the workers' own limits are all there is."""
+        """Return its share. Flux hands out no memory, so the workers' own limits are all."""
         import psutil
 
         total = psutil.virtual_memory().total

@@ -17,7 +17,13 @@ from ...base import files
 from ...base.processes import identity
 from ...base.states import Cause, JobState, JobStatus
 from ...base.units import format_clock
-from ...errors import ClusterError, InvalidRequest, SubmissionRefused, Unanswered
+from ...errors import (
+    ClusterError,
+    InvalidRequest,
+    RefusedOption,
+    SubmissionRefused,
+    Unanswered,
+)
 from .. import launchers, runner
 from ..dependents import Waiting
 from ..job import Job
@@ -78,7 +84,8 @@ def _from_another_host(job_id: str, entry: Entry) -> JobStatus:
 
 
 def look(job_id: str) -> JobStatus | None:
-    if (entry := read_entry(job_id)) is None:
+    entry = read_entry(job_id)
+    if entry is None:
         return None
     if entry.state is not JobState.ENDED:
         if entry.host != os.uname().nodename:
@@ -86,14 +93,22 @@ def look(job_id: str) -> JobStatus | None:
         if identity(entry.pid) != entry.identity:
             entry = read_entry(job_id) or entry  # it may have just ended well
             if entry.state is not JobState.ENDED:
-                entry.state, entry.cause = JobState.ENDED, Cause.CRASH
+                entry.state = JobState.ENDED
+                entry.cause = Cause.CRASH
                 entry.reason = "its process was killed"
     return JobStatus(entry.state, entry.cause, entry.reason, mark=entry.token)
 
 
 def _entries() -> dict[str, Entry]:
-    ids = [name[:-5] for name in files.names(files.home() / "local") if name[0] != "."]
-    return {id: entry for id in ids if (entry := read_entry(id))}
+    entries = {}
+    for name in files.names(files.home() / "local"):
+        if name.startswith("."):
+            continue
+        job_id = name.removesuffix(".json")
+        entry = read_entry(job_id)
+        if entry:
+            entries[job_id] = entry
+    return entries
 
 
 class Local(BatchSystem):
@@ -104,10 +119,11 @@ class Local(BatchSystem):
 
     def own_directives(self, job: Job) -> list[str]:
         given = {"account": job.account, "queue": job.queue, "local_extra": job.extra}
-        for keyword in filter(given.get, given):
-            raise InvalidRequest(
-                f"{keyword} means nothing on local, which has no batch system; name the system"
-            )
+        for keyword, value in given.items():
+            if value:
+                raise InvalidRequest(
+                    f"{keyword} means nothing on local, which has no batch system; name the system"
+                )
         return []
 
     def settings(self, directive: str) -> Iterable[tuple[str, str]]:
@@ -118,7 +134,7 @@ class Local(BatchSystem):
             self.own_directives(job)
             for parent in job.parents:
                 if not parent.isdigit() or look(parent) is None:
-                    raise SubmissionRefused(f"after: there is no local job {parent!r}")
+                    raise RefusedOption.of("after", f"there is no local job {parent!r}")
         return list(jobs)
 
     def job_environment(self, job: Job) -> dict[str, str]:
@@ -148,10 +164,15 @@ class Local(BatchSystem):
         return started.stdout.strip()
 
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
-        return {id: seen for id in ids if (seen := look(id))}
+        statuses = {id: look(id) for id in ids}
+        return {id: seen for id, seen in statuses.items() if seen}
 
     def marks(self) -> dict[str, str]:
-        return {id: entry.token for id, entry in _entries().items() if id.isdigit() == self.submits}
+        return {id: entry.token for id, entry in _entries().items() if self.is_own_id(id)}
+
+    def is_own_id(self, job_id: str) -> bool:
+        """The folder also holds the entries of clusters in allocations."""
+        return job_id.isdigit()
 
     def cancel(self, job_id: str) -> None:
         entry = read_entry(job_id)
@@ -171,7 +192,8 @@ class Local(BatchSystem):
         return [Waiting(id, frozenset(entry.after)) for id, entry in queued.items()]
 
     def forget(self, job_id: str, token: str) -> None:
-        if (seen := look(job_id)) and seen.mark == token:
+        seen = look(job_id)
+        if seen and seen.mark == token:
             entry_path(job_id).unlink(missing_ok=True)
             cancel_path(job_id).unlink(missing_ok=True)
 
@@ -179,7 +201,9 @@ class Local(BatchSystem):
         from dask.system import CPU_COUNT
         from distributed.system import MEMORY_LIMIT
 
-        return job.cpus or max(1, CPU_COUNT // job.nodes), job.memory or MEMORY_LIMIT // job.nodes
+        cpus = job.cpus or max(1, CPU_COUNT // job.nodes)
+        memory = job.memory or MEMORY_LIMIT // job.nodes
+        return cpus, memory
 
 
 SYSTEM = Local()

@@ -1,6 +1,7 @@
 """IBM Spectrum LSF 10.1, from Fix Pack 9 on. Written from its manuals, and never run against it."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from ...base import files
 from ...base.states import Cause, JobState, JobStatus
 from ...base.units import mebibytes
-from ...errors import ClusterError, InvalidRequest, Unanswered
+from ...errors import ClusterError, InvalidOption, Unanswered
 from .. import directives, launchers, runner
 from ..dependents import Waiting
 from ..job import Job
@@ -41,24 +42,25 @@ _FIELDS = (
 
 
 def quote(keyword: str, value: str) -> str:
-    """The manuals know no escape in a directive, so what might need one is refused."""
-    if found := re.search(r"""["'\\$`]|^-""", value):
-        raise InvalidRequest(f"{keyword}: LSF cannot take {found[0]!r} in {value!r}")
+    """Quote for a directive. The manuals know no escape, so what might need one is refused."""
+    found = re.search(r"""["'\\$`]|^-""", value)
+    if found:
+        raise InvalidOption.of(keyword, f"LSF cannot take {found[0]!r} in {value!r}")
     return value if re.fullmatch(r"[\w.+=@/-]+", value, re.ASCII) else f'"{value}"'
 
 
 def legal_name(name: str) -> str:
-    """Brackets would make an array, and * a pattern for the jobs that depend on it."""
+    """Replace what is special in a name: brackets would make an array, and * a pattern."""
     return re.sub(r"[^A-Za-z0-9_.+=-]|^-", "_", name)[:200]
 
 
 def _number(job_id: str) -> str:
-    """`bkill 0` would end all of the user's jobs."""
+    """Refuse what is no job's id: `bkill 0` would end all of the user's jobs."""
     return directives.checked_id("an LSF", r"[1-9][0-9]*(\[[0-9]+\])?", job_id)
 
 
 def parse_size(text: str, unit: str) -> int | None:
-    """`unit` is the site's, for a bare number. All are powers of 1024."""
+    """Return bytes. `unit` is the site's, for a bare number. All are powers of 1024."""
     match = re.match(r"([0-9]+(?:\.[0-9]+)?) ?([KMGTP]?)", text.upper())
     if not match:
         return None
@@ -67,18 +69,29 @@ def parse_size(text: str, unit: str) -> int | None:
 
 def _site_settings() -> dict[str, str] | None:
     with suppress(ClusterError):
-        if text := files.read_text(Path(os.environ.get("LSF_ENVDIR", "/etc"), "lsf.conf")):
+        text = files.read_text(Path(os.environ.get("LSF_ENVDIR", "/etc"), "lsf.conf"))
+        if text:
             return dict(re.findall(r"^\s*(\w+)=\"?(\w+(?: +\w+)*)", text, re.M))
     return None
 
 
+def _limits_whole_job(site: dict[str, str] | None) -> bool:
+    """Whether -M is for all of a job's hosts together, as where LSF and no cgroup enforces it."""
+    if site is None:
+        return True
+    if "memory" in site.get("LSB_RESOURCE_ENFORCE", "").lower():
+        return False
+    keys = ("LSB_JOB_MEMLIMIT", "LSB_MEMLIMIT_ENFORCE")
+    return any(site.get(key, "").upper() == "Y" for key in keys)
+
+
 def _query(*command: str) -> runner.Reply:
-    """Without LSB_NTRIES a command waits for as long as LSF is down."""
+    """Run a command with one try, as it would otherwise wait for as long as LSF is down."""
     return runner.run(command, env=runner.environment() | {"LSB_NTRIES": "1"})
 
 
 def parse_jobs(reply: runner.Reply) -> list[dict[str, str]]:
-    """The exit status is the site's choice, so only the text counts."""
+    """Read bjobs's reply. The exit status is the site's choice, so only the text counts."""
     try:
         listing, _ = json.JSONDecoder(strict=False).raw_decode(reply.out, reply.out.index("{"))
         rows = [{key: str(value) for key, value in row.items()} for row in listing["RECORDS"]]
@@ -130,15 +143,15 @@ def parse_state(row: dict[str, str]) -> JobStatus:
 
 
 def parse_history(out: str, token: str) -> JobStatus | None:
-    """From `bhist -l`, which breaks its lines anywhere, and shows every job that had the id."""
+    """Read `bhist -l`, which breaks its lines anywhere, and shows every job that had the id."""
     for job in re.split(r"^-{20,}$", re.sub(r"\n {21}", "", out), flags=re.M):
         events = "\n".join(re.findall(r"^\w{3} \w{3} +[0-9]+ [0-9: ]+: (.*)", job, re.M))
         if token not in job:
             continue
-        if reason := re.search(r"\bTERM_\w+: [^;.\n]*", events):
-            return _failure(reason[0])
-        if reason := re.search(r"^Exited[^;.\n]*", events, re.M):
-            return _failure(reason[0])
+        for pattern in (r"\bTERM_\w+: [^;.\n]*", r"^Exited[^;.\n]*"):
+            reason = re.search(pattern, events, re.M)
+            if reason:
+                return _failure(reason[0])
         if re.search("^Done successfully", events, re.M):
             return JobStatus(JobState.ENDED, Cause.FINISHED)
     return None
@@ -152,12 +165,13 @@ class Queue(NamedTuple):
 
 
 def _queues() -> dict[str, Queue]:
-    """Empty if LSF does not answer. The default limits come before the maximum ones."""
-    queues, out = {}, ""
+    """Return them by name, or none if LSF does not answer."""
+    queues = {}
+    out = ""
     with suppress(Unanswered):
         out = _query("bqueues", "-l").checked()
     for block in re.split(r"^QUEUE: *", out, flags=re.M)[1:]:
-        limits = block.rpartition("MAXIMUM LIMITS")[2]
+        limits = block.rpartition("MAXIMUM LIMITS")[2]  # the default limits come first
         minutes = re.search(r"^ *RUNLIMIT *\n *([0-9]+(?:\.[0-9]+)?) min", limits, re.M)
         longest = int(float(minutes[1]) * 60) if minutes else None
         listed = "".join(re.findall(r"^HOSTS: *(.*)", block, re.M))
@@ -168,22 +182,28 @@ def _queues() -> dict[str, Queue]:
 
 
 def _usual_slots(queues: Collection[Queue]) -> int | None:
-    """Of the commonest kind of host that serves them."""
-    hosts = [host for queue in queues for host in queue.hosts if all(q.hosts for q in queues)]
-    with suppress(Unanswered):
-        rows = [
-            line.split() for line in _query("bhosts", "-X", "-w", *hosts).checked().splitlines()
-        ]
-        if slots := [int(row[3]) for row in rows if row[3:] and row[3].isdigit() and int(row[3])]:
-            return max(sorted(set(slots)), key=slots.count)
-    return None
+    """Return the slots of the commonest kind of host that serves these queues."""
+    hosts = []
+    if all(queue.hosts for queue in queues):
+        hosts = [host for queue in queues for host in queue.hosts]
+    try:
+        out = _query("bhosts", "-X", "-w", *hosts).checked()
+    except Unanswered:
+        return None
+    rows = [line.split() for line in out.splitlines()]
+    slots = [int(row[3]) for row in rows if len(row) > 3 and row[3].isdigit()]
+    return max(sorted(set(slots) - {0}), key=slots.count, default=None)
 
 
 def _split(expression: str, operator: str) -> list[str]:
-    """At the operator, outside parentheses and quotes."""
-    parts, depth = [""], 0
+    """Split at the operator, outside parentheses and quotes."""
+    parts = [""]
+    depth = 0
     for piece in re.findall(r""""[^"]*"|'[^']*'|&&|\|\||.""", expression, re.S):
-        depth += (piece == "(") - (piece == ")")
+        if piece == "(":
+            depth += 1
+        elif piece == ")":
+            depth -= 1
         if piece == operator and depth == 0:
             parts.append("")
         else:
@@ -194,16 +214,20 @@ def _split(expression: str, operator: str) -> list[str]:
 def parse_dependency(
     expression: str, ids_named: Callable[[str], set[str]]
 ) -> tuple[frozenset[str], frozenset[str]]:
-    """The jobs that it needs all of, and those that it needs one of. Where that cannot say it
-    exactly, it errs towards leaving a job alone."""
+    """Return the jobs that it needs all of, and those that it needs one of.
+
+    Where that cannot say it exactly, it errs towards leaving a job alone.
+    """
     nothing: frozenset[str] = frozenset()
     expression = expression.strip()
-    if len(branches := _split(expression, "||")) > 1:
+    branches = _split(expression, "||")
+    if len(branches) > 1:
         needs = [parse_dependency(branch, ids_named) for branch in branches]
         # A branch that needs no job stands in as a job that never ends.
         any_of = nothing.union(*(all_of | any_of or {""} for all_of, any_of in needs))
         return frozenset.intersection(*(all_of for all_of, _ in needs)), any_of
-    if len(terms := _split(expression, "&&")) > 1:
+    terms = _split(expression, "&&")
+    if len(terms) > 1:
         needs = [parse_dependency(term, ids_named) for term in terms]
         return nothing.union(*(n[0] for n in needs)), nothing.union(*(n[1] for n in needs))
     if expression.startswith("(") and expression.endswith(")"):
@@ -211,13 +235,15 @@ def parse_dependency(
     match = re.match(r"""(?:\w+ *\( *)?(?:"([^"]+)"|'([^']+)'|([^\s,()!]+))""", expression)
     if not match:  # a negation holds without waiting for the job
         return nothing, nothing
-    if number := re.fullmatch(r"([0-9]+)(\[.*)?", match[3] or ""):
+    number = re.fullmatch(r"([0-9]+)(\[.*)?", match[3] or "")
+    if number:
         return frozenset({number[1]}), nothing
-    return frozenset(ids_named((match[1] or match[2] or match[3]).partition("[")[0])), nothing
+    name = match[1] or match[2] or match[3]
+    return frozenset(ids_named(name.partition("[")[0])), nothing
 
 
 def _only_newest_name_counts() -> bool:
-    """If LSF does not say, assume what cancels the fewest jobs."""
+    """Whether a name means only its newest job. If LSF does not say, that cancels the fewest."""
     return not re.search(r"JOB_DEP_LAST_SUB *= *0", _query("bparams", "-a").out)
 
 
@@ -233,65 +259,76 @@ class Lsf(BatchSystem):
     settle_time = 30.0
 
     def settings(self, directive: str) -> Iterator[tuple[str, str]]:
-        """Each option with its value. Several -R add up, but for the span and the memory."""
-        for word, following in pairwise(
-            [*directives.words("lsf_extra", directive, "-", commenters=""), ""]
-        ):
+        """Yield each option with its value. Several -R add up, but for the span and the memory."""
+        words = directives.words("lsf_extra", directive, "-", commenters="")
+        for word, following in pairwise([*words, ""]):
             joined = re.fullmatch(r"(-[nMW])([0-9].*)|(-R)(.+)", word)
             option, value = filter(None, joined.groups()) if joined else (word, following)
             if option == "-R":
                 for name, pattern in _PARTS_OF_R.items():
-                    if (found := re.search(pattern, value)) or not value:
-                        yield name, found[1] if found else ""
+                    found = re.search(pattern, value)
+                    if found:
+                        yield name, found[1]
+                    elif not value:  # skip_directives=["-R"]
+                        yield name, ""
             elif re.fullmatch(r"-[A-Za-z_]+", option):
                 yield _SAME_OPTION.get(option, option), value
 
     def own_directives(self, job: Job) -> list[str]:
-        slots, minutes = job.cpus or 1, -(-job.walltime // 60)
-        model = f":gmodel={job.gpu_type}" if job.gpu_type else ""
-        conditions = {"afterany": "ended", "afterok": "done"}
-        after = " && ".join(
-            f"{conditions[kind]}({_number(id)})" for id, kind in job.parents.items()
-        )
-        return directives.present(
-            f"-J {legal_name(job.name)}",
-            job.account and f"-P {quote('account', job.account)}",
-            job.queue and f"-q {quote('queue', job.queue)}",
-            f"-n {job.nodes * slots}",
-            f'-R "span[ptile={slots}]"',
-            job.whole_nodes and "-x",
-            job.memory and f'-R "rusage[mem={mebibytes(job.memory)}MB/host]"',
-            *(self._memory_limit(job, None) if job.site is None else job.site),
-            job.gpus and f'-gpu "num={job.gpus}/host{model}"',
-            f"-W {minutes // 60}:{minutes % 60:02}",
-            after and f'-w "{after}" -ti',
-            # The script keeps its own log; with no -o, LSF would send a report by mail.
-            "-o /dev/null" if job.folder else "-o mpicluster-%J.out",
-            "-rn",
-            job.token and f"-Jd {job.token}",
-        )
+        lines = [f"-J {legal_name(job.name)}"]
+        if job.account:
+            lines.append(f"-P {quote('account', job.account)}")
+        if job.queue:
+            lines.append(f"-q {quote('queue', job.queue)}")
+        lines += self._resources(job)
+        if job.after:
+            words = {"afterany": "ended", "afterok": "done"}
+            conditions = [f"{words[kind]}({_number(id)})" for id, kind in job.parents.items()]
+            lines.append(f'-w "{" && ".join(conditions)}" -ti')
+        # The script keeps its own log; with no -o, LSF would send a report by mail.
+        lines.append("-o /dev/null" if job.folder else "-o mpicluster-%J.out")
+        lines.append("-rn")
+        if job.token:
+            lines.append(f"-Jd {job.token}")
+        return lines
+
+    def _resources(self, job: Job) -> list[str]:
+        slots = job.cpus or 1
+        lines = [f"-n {job.nodes * slots}", f'-R "span[ptile={slots}]"']
+        if job.whole_nodes:
+            lines.append("-x")
+        if job.memory:
+            lines.append(f'-R "rusage[mem={mebibytes(job.memory)}MB/host]"')
+        lines += self._memory_limit(job, None) if job.site is None else job.site
+        if job.gpus:
+            model = f":gmodel={job.gpu_type}" if job.gpu_type else ""
+            lines.append(f'-gpu "num={job.gpus}/host{model}"')
+        hours, minutes = divmod(math.ceil(job.walltime / 60), 60)
+        lines.append(f"-W {hours}:{minutes:02}")
+        return lines
 
     def _memory_limit(self, job: Job, site: dict[str, str] | None) -> tuple[str, ...]:
-        """Where LSF itself enforces -M, it adds up all of a job's hosts. Cgroups do not."""
         if job.memory is None:
             return ()
-        keys = ("LSB_JOB_MEMLIMIT", "LSB_MEMLIMIT_ENFORCE")
-        is_total = site is None or any(site.get(key, "").upper() == "Y" for key in keys)
-        is_total &= "memory" not in (site or {}).get("LSB_RESOURCE_ENFORCE", "").lower()
-        return f"-M {mebibytes(job.memory) * (job.nodes if is_total else 1)}MB", "-hl"
+        hosts = job.nodes if _limits_whole_job(site) else 1
+        return f"-M {mebibytes(job.memory) * hosts}MB", "-hl"
 
     def _serving(self, job: Job, queues: dict[str, Queue]) -> list[Queue]:
         named = self.given(job).get("-q") or job.queue
         names = (named or os.environ.get("LSB_DEFAULTQUEUE", "")).split()
-        for name in names if queues and named else ():
-            check_name(self.title, name, queues)
-        return [q for n, q in queues.items() if (n in names if names else q.is_default)]
+        if not names:
+            return [queue for queue in queues.values() if queue.is_default]
+        if queues and named:
+            for name in names:
+                check_name(self.title, name, queues)
+        return [queue for name, queue in queues.items() if name in names]
 
     def max_walltime(self, job: Job) -> int | None:
         return longest([queue.longest for queue in self._serving(job, _queues())])
 
     def fit(self, jobs: Sequence[Job]) -> list[Job]:
-        site, queues = _site_settings(), _queues()
+        site = _site_settings()
+        queues = _queues()
         fitted = []
         for job in jobs:
             serving = self._serving(job, queues)
@@ -305,26 +342,32 @@ class Lsf(BatchSystem):
     def _fit(self, job: Job, site: dict[str, str] | None) -> Job:
         given = self.given(job)
         if "-n" in given or "[" in given.get("-J", ""):
-            raise InvalidRequest("lsf_extra: set the job's size with nworkers and cpus_per_task")
+            raise InvalidOption.of(
+                "lsf_extra", "set the job's size with nworkers and cpus_per_task"
+            )
         if "-w" in given and job.after:
-            raise InvalidRequest("lsf_extra: a job has one -w, so it cannot go with after")
+            raise InvalidOption.of("lsf_extra", "a job has one -w, so it cannot go with after")
         for option in given:
             if re.fullmatch(r"-(K|I\w*)", option):
-                raise InvalidRequest(f"lsf_extra: with {option}, bsub would not return in time")
-        minutes = -(-job.walltime // 60)
-        if limit := re.match(r"(?:([0-9]+):)?([0-9]+)", given.get("-W", "")):
+                raise InvalidOption.of("lsf_extra", f"with {option}, bsub would not return in time")
+        minutes = math.ceil(job.walltime / 60)
+        limit = re.match(r"(?:([0-9]+):)?([0-9]+)", given.get("-W", ""))
+        if limit:
             minutes = int(limit[1] or 0) * 60 + int(limit[2])
         job = job._replace(walltime=60 * minutes)
-        if text := given.get("-rusage") or given.get("-M"):
+        text = given.get("-rusage") or given.get("-M")
+        if text:
             size = parse_size(text, (site or {}).get("LSF_UNIT_FOR_LIMITS", "KB")) or 0
-            size *= (job.cpus or 1) if text.endswith("/task") else 1
-            size //= job.nodes if text.endswith("/job") else 1
+            if text.endswith("/task"):
+                size *= job.cpus or 1
+            elif text.endswith("/job"):
+                size //= job.nodes
             if size and ("-rusage" in given or job.memory is None):
                 job = job._replace(memory=size)
         return job._replace(site=self._memory_limit(job, site))
 
     def submit(self, job: Job, script: Path) -> str:
-        """bsub reads directives only from a script on its standard input."""
+        """Submit the script on standard input, the only place where bsub reads directives."""
         reply = runner.run(
             ["bsub"],
             stdin=script.read_text(encoding="utf-8", errors="replace"),
@@ -332,7 +375,8 @@ class Lsf(BatchSystem):
             cwd=job.folder,
             timeout=runner.SUBMIT_TIMEOUT,
         )
-        if found := re.search(r"Job <([0-9]+)> is submitted", reply.out + reply.err):
+        found = re.search(r"Job <([0-9]+)> is submitted", reply.out + reply.err)
+        if found:
             return found[1]
         wants_all = job.whole_nodes and "exclusive" in reply.complaint
         hint = "\nTo share nodes with other jobs, give cpus_per_task." if wants_all else ""
@@ -351,7 +395,7 @@ class Lsf(BatchSystem):
         _query("bkill", _number(job_id)).checked("already finished|No matching job found")
 
     def waiting(self, ids: Collection[str]) -> list[Waiting]:
-        """An array stands for all its elements."""
+        """Return the jobs that wait for others. An array stands for all its elements."""
         rows = _bjobs()
         only_newest = cache(_only_newest_name_counts)
         names = {row["JOBID"]: row.get("JOB_NAME", "").partition("[")[0] for row in rows}
@@ -360,7 +404,9 @@ class Lsf(BatchSystem):
             pattern = re.compile(".*".join(map(re.escape, name.split("*"))))
             found = [id for id in names if int(id) < int(child) and pattern.fullmatch(names[id])]
             newest = {names[id]: id for id in sorted(found, key=int)}.values()
-            return set(newest if len(newest) < len(found) and only_newest() else found)
+            if len(newest) < len(found) and only_newest():
+                return set(newest)
+            return set(found)
 
         conditions = {
             row["JOBID"]: row["DEPENDENCY"]

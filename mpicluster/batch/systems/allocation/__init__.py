@@ -10,10 +10,11 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ....base.states import Cause, JobState, JobStatus
 from ....base.units import YEAR, count, format_memory
-from ....errors import InvalidRequest, SubmissionRefused, Unanswered
+from ....errors import InvalidOption, SubmissionRefused, Unanswered
 from ... import get, names, runner
 from ...job import Job
 from ...launchers import Launcher, Mpi
@@ -25,9 +26,22 @@ from . import enclosing
 _SLURMS_TO_KEEP = r"SLURM_(JOB_?(ID|_\w+)|NODELIST|CONF\w*|JWT|MEM_PER_\w+|MPI_TYPE|TASKS_PER_NODE)"
 
 
-def enclosing_system(job: Job) -> BatchSystem:
+class _Site(NamedTuple):
+    """What `fit` notes in a job's `site`."""
+
+    system: str
+    job_id: str
+    lasts_as_long_as: str
+    asked_walltime: str
+
+
+def _site(job: Job) -> _Site:
     assert job.site
-    return get(job.site[0])
+    return _Site(*job.site)
+
+
+def enclosing_system(job: Job) -> BatchSystem:
+    return get(_site(job).system)
 
 
 def _enclosing(job_id: str) -> JobStatus | None:
@@ -49,9 +63,11 @@ def _end_with(outer: JobStatus | None) -> JobStatus | None:
 
 
 def _with_limit_of(outer: JobStatus | None, seen: JobStatus, job_id: str) -> JobStatus:
-    """The enclosing job's limit can be changed while it runs."""
+    """Add the enclosing job's time limit, which can be changed while it runs."""
     entry = read_entry(job_id)
-    if not (outer and outer.time_limit and entry and entry.started and entry.walltime):
+    if outer is None or not outer.time_limit:
+        return seen
+    if entry is None or not entry.started or not entry.walltime:
         return seen
     used = time.time() - entry.started
     limit = min(entry.walltime, used + outer.time_limit - (outer.time_used or 0))
@@ -79,9 +95,12 @@ class Allocation(Local):
         elif job.memory and found.memory and job.memory > found.memory:
             excess = f"memory={format_memory(job.memory)}", format_memory(found.memory)
         if excess:
-            raise SubmissionRefused(f"{excess[0]} is more than job {found.job_id} has, {excess[1]}")
+            asked, available = excess
+            raise SubmissionRefused(f"{asked} is more than job {found.job_id} has, {available}")
         if job.gpu_type:
-            raise InvalidRequest("gpus: the allocation has its GPUs already; give just a number")
+            raise InvalidOption.of(
+                "gpus", "the allocation has its GPUs already; give just a number"
+            )
         return job._replace(
             cpus=job.cpus or found.cpus,
             memory=job.memory or found.memory,
@@ -90,24 +109,29 @@ class Allocation(Local):
         )
 
     def enforced_walltime(self, job: Job) -> int:
-        """What the user asked for. The enclosing system keeps its own limit."""
-        assert job.site
-        return int(job.site[3])
+        """Return what the user asked for. The enclosing system keeps its own limit."""
+        return int(_site(job).asked_walltime)
+
+    def is_own_id(self, job_id: str) -> bool:
+        return not job_id.isdigit()
 
     def job_environment(self, job: Job) -> dict[str, str]:
-        assert job.site
+        site = _site(job)
         env = {
             name: value
             for name, value in super().job_environment(job).items()
             if not name.startswith("SLURM_") or re.fullmatch(_SLURMS_TO_KEEP, name)
         }
-        if job.site[0] == "slurm":  # the caller may be a step, which holds the job's CPUs
+        if site.system == "slurm":  # the caller may be a step, which holds the job's CPUs
             env |= {"SLURM_OVERLAP": "1", "SLURM_EXPORT_ENV": "ALL"}
-        return env | {ID_PREFIX: f"{job.site[0]},{job.site[1]},", LASTS_AS_LONG_AS: job.site[2]}
+        env[ID_PREFIX] = f"{site.system},{site.job_id},"
+        env[LASTS_AS_LONG_AS] = site.lasts_as_long_as
+        return env
 
     def submit(self, job: Job, script: Path) -> str:
         """Waits a moment for the script's first sign of life, as it is never queued."""
-        job_id, deadline = super().submit(job, script), time.monotonic() + 1
+        job_id = super().submit(job, script)
+        deadline = time.monotonic() + 1
         while job.folder and not (job.folder / "started").exists() and time.monotonic() < deadline:
             time.sleep(0.005)
         return job_id
@@ -117,20 +141,28 @@ class Allocation(Local):
         for job_id, seen in statuses.items():
             if seen.state is JobState.RUNNING:
                 statuses[job_id] = _with_limit_of(_enclosing(job_id), seen, job_id)
-            elif seen.cause is not Cause.FINISHED and (end := _end_with(_enclosing(job_id))):
-                statuses[job_id] = end._replace(mark=seen.mark)
+            elif seen.cause is not Cause.FINISHED:
+                end = _end_with(_enclosing(job_id))
+                if end:
+                    statuses[job_id] = end._replace(mark=seen.mark)
         return statuses
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
-        """However little is known of how that job ended, nobody is to be blamed."""
+        """Return how the enclosing job ended. If that is not known, it counts as stopped."""
         end = _end_with(_enclosing(job_id))
-        return end and end._replace(state=JobState.ENDED, cause=end.cause or Cause.STOPPED)
+        if end is None:
+            return None
+        return end._replace(state=JobState.ENDED, cause=end.cause or Cause.STOPPED)
 
     def plain_id(self, job_id: str) -> str:
         return job_id.split(",")[1]
 
     def sign_in_log(self, lines: Sequence[str]) -> tuple[Cause, list[str]] | None:
-        return next(filter(None, (get(name).sign_in_log(lines) for name in names())), None)
+        for name in names():
+            sign = get(name).sign_in_log(lines)
+            if sign:
+                return sign
+        return None
 
     @staticmethod
     def launcher(job: Job, mpi: Mpi) -> Launcher:
@@ -144,12 +176,12 @@ class Allocation(Local):
         return job.cpus or cpus, memory
 
     def gpus(self, job: Job) -> int | None:
-        lists = (os.environ.get(name) for name in runner.GPU_VARIABLES)
-        return (
-            len(ids.split(","))
-            if job.gpus is None and (ids := next(filter(None, lists), ""))
-            else job.gpus
-        )
+        if job.gpus is not None:
+            return job.gpus
+        for name in runner.GPU_VARIABLES:
+            if os.environ.get(name):
+                return len(os.environ[name].split(","))
+        return None
 
 
 SYSTEM = Allocation()

@@ -34,6 +34,12 @@ def _has_ended(variable: str) -> InvalidRequest:
     )
 
 
+def _time_left(limit: int | None, written_at_start: str | Path) -> float | None:
+    if not limit:
+        return None
+    return limit - (time.time() - os.path.getmtime(written_at_start))
+
+
 def _flux() -> Enclosing | None:
     from ..flux import parse_submission
 
@@ -42,9 +48,11 @@ def _flux() -> Enclosing | None:
 
     if "FLUX_URI" not in os.environ or not shutil.which("flux"):
         return None
-    if job_id := parse_submission(runner.run(["flux", "getattr", "jobid"]).out):
+    job_id = parse_submission(runner.run(["flux", "getattr", "jobid"]).out)
+    if job_id:
         nodes, cores = map(int, re.findall("[0-9]+", ask("resource", "info"))[:2])
-        return Enclosing("flux", job_id, nodes, float(ask("job", "timeleft")), cores // nodes)
+        left = float(ask("job", "timeleft"))
+        return Enclosing("flux", job_id, nodes=nodes, time_left=left, cpus=cores // nodes)
     if "FLUX_JOB_ID" in os.environ:
         raise InvalidRequest(
             "A job of `flux run` or `flux submit` cannot start more ranks. Call "
@@ -56,20 +64,22 @@ def _flux() -> Enclosing | None:
 def _slurm() -> Enclosing | None:
     from ..slurm.slurm_replies import GONE, query
 
-    if not (number := os.environ.get("SLURM_JOB_ID")):
+    number = os.environ.get("SLURM_JOB_ID")
+    if not number:
         return None
     reply = query("squeue", "--noheader", f"--jobs={number}", "--format=%A %i %T %D %L")
     for line in reply.checked(GONE).splitlines():
         match line.split():
             case [own, job_id, "RUNNING", nodes, left] if own == number:
-                return Enclosing("slurm", job_id, int(nodes), clock_seconds(left))
+                return Enclosing("slurm", job_id, nodes=int(nodes), time_left=clock_seconds(left))
     raise _has_ended("SLURM_JOB_ID")
 
 
 def _pbs() -> Enclosing | None:
     from ..pbs.pbs_replies import listed_jobs, parse_size, short_id
 
-    job_id, node_file = os.environ.get("PBS_JOBID"), os.environ.get("PBS_NODEFILE")
+    job_id = os.environ.get("PBS_JOBID")
+    node_file = os.environ.get("PBS_NODEFILE")
     if not (job_id and node_file):
         return None
     job = listed_jobs([job_id]).get(short_id(job_id), {})
@@ -82,10 +92,16 @@ def _pbs() -> Enclosing | None:
         host = place.partition("/")[0]
         cpus[host] += sum(map(int, re.findall(r":ncpus=([0-9]+)", chunk)))
         memory[host] += sum(parse_size(size) or 0 for size in re.findall(r":mem=(\w+)", chunk))
-    sizes = min(cpus.values()) or None, min(memory.values()) or None
     limit = directives.seconds(job.get("Resource_List.walltime", ""))
-    left = limit and limit - (time.time() - os.path.getmtime(node_file))  # qstat's count lags
-    return Enclosing("pbs", job_id, len(cpus), left, *sizes, node_file)
+    return Enclosing(
+        "pbs",
+        job_id,
+        nodes=len(cpus),
+        time_left=_time_left(limit, node_file),  # qstat's count lags
+        cpus=min(cpus.values()) or None,
+        memory=min(memory.values()) or None,
+        lasts_as_long_as=node_file,
+    )
 
 
 def _gridengine() -> Enclosing | None:
@@ -93,42 +109,61 @@ def _gridengine() -> Enclosing | None:
     from ..gridengine.gridengine_replies import job_details
     from ..gridengine.gridengine_resources import parse_size
 
-    job_id, spool = os.environ.get("JOB_ID"), os.environ.get("SGE_JOB_SPOOL_DIR")
+    job_id = os.environ.get("JOB_ID")
+    spool = os.environ.get("SGE_JOB_SPOOL_DIR")
     if not (job_id and spool):
         return None
-    if (text := files.read_text(path := Path(spool, "config"))) is None:
+    path = Path(spool, "config")
+    text = files.read_text(path)
+    if text is None:
         raise _has_ended("JOB_ID")
     asked = job_details([job_id]).get(job_id, {}).get("hard resource_list", "")
     queue = runner.run(["qconf", "-sq", os.environ.get("QUEUE", "")]).out
     times = re.findall(r"\bh_rt[= ]+([0-9:]+)", f"{asked} {queue}")
-    limit, slots = (
-        min(filter(None, map(directives.seconds, times)), default=None),
-        gridengine_slots(),
+    limit = min(filter(None, map(directives.seconds, times)), default=None)
+    slots = gridengine_slots()
+    return Enclosing(
+        "gridengine",
+        job_id,
+        nodes=len(slots),
+        time_left=_time_left(limit, path),
+        cpus=min(slots.values()),
+        memory=parse_size("".join(re.findall(r"^h_rss=(.*)", text, re.M))),
+        lasts_as_long_as=str(path),
     )
-    left = limit and limit - (time.time() - path.stat().st_mtime)
-    memory = parse_size("".join(re.findall(r"^h_rss=(.*)", text, re.M)))
-    return Enclosing("gridengine", job_id, len(slots), left, min(slots.values()), memory, str(path))
 
 
 def _lsf() -> Enclosing | None:
     from ..lsf import SYSTEM
 
-    job_id, hosts = os.environ.get("LSB_JOBID"), os.environ.get("LSB_MCPU_HOSTS", "").split()
+    job_id = os.environ.get("LSB_JOBID")
+    hosts = os.environ.get("LSB_MCPU_HOSTS", "").split()
     if not (job_id and hosts):
         return None
     left = None
     with suppress(Unanswered):  # then the job's end comes unannounced
-        if (seen := SYSTEM.poll([job_id]).get(job_id)) is None or seen.cause:
+        seen = SYSTEM.poll([job_id]).get(job_id)
+        if seen is None or seen.cause:
             raise _has_ended("LSB_JOBID")
-        left = seen.time_limit and seen.time_limit - (seen.time_used or 0)
-    slots, host_file = list(map(int, hosts[1::2])), os.environ.get("LSB_DJOB_HOSTFILE", "")
-    return Enclosing("lsf", job_id, len(slots), left, min(slots), None, host_file)
+        if seen.time_limit:
+            left = seen.time_limit - (seen.time_used or 0)
+    slots = [int(number) for number in hosts[1::2]]
+    return Enclosing(
+        "lsf",
+        job_id,
+        nodes=len(slots),
+        time_left=left,
+        cpus=min(slots),
+        lasts_as_long_as=os.environ.get("LSB_DJOB_HOSTFILE", ""),
+    )
 
 
 def find() -> Enclosing:
-    """Flux comes first, since it is often run inside another system's job."""
+    """Return the job that this process is in, or raise InvalidRequest."""
+    # Flux comes first, since it is often run inside another system's job.
     for look in (_flux, _slurm, _pbs, _gridengine, _lsf):
-        if found := look():
+        found = look()
+        if found:
             return found
     raise InvalidRequest(
         "This process is not inside a batch job, so there is no allocation to use. Call it under "

@@ -9,7 +9,7 @@ from pathlib import Path
 from ....base.notices import logger
 from ....base.states import Cause, JobStatus
 from ....base.units import count, format_hms, format_memory
-from ....errors import InvalidRequest, SubmissionRefused, Unanswered
+from ....errors import InvalidOption, SubmissionRefused, Unanswered
 from ... import directives, launchers, runner
 from ...dependents import Waiting
 from ...job import Job
@@ -44,31 +44,38 @@ class GridEngine(BatchSystem):
     settle_time = 20.0
 
     def own_directives(self, job: Job) -> list[str]:
-        if found := re.search(r"\$(HOME|USER|HOSTNAME|JOB_ID|JOB_NAME|TASK_ID)", str(job.folder)):
-            raise InvalidRequest(f"workdir: Grid Engine would expand the {found[0]} in its path")
+        found = re.search(r"\$(HOME|USER|HOSTNAME|JOB_ID|JOB_NAME|TASK_ID)", str(job.folder))
+        if found:
+            raise InvalidOption.of(
+                "workdir", f"Grid Engine would expand the {found[0]} in its path"
+            )
         if job.gpu_type:
-            raise InvalidRequest(
-                "gpus: Grid Engine has no types of GPU. Give just their number, and the site's own "
-                "request for the type in gridengine_extra"
+            raise InvalidOption.of(
+                "gpus",
+                "Grid Engine has no types of GPU. Give just their number, and the site's own "
+                "request for the type in gridengine_extra",
             )
         gridengine_requests.one_word("account", job.account or "")
-        return directives.present(
-            f"-N {gridengine_requests.legal_name(job.name)}",
-            job.queue and f"-q {gridengine_requests.one_word('queue', job.queue)}",
-            *(gridengine_requests.guesses(job, self.given(job)) if job.site is None else job.site),
-            f"-l h_rt={format_hms(job.walltime)}",
-            job.after and f"-hold_jid {','.join(map(checked_id, job.parents))}",
-            "-S /bin/bash",
-            "-cwd",  # `submit` names the folder, since a directive cannot hold every path
-            job.folder and "-cwd" not in self.given(job) and "-o log",
-            "-j y",
-            "-r n",
-            "-notify",  # a signal before the SIGKILL, so that the job can write its record
-            job.token and f"-ac mpicluster={job.token}",
-        )
+        given = self.given(job)
+        lines = [f"-N {gridengine_requests.legal_name(job.name)}"]
+        if job.queue:
+            lines.append(f"-q {gridengine_requests.one_word('queue', job.queue)}")
+        lines += gridengine_requests.guesses(job, given) if job.site is None else job.site
+        lines.append(f"-l h_rt={format_hms(job.walltime)}")
+        if job.after:
+            lines.append(f"-hold_jid {','.join(map(checked_id, job.parents))}")
+        # `submit` names the folder, since a directive cannot hold every path.
+        lines += ["-S /bin/bash", "-cwd"]
+        if job.folder and "-cwd" not in given:
+            lines.append("-o log")
+        # -notify sends a signal before the SIGKILL, so that the job can write its record.
+        lines += ["-j y", "-r n", "-notify"]
+        if job.token:
+            lines.append(f"-ac mpicluster={job.token}")
+        return lines
 
     def user_directives(self, job: Job) -> list[str]:
-        """A lone `-pe NAME` only chooses the environment: the number of slots is ours."""
+        """Leave out a lone `-pe NAME`, which only chooses the environment: the slots are ours."""
         lines = super().user_directives(job)
         return [line for line in lines if not re.fullmatch(r"-pe +\S+", line)]
 
@@ -77,7 +84,7 @@ class GridEngine(BatchSystem):
         return dict(gridengine_requests.settings(" ".join(lines)))
 
     def _fitting(self, site: Site, job: Job) -> Fitting:
-        return Fitting(site, job, self.given(job), self.options_in(*job.skip))
+        return Fitting(site, job, given=self.given(job), skipped=self.options_in(*job.skip))
 
     def max_walltime(self, job: Job) -> int | None:
         with suppress(Unanswered):
@@ -109,13 +116,15 @@ class GridEngine(BatchSystem):
         self.own_directives(job)
         given = self.given(job)
         if "-t" in given:
-            raise InvalidRequest("gridengine_extra: set the number of nodes with nworkers, not -t")
+            raise InvalidOption.of(
+                "gridengine_extra", "set the number of nodes with nworkers, not -t"
+            )
         if given.get("-sync", "n").lower().startswith("y"):
-            raise InvalidRequest("gridengine_extra: with -sync, qsub would not return in time")
+            raise InvalidOption.of("gridengine_extra", "with -sync, qsub would not return in time")
         return job._replace(walltime=directives.seconds(given.get("h_rt", "")) or job.walltime)
 
     def _verify(self, site: Site, job: Job) -> None:
-        """Otherwise Grid Engine takes a job that can never run, and keeps it for ever."""
+        """Refuse a job that can never run, which Grid Engine would take and keep for ever."""
         script = "\n".join([*self.directives(job._replace(folder=None, after=())), "true", ""])
         if not site.consumables(["mem_free"]):  # then it is a load, which this check cannot see
             script = re.sub(r"\b(mem_free|mf)=", "mem_total=", script)
@@ -155,22 +164,24 @@ class GridEngine(BatchSystem):
         return {id: mark(row) for id, row in job_details({id for id, _ in own_jobs()}).items()}
 
     def history(self, job_id: str, token: str) -> JobStatus | None:
-        """Accounting does not keep the token, so this is the newest job with the id."""
+        """Return the newest job with the id, as accounting does not keep the token."""
         owner = ["-o", runner.user()] if token else []
         reply = runner.run(["qacct", "-m", *owner, "-j", checked_id(job_id)])
         if "usage: qacct" in reply.out + reply.err:  # no -m, which leaves out the ranks' records
             reply = runner.run(["qacct", *owner, "-j", job_id])
-        if not (records := parse_records(reply.out)):
+        records = parse_records(reply.out)
+        if not records:
             return None
         newest = [row for row in records if row.get("qsub_time") == records[-1].get("qsub_time")]
-        tasks = [parse_ending(row) for row in {row.get("taskid"): row for row in newest}.values()]
+        last_of_task = {row.get("taskid"): row for row in newest}
+        tasks = [parse_ending(row) for row in last_of_task.values()]
         return next((seen for seen in tasks if seen.cause is not Cause.FINISHED), tasks[0])
 
     def cancel(self, job_id: str) -> None:
         runner.run(["qdel", checked_id(job_id)]).checked("does not exist|already in deletion")
 
     def waiting(self, ids: Collection[str]) -> list[Waiting]:
-        """Grid Engine has turned names and patterns into ids. An array stands for its tasks."""
+        """Return them by id, also if they were given names. An array stands for its tasks."""
         parents: dict[str, set[str]] = {}
         for id, row in own_jobs("-r"):
             if "q" in row.findtext("state", ""):

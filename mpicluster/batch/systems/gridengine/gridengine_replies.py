@@ -34,7 +34,7 @@ def own_jobs(*options: str) -> list[tuple[str, "Element"]]:
 
 
 def parse_records(out: str) -> list[dict[str, str]]:
-    """What `qstat -j` and qacct print: blocks of keys and values, which may go on indented."""
+    """Read what `qstat -j` and qacct print: blocks of keys and values, which may go on indented."""
     records = []
     for block in re.split(r"^={20,}\n", out, flags=re.M)[1:]:
         pairs = re.findall(r"^(\w+(?: \w+)?)(?: +[0-9]+)?: +(.*(?:\n {8,}.*)*)", block, re.M)
@@ -45,7 +45,7 @@ def parse_records(out: str) -> list[dict[str, str]]:
 
 
 def job_details(ids: Collection[str]) -> dict[str, dict[str, str]]:
-    """The listing shows neither a job's token nor why it waits."""
+    """Return each job's details, as the listing shows neither its token nor why it waits."""
     if not ids:
         return {}
     reply = runner.run(["qstat", "-j", ",".join(sorted(ids))])
@@ -85,9 +85,11 @@ def parse_state(letters: str, details: dict[str, str]) -> JobStatus:
 
 def parse_ending(record: dict[str, str]) -> JobStatus:
     def leading(key: str) -> int:
-        return int(match[0]) if (match := re.match("[0-9]+", record.get(key, ""))) else 0
+        match = re.match("[0-9]+", record.get(key, ""))
+        return int(match[0]) if match else 0
 
-    failed, status = leading("failed"), leading("exit_status")
+    failed = leading("failed")
+    status = leading("exit_status")
     limit = re.search(r"\bh_rt=([0-9:]+)", record.get("category", ""))
     is_late = limit and leading("ru_wallclock") + 1 >= (directives.seconds(limit[1]) or 0)
     if not failed and not status:
@@ -98,7 +100,9 @@ def parse_ending(record: dict[str, str]) -> JobStatus:
         cause = Cause.WALLTIME
     elif failed == _OVER_A_LIMIT:  # without h_rt of our own, it may be the queue's
         cause = Cause.OUT_OF_MEMORY if limit else Cause.CRASH
+    elif failed == _KILLED and status in (137, 140):
+        cause = Cause.CANCELLED
     else:
-        cause = Cause.CANCELLED if failed == _KILLED and status in (137, 140) else Cause.CRASH
+        cause = Cause.CRASH
     why = f", failed {' '.join(record['failed'].split())}" if failed else ""
     return JobStatus(JobState.ENDED, cause, f"exit status {status}{why}")

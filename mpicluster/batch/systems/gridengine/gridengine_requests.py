@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ....base.units import mebibytes
-from ....errors import InvalidRequest
+from ....errors import InvalidOption
 from ... import directives
 from ...job import Job
 
@@ -22,19 +22,20 @@ def legal_name(name: str) -> str:
 
 
 def one_word(keyword: str, value: str) -> str:
-    """Directives have no escapes, and a # ends one even within quotes."""
-    if found := re.search(r"""[\s#"'\\]|^-""", value):
-        raise InvalidRequest(f"{keyword}: Grid Engine cannot take {found[0]!r} in {value!r}")
+    """Refuse what a directive cannot hold: it has no escapes, and a # ends it even in quotes."""
+    found = re.search(r"""[\s#"'\\]|^-""", value)
+    if found:
+        raise InvalidOption.of(keyword, f"Grid Engine cannot take {found[0]!r} in {value!r}")
     return value
 
 
 def checked_id(job_id: str) -> str:
-    """qdel and -hold_jid would read anything else as a name, or a pattern."""
+    """Refuse what is no number, which qdel and -hold_jid would read as a name or a pattern."""
     return directives.checked_id("a Grid Engine", r"[1-9][0-9]*", job_id)
 
 
 def settings(directive: str) -> Iterator[tuple[str, str]]:
-    """Each option with its value, and each resource of -l as an option without a dash."""
+    """Yield each option with its value, and each resource of -l as an option without a dash."""
     words = directives.words("gridengine_extra", directive.partition("#")[0], escape="")
     if words and not words[0].startswith("-"):  # skip_directives=["h_rt", "notify"]
         words = ["-l", words[0], "-" + words[0]]
@@ -56,13 +57,18 @@ def settings(directive: str) -> Iterator[tuple[str, str]]:
 
 
 def guesses(job: Job, given: Mapping[str, str]) -> list[str]:
-    """For a script that is rendered where Grid Engine cannot be asked."""
+    """Return the likeliest directives, for a script that is rendered away from Grid Engine."""
     name = given.get("-pe", "").partition(" ")[0]
     slots = job.nodes * (job.cpus or 1)
-    return directives.present(
-        (slots > 1 or name) and f"-pe {name or 'mpi'} {slots}",
-        job.memory and f"-l mem_free={mebibytes(job.memory)}M",
-        job.whole_nodes and "-l exclusive=true",
-        job.gpus and f"-l gpu={job.gpus}",
-        job.account and f"-A {job.account}",
-    )
+    lines = []
+    if slots > 1 or name:
+        lines.append(f"-pe {name or 'mpi'} {slots}")
+    if job.memory:
+        lines.append(f"-l mem_free={mebibytes(job.memory)}M")
+    if job.whole_nodes:
+        lines.append("-l exclusive=true")
+    if job.gpus:
+        lines.append(f"-l gpu={job.gpus}")
+    if job.account:
+        lines.append(f"-A {job.account}")
+    return lines

@@ -1,13 +1,15 @@
 """A site's queues, parallel environments and resources, and how a job asks for them."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from enum import IntEnum
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from ....base.units import MIB, count, mebibytes
-from ....errors import SubmissionRefused
+from ....errors import RefusedOption, SubmissionRefused
 from ... import directives, runner
 from ...job import Job
 from ...limits import check_limits, check_name, longest
@@ -21,7 +23,7 @@ GPUS = ("gpu", "gpus", "ngpus", "gpu_card", "cuda")
 
 
 def parse_size(text: str) -> int | None:
-    """G is a power of 1024, and g a power of 1000."""
+    """Return bytes. G is a power of 1024, and g a power of 1000."""
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]*)?)([kmgt]?)", text, re.I | re.A)
     if not match:
         return None
@@ -68,37 +70,69 @@ class Layout(NamedTuple):
     hosts: tuple[str, ...] = ()
 
 
+class _Match(IntEnum):
+    """How well an environment's allocation rule gives a job its nodes, the best first."""
+
+    EXACT = 0
+    ONE_SLOT_EACH = 1
+    ON_NAMED_HOSTS = 2
+    #: A larger fixed rule is charged for slots that stay idle.
+    IDLE_SLOTS = 3
+    #: Round robin over named hosts is even only while each of them has room.
+    WHILE_HOSTS_HAVE_ROOM = 4
+
+
+def _slots_per_node(offer: Offer, cpus: int | None) -> int | None:
+    """Return what each node would get, or None if the offer's fixed rule gives too few."""
+    sizes = Counter(host.slots for host in offer.hosts)
+    usual = max(sizes, key=lambda size: (sizes[size], size), default=0)
+    wanted = cpus or usual
+    if not offer.rule.isdigit():
+        return wanted
+    fixed = int(offer.rule)
+    fills_a_host = cpus is None and fixed in sizes
+    return fixed if fixed >= wanted or fills_a_host else None
+
+
+def _match(
+    rule: str, *, nodes: int, cpus: int | None, slots: int, fills_hosts: bool
+) -> _Match | None:
+    if rule.isdigit():
+        return _Match.EXACT if cpus in (None, slots) else _Match.IDLE_SLOTS
+    if rule == "$pe_slots":
+        return _Match.EXACT if nodes == 1 else None
+    if rule == "$round_robin" and slots == 1:
+        return _Match.ONE_SLOT_EACH
+    if nodes == 1 or fills_hosts:
+        return _Match.ON_NAMED_HOSTS
+    return _Match.WHILE_HOSTS_HAVE_ROOM if rule == "$round_robin" else None
+
+
 def choose_layout(offers: Sequence[Offer], nodes: int, cpus: int | None) -> Layout | None:
-    """`nodes` hosts with `cpus` slots each, or with all that they have."""
+    """Return the best way to get `nodes` hosts with `cpus` slots each, or with all their slots."""
     ranked = []
-    for name, rule, hosts in offers:
-        sizes = Counter(host.slots for host in hosts)
-        usual = max(sizes, key=lambda size: (sizes[size], size), default=0)
-        slots = cpus or usual
-        if rule.isdigit():
-            if int(rule) < slots and not (cpus is None and sizes[int(rule)]):
-                continue
-            slots = int(rule)
-        able = [host for host in hosts if host.slots == slots or (cpus and host.slots > slots)]
-        if len(able) < nodes:
+    for offer in offers:
+        slots = _slots_per_node(offer, cpus)
+        if slots is None:
             continue
-        emptiest = tuple(host.name for host in sorted(able, key=lambda h: -h.free)[:nodes])
-        fills_hosts = all(host.slots == slots for host in able)
-        if rule.isdigit():  # a larger rule is charged for slots that stay idle
-            rank = 0 if cpus in (None, slots) else 3
-        elif rule == "$pe_slots" and nodes == 1:
-            rank = 0
-        elif rule == "$round_robin" and slots == 1:
-            rank = 1
-        elif rule != "$pe_slots" and (nodes == 1 or fills_hosts):
-            rank = 2
-        elif rule == "$round_robin":  # even only while each of the hosts has room
-            rank = 4
+        if cpus:
+            able = [host for host in offer.hosts if host.slots >= slots]
         else:
+            able = [host for host in offer.hosts if host.slots == slots]
+        fills_hosts = all(host.slots == slots for host in able)
+        match = _match(offer.rule, nodes=nodes, cpus=cpus, slots=slots, fills_hosts=fills_hosts)
+        if match is None or len(able) < nodes:
             continue
-        named = emptiest if rank in (2, 4) else ()
-        ranked.append(((rank, rank == 3 and slots, -len(able), name), Layout(slots, name, named)))
-    return min(ranked)[1] if ranked else None
+        layout = Layout(slots, offer.name)
+        if match in (_Match.ON_NAMED_HOSTS, _Match.WHILE_HOSTS_HAVE_ROOM):
+            emptiest = sorted(able, key=lambda host: -host.free)[:nodes]
+            layout = layout._replace(hosts=tuple(host.name for host in emptiest))
+        charged = slots if match is _Match.IDLE_SLOTS else 0
+        ranked.append(((match, charged, -len(able), offer.name), layout))
+    if not ranked:
+        return None
+    _, best = min(ranked)
+    return best
 
 
 def _qconf(*options: str) -> str:
@@ -138,7 +172,7 @@ class Site:
             most = directives.seconds(row.findtext("resource[@name='h_rt']", ""))
             free = -1 if row.findtext("state") else slots - used
             if slots:
-                found.setdefault(queue, []).append(Host(host, slots, free, most))
+                found.setdefault(queue, []).append(Host(host, slots=slots, free=free, longest=most))
         return list(found.values())
 
     def offers(self, names: Sequence[str], nodes: int, filters: Sequence[str]) -> list[Offer]:
@@ -154,8 +188,11 @@ class Site:
 class Fitting:
     """Finds the directives that give one job what it asks for on this site."""
 
-    def __init__(self, site: Site, job: Job, given: dict[str, str], skipped: set[str]) -> None:
-        self._site, self._job, self._given, self._skipped = site, job, given, skipped
+    def __init__(self, site: Site, job: Job, *, given: dict[str, str], skipped: set[str]) -> None:
+        self._site = site
+        self._job = job
+        self._given = given
+        self._skipped = skipped
         queue = given.get("-q") or job.queue
         self._filters = ["-q", queue] if queue else []
         if queue:
@@ -165,7 +202,8 @@ class Fitting:
         return longest([h.longest for hosts in self._site.queues(*self._filters) for h in hosts])
 
     def job(self) -> Job:
-        job, site = self._job, self._site
+        job = self._job
+        site = self._site
         check_limits(job, None, walltime=self.max_walltime())
         self._check_parents()
         exclusive = [
@@ -196,14 +234,16 @@ class Fitting:
         if self._job.after and "accounting=false" in self._site.qconf("-sconf").lower():
             for job_id, details in job_details(self._job.parents).items():
                 if "mpicluster=" not in mark(details):
-                    raise SubmissionRefused(
-                        f"after: this Grid Engine keeps no accounting, so nothing could tell "
+                    raise RefusedOption.of(
+                        "after",
+                        f"this Grid Engine keeps no accounting, so nothing could tell "
                         f"whether job {job_id} ends well. To wait for any end, use "
-                        f'gridengine_extra="-hold_jid {job_id}".'
+                        f'gridengine_extra="-hold_jid {job_id}".',
                     )
 
     def _layout(self, cpus: int | None) -> Layout:
-        nodes, (name, _, total) = self._job.nodes, self._given.get("-pe", "").partition(" ")
+        nodes = self._job.nodes
+        name, _, total = self._given.get("-pe", "").partition(" ")
         if total:
             least = total.replace(",", "-").partition("-")[0]  # of a range
             return Layout(max(1, int(least) // nodes) if least.isdecimal() else 1)
@@ -211,11 +251,12 @@ class Fitting:
             return Layout(1)
         names = self._site.qconf("-spl").split()
         if name:
-            check_name("Grid Engine", name, names, "parallel environment")
+            check_name("Grid Engine", name, names, kind="parallel environment")
         wanted = [f"{key}={value}" for key, value in self._given.items() if self._selects(key)]
         filters = [*self._filters, "-l", ",".join([f"h_rt={self._job.walltime}", *wanted])]
         offers = self._site.offers([name] if name else names, nodes, filters)
-        if layout := choose_layout(offers, nodes, cpus):
+        layout = choose_layout(offers, nodes, cpus)
+        if layout:
             return layout
         shown = [
             f"{name} ({rule}) on {count(len(hosts), 'node')} of up to "
@@ -230,12 +271,12 @@ class Fitting:
         )
 
     def _selects(self, name: str) -> bool:
-        """The user's request picks hosts by a value that does not change with their load."""
+        """Whether this request picks hosts by a value that does not change with their load."""
         resource = self._site.resources.get(name)
         return bool(resource and resource.relation == "==" and self._given[name])
 
     def _memory(self, slots: int, cpus: int) -> tuple[int | None, list[str]]:
-        """What each node will have, and how to ask for it."""
+        """Return what each node will have, and the directives that ask for it."""
 
         def multiplier(name: str) -> int:
             kind = self._site.resources[name].consumable
@@ -243,16 +284,16 @@ class Fitting:
 
         def usable(name: str, text: str) -> int | None:
             size = (parse_size(text) or 0) * multiplier(name)
-            return (max(size - unused, size // 2) if name == "h_vmem" else size) or None
+            if name == "h_vmem":
+                size = max(size - unused, size // 2)
+            return size or None
 
         unused = _UNUSED_PER_NODE + cpus * _UNUSED_PER_CPU
         counted = self._site.consumables(MEMORY)
-        # One with a default would bite if we left it out.
-        names = [item.name for item in counted[:1]] + [
-            item.name
-            for item in counted[1:]
-            if item.requestable == "FORCED" or parse_size(item.default)
-        ] or ["mem_free"]
+        names = [counted[0].name] if counted else ["mem_free"]
+        for item in counted[1:]:  # a default would apply if we left its resource out
+            if item.requestable == "FORCED" or parse_size(item.default):
+                names.append(item.name)
         given = [name for name in MEMORY if name in self._given.keys() & self._site.resources]
         memory = self._job.memory
         if given and (memory is None or names[0] in given):
@@ -262,26 +303,29 @@ class Fitting:
             return min(filter(None, defaults), default=memory), []
         if memory is None:
             return None, []
-        sizes = {name: memory + (unused if name == "h_vmem" else 0) for name in names}
-        lines = [f"-l {n}={mebibytes(-(-size // multiplier(n)))}M" for n, size in sizes.items()]
+        lines = []
+        for name in names:
+            size = memory + unused if name == "h_vmem" else memory
+            lines.append(f"-l {name}={mebibytes(math.ceil(size / multiplier(name)))}M")
         return memory, lines
 
     def _gpus(self, slots: int) -> list[str]:
         job = self._job
         if not job.gpus or self._given.keys() & set(GPUS):
             return []
-        for item in self._site.consumables(GPUS)[:1]:
-            share = job.gpus / (slots if item.consumable == "YES" else 1)
-            if item.consumable == "JOB" and job.nodes > 1:
-                problem = f"{item.name} is counted on a job's first node only"
-            elif share % 1 and item.type != "DOUBLE":
-                problem = f"{item.name} is counted per slot, and a node has {slots} of those"
-            else:
-                return [f"-l {item.name}={share:g}"]
-            break
-        else:
-            problem = f"it counts none of the resources {', '.join(GPUS)}"
-        raise SubmissionRefused(
-            f"gpus={job.gpus} cannot be asked of this Grid Engine: {problem}. Leave gpus out, "
-            "and give the site's own request in gridengine_extra."
+        counted = self._site.consumables(GPUS)
+        if not counted:
+            raise self._no_gpus(f"it counts none of the resources {', '.join(GPUS)}")
+        item = counted[0]
+        if item.consumable == "JOB" and job.nodes > 1:
+            raise self._no_gpus(f"{item.name} is counted on a job's first node only")
+        share = job.gpus / slots if item.consumable == "YES" else job.gpus
+        if share != int(share) and item.type != "DOUBLE":
+            raise self._no_gpus(f"{item.name} is counted per slot, and a node has {slots} of those")
+        return [f"-l {item.name}={share:g}"]
+
+    def _no_gpus(self, problem: str) -> SubmissionRefused:
+        return SubmissionRefused(
+            f"gpus={self._job.gpus} cannot be asked of this Grid Engine: {problem}. Leave gpus "
+            "out, and give the site's own request in gridengine_extra."
         )

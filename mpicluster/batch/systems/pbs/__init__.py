@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ....base.states import Cause, JobState, JobStatus
 from ....base.units import format_hms
-from ....errors import InvalidRequest
+from ....errors import InvalidOption, InvalidRequest
 from ... import directives, launchers, runner
 from ...dependents import Waiting
 from ...job import Job
@@ -37,30 +37,33 @@ class PBS(BatchSystem):
 
     def own_directives(self, job: Job) -> list[str]:
         skipped = self.skipped(job)
-        after = job.dependency_list(checked_id)
-        return directives.present(
-            f"-N {pbs_requests.legal_name(job.name)}",
-            job.account and f"-A {shlex.quote(job.account)}",
-            job.account and "-A" in skipped and f"-P {shlex.quote(job.account)}",
-            job.queue and f"-q {shlex.quote(job.queue)}",
-            *pbs_requests.resources(job, self.given(job), skipped),
-            f"-l walltime={format_hms(job.walltime)}",
-            after and f"-W depend={after}",
-            "-j oe",
-            # The script writes the log. PBS would overwrite it with its own copy at the end.
-            job.folder and "-o /dev/null",
-            "-S /bin/bash",
-            "-r n",
-            # PBS shows these variables to every user, so `submit` uses a private file instead.
-            not job.folder and "-V",
-        )
+        lines = [f"-N {pbs_requests.legal_name(job.name)}"]
+        if job.account:
+            lines.append(f"-A {shlex.quote(job.account)}")
+            if "-A" in skipped:
+                lines.append(f"-P {shlex.quote(job.account)}")
+        if job.queue:
+            lines.append(f"-q {shlex.quote(job.queue)}")
+        lines += pbs_requests.resources(job, self.given(job), skipped)
+        lines.append(f"-l walltime={format_hms(job.walltime)}")
+        if job.after:
+            lines.append(f"-W depend={job.dependency_list(checked_id)}")
+        lines.append("-j oe")
+        if job.folder:  # the script writes the log, which PBS would overwrite at the end
+            lines.append("-o /dev/null")
+        lines += ["-S /bin/bash", "-r n"]
+        # PBS shows these variables to every user, so `submit` uses a private file instead.
+        if not job.folder:
+            lines.append("-V")
+        return lines
 
     def directives(self, job: Job) -> list[str]:
         settings = self.given(job)
         if job.after and "depend" in settings:
-            raise InvalidRequest(
-                "pbs_extra: PBS takes one list of dependencies, so this would replace after=. "
-                "Give them all in one place"
+            raise InvalidOption.of(
+                "pbs_extra",
+                "PBS takes one list of dependencies, so this would replace after=. "
+                "Give them all in one place",
             )
         if "-v" in self.options_in(*job.skip):
             raise InvalidRequest("-v cannot be skipped, as the job is recognised by a variable")
@@ -94,7 +97,7 @@ class PBS(BatchSystem):
         return self.submitted(reply, pbs_replies.parse_submission(reply.out))
 
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
-        """Without -x, which shows nothing at all where history is off."""
+        """Ask without -x, which shows nothing at all where history is off."""
         listed = pbs_replies.listed_jobs(sorted(ids))
         jobs = {id: listed[short_id(id)] for id in ids if short_id(id) in listed}
         seen = {id: parse_state(job) for id, job in jobs.items()}
@@ -119,11 +122,12 @@ class PBS(BatchSystem):
     def waiting(self, ids: Collection[str]) -> list[Waiting]:
         jobs = own_jobs("-s", "H")
         full = {short_id(id): id for id in (*jobs, *ids)}
-        return [
-            Waiting(id, frozenset(full.get(short_id(parent), parent) for parent in parents))
-            for id, job in jobs.items()
-            if (parents := pbs_replies.parents_of(job))
-        ]
+        waiting = []
+        for id, job in jobs.items():
+            parents = [full.get(short_id(parent), parent) for parent in pbs_replies.parents_of(job)]
+            if parents:
+                waiting.append(Waiting(id, frozenset(parents)))
+        return waiting
 
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
         given = None if job.whole_nodes else directives.integer(os.environ.get("NCPUS"))

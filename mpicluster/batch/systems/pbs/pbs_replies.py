@@ -37,7 +37,7 @@ Attributes = Mapping[str, str]
 
 
 def parse_size(text: str) -> int | None:
-    """Powers of 1024, of bytes or of words."""
+    """Return bytes, from powers of 1024 of bytes or of words."""
     match = re.fullmatch(r"([0-9]+)([kmgtp]?)([bw]?)", text.lower())
     if not match:
         return None
@@ -50,26 +50,34 @@ def checked_id(job_id: str) -> str:
 
 
 def short_id(job_id: str) -> str:
-    """`17.pbs1`, however the server's name is spelt."""
+    """Return the form `17.pbs1`, however the server's name is spelt."""
     return ".".join(job_id.partition("@")[0].split(".")[:2])
 
 
 def parse_records(out: str) -> dict[str, dict[str, str]]:
-    """Jobs, queues, servers or nodes by name, each with its attributes."""
+    """Return jobs, queues, servers or nodes by name, each with its attributes."""
     records: dict[str, dict[str, str]] = {}
     record: dict[str, str] = {}
     for line in out.replace("\n\t", "").split("\n"):
-        if match := re.fullmatch(r"(?:Job Id: |Queue: |Server: )?(\S+)", line):
-            record = records[match[1]] = {}
-        elif match := re.fullmatch(r" +(\S+) = (.*)", line):
-            is_next_limit = match[2].startswith("[") and match[1] in record  # a line for each
-            record[match[1]] = (record[match[1]] if is_next_limit else "") + match[2]
+        heading = re.fullmatch(r"(?:Job Id: |Queue: |Server: )?(\S+)", line)
+        attribute = re.fullmatch(r" +(\S+) = (.*)", line)
+        if heading:
+            record = {}
+            records[heading[1]] = record
+        elif attribute:
+            name, value = attribute.groups()
+            if value.startswith("[") and name in record:  # each limit has a line of its own
+                record[name] += value
+            else:
+                record[name] = value
     return records
 
 
 def parse_jobs(reply: runner.Reply) -> dict[str, dict[str, str]]:
-    """qstat fails if any one job is gone, but still shows the others. A site's cache in front of it
-    complains on stdout."""
+    """Read qstat's reply. It fails if any one job is gone, but still shows the others.
+
+    A site's cache in front of it complains on stdout.
+    """
     complaints = reply.err.strip().splitlines() + re.findall(r"^qstat: .*", reply.out, re.M)
     are_gone = complaints and all(re.search(GONE, line) for line in complaints)
     if reply.status and not are_gone:
@@ -81,7 +89,7 @@ def parse_jobs(reply: runner.Reply) -> dict[str, dict[str, str]]:
 
 
 def qstat(*arguments: str) -> runner.Reply:
-    """Past a site's cache, which would not yet know a job that has just been submitted."""
+    """Ask past a site's cache, which would not yet know a job that has just been submitted."""
     return runner.run(["qstat", *arguments], env=runner.environment() | {"QSCACHE_BYPASS": "true"})
 
 
@@ -90,7 +98,7 @@ def listed_jobs(ids: Sequence[str], *options: str) -> dict[str, dict[str, str]]:
 
 
 def own_jobs(*options: str) -> dict[str, dict[str, str]]:
-    """By their full ids. `qstat -f -u` would print a table instead."""
+    """Return the user's jobs by their full ids. `qstat -f -u` would print a table instead."""
     out = runner.run(["qselect", "-u", runner.user(), *options]).checked()
     ids = re.findall(r"^[0-9]+(?:\[\])?\.\S+$", out, re.MULTILINE)
     jobs = {}
@@ -105,7 +113,7 @@ def parse_submission(out: str) -> str | None:
 
 
 def parents_of(job: Attributes) -> list[str]:
-    """From `afterok:14.login@login:15.login@login,beforeany:20.login@login`."""
+    """Read the ids in `afterok:14.login@login:15.login@login,beforeany:20.login@login`."""
     entries = [entry for entry in job.get("depend", "").split(",") if entry.startswith("after")]
     # The colon before a server's port is escaped.
     return re.findall(r"(?<!\\):([0-9]+(?:\[\])?\.[\w.-]+)", ",".join(entries), re.ASCII)
@@ -130,7 +138,8 @@ def _expected_start(job: Attributes) -> str | None:
 
 
 def parse_state(job: Attributes) -> JobStatus:
-    letter, comment = job.get("job_state", ""), job.get("comment", "")
+    letter = job.get("job_state", "")
+    comment = job.get("comment", "")
     state = _LIVE_STATES.get(letter, JobState.UNKNOWN)
     if letter in ("F", "X"):
         status = f" (Exit_status {job['Exit_status']})" if "Exit_status" in job else ""
@@ -140,30 +149,37 @@ def parse_state(job: Attributes) -> JobStatus:
         if letter == "H" and not never_starts:
             hold = job.get("Hold_Types", "")[:1]
             comment = "Dependency" if hold == "s" and parents_of(job) else _HOLDS.get(hold, "Held")
-        seen = JobStatus(state, None, comment, never_starts, _expected_start(job))
-        seen = seen._replace(is_over_quota=bool(re.match(_OVER_QUOTA, comment)))
+        seen = JobStatus(
+            state,
+            reason=comment,
+            never_starts=never_starts,
+            expected_start=_expected_start(job),
+            is_over_quota=bool(re.match(_OVER_QUOTA, comment)),
+        )
     else:
         words = {"R": "", "S": "Suspended", "U": "Suspended", "E": "Exiting"}
         seen = JobStatus(state, reason=words.get(letter, f"state {letter}"))
     token = re.search(rf"(?:^|(?<!\\),){TOKEN}=([\w-]+)", job.get("Variable_List", ""))
     used = directives.seconds(job.get("resources_used.walltime", ""))
+    if used is not None and letter == "R":
+        used += _USAGE_LAG
     return seen._replace(
         mark=token[1] if token else "",
         time_limit=directives.seconds(job.get("Resource_List.walltime", "")),
-        time_used=used if used is None or letter != "R" else used + _USAGE_LAG,
+        time_used=used,
         is_suspended=letter in ("S", "U"),
     )
 
 
 def stranded(jobs: Mapping[str, Attributes], listed: Collection[str]) -> dict[str, str]:
-    """PBS holds a job for ever if its parent is deleted before it ran."""
+    """Return the jobs that PBS holds for ever, each with the parent that never ran."""
 
     def missing(job: Attributes, present: Collection[str]) -> list[str]:
         parents = parents_of(job) if job.get("job_state") == "H" else []
         return [parent for parent in parents if short_id(parent) not in present]
 
-    doubted = {id: gone for id, job in jobs.items() if (gone := missing(job, listed))}
-    parents = sorted({parent for gone in doubted.values() for parent in gone})
+    doubted = [id for id, job in jobs.items() if missing(job, listed)]
+    parents = sorted({parent for id in doubted for parent in missing(jobs[id], listed)})
     try:
         present = {*listed, *listed_jobs(parents)}
         # A parent that ended just now has released or deleted its dependents: look again.

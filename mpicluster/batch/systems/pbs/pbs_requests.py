@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from ....base.units import mebibytes
-from ....errors import InvalidRequest
+from ....errors import InvalidOption
 from ... import directives
 from ...directives import integer
 from ...job import Job
@@ -22,13 +22,15 @@ def legal_name(name: str) -> str:
 
 
 def settings(directive: str) -> Iterator[tuple[str, str]]:
-    """Each option with its value. What -l and -W set goes by its own name, such as `select`."""
+    """Yield each option with its value. What -l and -W set has its own name, such as `select`."""
     words = iter(directives.words("pbs_extra", directive, commenters="", escapedquotes=""))
     for word in words:
         if not re.match(r"-\w", word):  # skip_directives=["place", "A"]
             yield (f"-{word}" if len(word) == 1 else word.lstrip("-")), ""
             continue
-        option, value = word[:2], word[2:] or ("" if word[1] in _FLAGS else next(words, ""))
+        option, value = word[:2], word[2:]
+        if not value and word[1] not in _FLAGS:
+            value = next(words, "")
         if option not in ("-l", "-W"):
             yield option, value
             continue
@@ -38,18 +40,23 @@ def settings(directive: str) -> Iterator[tuple[str, str]]:
 
 
 def resources(job: Job, given: Mapping[str, str], skipped: Collection[str]) -> list[str]:
-    """A chunk for each node, or the job's totals where the site or the user wants those: PBS takes
-    only one of the two forms."""
+    """Ask for a chunk for each node, or for the job's totals if the site or the user wants those.
+
+    PBS takes only one of the two forms.
+    """
     is_total = "select" in skipped or given.keys() & {"ncpus", "mem", "ngpus"}
     times = job.nodes if is_total else 1
     amounts = {
-        "ncpus": job.cpus and times * job.cpus,
-        "mpiprocs": not is_total and 1,
-        "mem": job.memory and f"{times * mebibytes(job.memory)}mb",
-        "ngpus": job.gpus and times * job.gpus,
+        "ncpus": times * job.cpus if job.cpus else None,
+        "mpiprocs": None if is_total else 1,
+        "mem": f"{times * mebibytes(job.memory)}mb" if job.memory else None,
+        "ngpus": times * job.gpus if job.gpus else None,
     }
     asked = [f"{key}={amount}" for key, amount in amounts.items() if amount and key not in skipped]
-    asked += job.site or ([f"gpu_type={job.gpu_type}"] if job.gpu_type else [])
+    if job.site:
+        asked += job.site
+    elif job.gpu_type:
+        asked.append(f"gpu_type={job.gpu_type}")
     if is_total:
         return [f"-l {resource}" for resource in asked]
     return [
@@ -59,8 +66,9 @@ def resources(job: Job, given: Mapping[str, str], skipped: Collection[str]) -> l
 
 
 def as_overridden(job: Job, settings: Mapping[str, str]) -> Job:
+    """Return the job with the size that the user's own directives give it."""
     if "-J" in settings or "-I" in settings:
-        raise InvalidRequest("pbs_extra: a cluster cannot be an array or an interactive job")
+        raise InvalidOption.of("pbs_extra", "a cluster cannot be an array or an interactive job")
     job = job._replace(walltime=directives.seconds(settings.get("walltime", "")) or job.walltime)
     if "select" not in settings:
         cpus, gpus = (integer(settings.get(key)) or 0 for key in ("ncpus", "ngpus"))
@@ -71,9 +79,10 @@ def as_overridden(job: Job, settings: Mapping[str, str]) -> Job:
         )
     chunks = [chunk.split(":") for chunk in settings["select"].split("+")]
     if sum(integer(chunk[0]) or 1 for chunk in chunks) != job.nodes:
-        raise InvalidRequest(
-            f"pbs_extra: select must ask for one chunk for each node, {job.nodes} in all; "
-            "set their number with nworkers"
+        raise InvalidOption.of(
+            "pbs_extra",
+            f"select must ask for one chunk for each node, {job.nodes} in all; "
+            "set their number with nworkers",
         )
     asked = [dict(item.partition("=")[::2] for item in chunk) for chunk in chunks]
     return job._replace(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 
 from ....base.units import MIB
-from ....errors import SubmissionRefused, Unanswered
+from ....errors import RefusedOption, Unanswered
 from ... import directives, runner
 from ...directives import integer
 from ...job import Job
@@ -24,9 +24,11 @@ def _serving(vnodes: Mapping[str, Attributes], name: str, queue: Attributes) -> 
         if key.startswith("default_chunk.") and parse_size(value) is None
     }
     own = [vnode for vnode in vnodes.values() if vnode.get("queue") == name]
+    if not own:
+        own = [vnode for vnode in vnodes.values() if "queue" not in vnode]
     return [
         vnode
-        for vnode in own or [vnode for vnode in vnodes.values() if "queue" not in vnode]
+        for vnode in own
         if all(value in vnode.get(key, "").split(",") for key, value in labels.items())
     ]
 
@@ -34,8 +36,10 @@ def _serving(vnodes: Mapping[str, Attributes], name: str, queue: Attributes) -> 
 def usual_node(
     vnodes: Mapping[str, Attributes], name: str, queue: Attributes, gpus: int | None = None
 ) -> tuple[int, int]:
-    """The CPUs and memory of the commonest kind of host that serves a queue and has so many GPUs;
-    zeros if none does."""
+    """Return the CPUs and memory of the commonest kind of host that serves a queue.
+
+    Only hosts with so many GPUs count. Both are zero if there is none.
+    """
     cpus: Counter[str] = Counter()
     memory: Counter[str] = Counter()
     devices: Counter[str] = Counter()
@@ -46,8 +50,9 @@ def usual_node(
         devices[host] += integer(vnode.get("resources_available.ngpus", "")) or 0
     # Nodes of one kind differ by a few megabytes.
     kinds: dict[tuple[int, int], list[int]] = {}
-    for host in (host for host in +cpus if devices[host] >= (gpus or 0)):
-        kinds.setdefault((cpus[host], memory[host].bit_length()), []).append(memory[host])
+    for host in cpus:
+        if cpus[host] > 0 and devices[host] >= (gpus or 0):
+            kinds.setdefault((cpus[host], memory[host].bit_length()), []).append(memory[host])
     if not kinds:
         return 0, 0
     commonest = max(sorted(kinds), key=lambda kind: len(kinds[kind]))
@@ -55,7 +60,7 @@ def usual_node(
 
 
 def _describe(*command: str) -> dict[str, dict[str, str]]:
-    """Empty if PBS does not answer: then qsub and the job's comment have the last word."""
+    """Return the command's records, or none if PBS does not answer: then qsub has the last word."""
     with suppress(Unanswered):
         return parse_records(runner.run(command).checked())
     return {}
@@ -69,27 +74,32 @@ class Site:
         self._vnodes = cache(lambda: _describe("pbsnodes", "-a", "-v"))
 
     def queue(self, job: Job, given: Mapping[str, str]) -> tuple[str, Attributes]:
-        """Its name, and its attributes over the server's. None for a queue of another server."""
+        """Return its name, and its attributes over the server's. Another server's has none."""
         name = given.get("-q") or job.queue or self._server.get("default_queue", "")
         if not name or "@" in name or not self._queues:
             return name, {}
         check_name("PBS", name, self._queues)
         # The server's limits hold only where the queue in which the job ends up has none.
         is_routed = self._queues[name].get("queue_type", "").lower().startswith("r")
-        return name, {**({} if is_routed else self._server), **self._queues[name]}
+        if is_routed:
+            return name, self._queues[name]
+        return name, self._server | self._queues[name]
 
     def _gpu_label(self, wanted: str) -> tuple[str, str]:
-        """PBS has no word for a GPU's type, so it is the resource in which the site has put it."""
+        """Return the resource in which the site has put this type of GPU. PBS has none for it."""
         for vnode in self._vnodes().values():
-            for key, text in (
-                vnode.items() if integer(vnode.get("resources_available.ngpus")) else ()
-            ):
-                for value in text.split(",") if key.startswith("resources_available.") else ():
+            if not integer(vnode.get("resources_available.ngpus")):
+                continue
+            for key, text in vnode.items():
+                if not key.startswith("resources_available."):
+                    continue
+                for value in text.split(","):
                     if value.lower() == wanted.lower():
                         return key.partition(".")[2], value
-        raise SubmissionRefused(
-            f"gpus: no node with GPUs has a resource whose value is {wanted!r}. Give just their "
-            "number, and the site's own request in pbs_extra."
+        raise RefusedOption.of(
+            "gpus",
+            f"no node with GPUs has a resource whose value is {wanted!r}. Give just their "
+            "number, and the site's own request in pbs_extra.",
         )
 
     def gives_whole_nodes(self, job: Job, given: Mapping[str, str]) -> bool:
@@ -98,10 +108,11 @@ class Site:
         return bool(sharing) and all(re.match("(force|default)_excl", kind) for kind in sharing)
 
     def one_job_rules(self, job: Job, given: Mapping[str, str]) -> set[str]:
-        """Those of the server and the job's queue that allow the user just one job."""
+        """Return which of the server and the job's queue allow the user just one job."""
         name = self.queue(job, given)[0]
-        if (only := self._queues.get(name, {}).get("route_destinations", "")) in self._queues:
-            name = only
+        destination = self._queues.get(name, {}).get("route_destinations", "")
+        if destination in self._queues:
+            name = destination
 
         def allows_one(limits: Attributes) -> bool:
             for key in ("max_run", "max_queued"):
@@ -122,12 +133,17 @@ class Site:
             job = job._replace(site=("=".join(label),))
             queue = {**queue, f"default_chunk.{label[0]}": label[1]}
         most = {key.removeprefix("resources_max."): value for key, value in queue.items()}
-        most_cpus, most_memory = integer(most.get("ncpus")), parse_size(most.get("mem", ""))
-        if queue and job.whole_nodes and not ("select" in given or (job.cpus and job.memory)):
+        most_cpus = integer(most.get("ncpus"))
+        most_memory = parse_size(most.get("mem", ""))
+        has_size = "select" in given or (job.cpus and job.memory)
+        if queue and job.whole_nodes and not has_size:
             # PBS has no word for all of a node, and may confine even an exclusive job to its chunk.
-            cpus, memory = usual_node(self._vnodes(), name, queue, job.gpus)
-            cpus = min(cpus, most_cpus // job.nodes) if most_cpus else cpus
-            memory = (min(memory, most_memory // job.nodes) if most_memory else memory) // MIB * MIB
+            cpus, memory = usual_node(self._vnodes(), name, queue, gpus=job.gpus)
+            if most_cpus:
+                cpus = min(cpus, most_cpus // job.nodes)
+            if most_memory:
+                memory = min(memory, most_memory // job.nodes)
+            memory -= memory % MIB
             job = job._replace(
                 cpus=job.cpus or cpus or None, memory=job.memory or memory or None, exclusive=True
             )

@@ -73,9 +73,9 @@ class Slurm(BatchSystem):
 
     def limit_on(self, jobs: Sequence[Job]) -> str | None:
         limits = Counter(limit for job in jobs for limit in Fitting(self, job).submit_limits())
-        for (most, source), number in limits.items():
-            if number > most:
-                return f"{source} allows you to have {count(most, 'job')} in the queue"
+        for limit, number in limits.items():
+            if number > limit.most:
+                return f"{limit.source} allows you to have {count(limit.most, 'job')} in the queue"
         return None
 
     def submit(self, job: Job, script: Path) -> str:
@@ -89,9 +89,8 @@ class Slurm(BatchSystem):
     def poll(self, ids: Collection[str]) -> dict[str, JobStatus]:
         seen = {}
         for cluster in clusters(ids):
-            for id, state, reason, start, limit, used, comment, directory, partitions in squeue(
-                cluster, "%i", "%T", "%r", "%S", "%l", "%M", "%k", "%Z", "%P"
-            ):
+            rows = squeue(cluster, "%i", "%T", "%r", "%S", "%l", "%M", "%k", "%Z", "%P")
+            for id, state, reason, start, limit, used, comment, directory, partitions in rows:
                 seen[with_cluster(id, cluster)] = parse_state(state, reason, partitions)._replace(
                     expected_start=start if state == "PENDING" and start[:1].isdigit() else None,
                     mark=f"{comment} {directory}",
@@ -129,11 +128,11 @@ class Slurm(BatchSystem):
         ]
 
     def sign_in_log(self, lines: Sequence[str]) -> tuple[Cause, list[str]] | None:
-        """When it ends a job, Slurm goes on to list memory kills that the job had survived."""
-        ends = (
-            n + 1 for n, line in enumerate(lines) if re.search(r"\*\*\* JOB .* CANCELLED", line)
-        )
-        return super().sign_in_log(lines[: next(ends, None)])
+        """Read up to the job's end, after which Slurm lists memory kills that it had survived."""
+        for index, line in enumerate(lines):
+            if re.search(r"\*\*\* JOB .* CANCELLED", line):
+                return super().sign_in_log(lines[: index + 1])
+        return super().sign_in_log(lines)
 
     def plain_id(self, job_id: str) -> str:
         return job_id.partition(";")[0]
@@ -158,8 +157,10 @@ class Slurm(BatchSystem):
         return cpus, min(filter(None, [job.memory, given * MIB]), default=None)
 
     def gpus(self, job: Job) -> int | None:
-        """Also those that the user's own directives asked for."""
-        return int(os.environ.get("SLURM_GPUS_ON_NODE") or 0) if job.gpus is None else job.gpus
+        """Also count those that the user's own directives asked for."""
+        if job.gpus is not None:
+            return job.gpus
+        return int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
 
 
 SYSTEM = Slurm()

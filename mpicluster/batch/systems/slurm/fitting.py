@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....base.units import GIB, MIB, clock_seconds, count
-from ....errors import InvalidRequest, SubmissionRefused, Unanswered
+from ....errors import InvalidOption, SubmissionRefused, Unanswered
 from ... import runner
 from ...job import Job
 from ...limits import check_limits, check_name
@@ -45,10 +45,12 @@ class _Answer(NamedTuple):
 
 class Fitting:
     def __init__(self, system: BatchSystem, job: Job) -> None:
-        self._system, self._site, self._given = system, Site(), system.given(job)
-        given = self._given
+        given = system.given(job)
+        self._system = system
+        self._site = Site()
+        self._given = given
         if given.get("nodes", str(job.nodes)) != str(job.nodes) or "array" in given:
-            raise InvalidRequest("slurm_extra: set the number of nodes with nworkers")
+            raise InvalidOption.of("slurm_extra", "set the number of nodes with nworkers")
         self._job = job._replace(
             walltime=clock_seconds(given.get("time", "")) or job.walltime,
             memory=None if "mem" in given else job.memory,  # the ranks ask what they were given
@@ -67,13 +69,15 @@ class Fitting:
         qos_names = self._site.qos if may_be_qos else {}
         is_unanswered = may_be_qos and self._site.has_accounting and not qos_names
         if queue.lower() in qos_names or is_unanswered:  # then the test decides
-            self._qos, self._named = queue.lower(), os.environ.get("SBATCH_PARTITION")
+            self._qos = queue.lower()
+            self._named = os.environ.get("SBATCH_PARTITION")
             self._job = self._job._replace(site=("qos",))
             return
+        known = list(self._partitions)
+        if "," not in queue:  # a job has only one QOS
+            known += qos_names
         for name in queue.split(","):
-            check_name(
-                "Slurm", name, [*self._partitions, *(q for q in qos_names if "," not in queue)]
-            )
+            check_name("Slurm", name, known)
 
     def _ask(self, job: Job) -> _Answer:
         if not self._site.partitions:  # Slurm does not answer
@@ -87,20 +91,22 @@ class Fitting:
             return _Answer()
         undecided = f"{_NOT_NOW}|{self._system.lost_reply}|{self._system.passing_refusal}"
         if reply.status > 0 and not re.search(undecided, reply.complaint):
-            return _Answer(
-                "\n".join(filter(None, [reply.out.strip(), reply.err.strip()])) or reply.complaint
-            )
+            said = "\n".join(filter(None, [reply.out.strip(), reply.err.strip()]))
+            return _Answer(refusal=said or reply.complaint)
         found = re.search(r"using ([0-9]+) processors.* in partition (\S+)", reply.err)
-        return _Answer("", found[2], int(found[1])) if found else _Answer()
+        return _Answer(partition=found[2], cpus=int(found[1])) if found else _Answer()
 
     def _partition(self, answer: _Answer) -> Row:
-        """Empty if it cannot be known, or the job has several."""
-        if "," in (self._named or ""):
+        """Return the job's partition. It is empty if it cannot be known, or the job has several."""
+        if self._named and "," in self._named:
             return {}
-        if name := answer.partition or self._named:
+        name = answer.partition or self._named
+        if name:
             return self._partitions.get(name, {})
+        if not self._partitions or self._site.has_filter:
+            return {}
         defaults = (row for row in self._partitions.values() if row.get("Default") == "YES")
-        return {} if not self._partitions or self._site.has_filter else next(defaults, {})
+        return next(defaults, {})
 
     def _limits(self, answer: _Answer, *, guessing: bool) -> list[tuple[str, Limit]]:
         if not self._partitions:
@@ -118,8 +124,9 @@ class Fitting:
         return f"{self._system.prefix} {ALL_MEMORY}" in self._system.directives(job)
 
     def _omissions(self) -> Iterator[tuple[str, ...]]:
-        """What may be left out, the least harmful first."""
-        job, sent = self._job, self._system.options_sent(self._job)
+        """Yield the sets of options that may be left out, the least harmful first."""
+        job = self._job
+        sent = self._system.options_sent(job)
         memory = (ALL_MEMORY,) if self._asks_all_memory(job) else ()
         if job.memory and "mem" in sent:
             memory = ("--mem",)
@@ -130,55 +137,65 @@ class Fitting:
             yield from dict.fromkeys(reversed(both) if job.memory else both)
 
     def _takes_other_amount(self, job: Job) -> bool:
-        """Then it is the user's amount that is refused, which must not be passed over."""
+        """Whether it is only the user's amount of memory that is refused, and not the option."""
         other = GIB if job.memory != GIB else 2 * GIB
         skip = tuple(option for option in job.skip if option != "--mem")
         return not self._ask(job._replace(memory=other, skip=skip)).is_filtered_out
 
     def _negotiate(self) -> tuple[Job, _Answer]:
-        """If no form is taken, the answer holds all that the site has said."""
+        """Return the form that the site takes. If none, the answer holds all that it has said."""
         first = self._ask(self._sized((), _Answer()))
+        if not first.is_filtered_out:
+            return self._sized((), first), first
         refusals = [first.refusal]
-        for left_out in self._omissions() if first.is_filtered_out else ():
-            answer = self._ask(job := self._sized(left_out, _Answer()))
+        for left_out in self._omissions():
+            job = self._sized(left_out, _Answer())
+            answer = self._ask(job)
             if answer.is_filtered_out:
-                refusals += [answer.refusal]
+                refusals.append(answer.refusal)
             elif "--mem" not in left_out or not self._takes_other_amount(job):
                 return self._sized(left_out, answer), answer
         return self._sized((), first), first._replace(refusal="\n".join(dict.fromkeys(refusals)))
 
+    def _check_limits(self, job: Job, answer: _Answer, partition: str) -> None:
+        if partition and (job.cpus or job.memory):
+            check_limits(job, partition, **self._site.largest_node(partition))
+        for key, limit in self._limits(answer, guessing=False):
+            if key == FEWEST_NODES and job.nodes < limit.most:
+                raise SubmissionRefused(
+                    f"nworkers={job.nodes} is too few for {limit.source}, which takes only jobs of "
+                    f"{limit.most} nodes or more. Ask for more, or choose another queue."
+                )
+            if key not in (*JOB_COUNTS, NODES_AT_ONCE, FEWEST_NODES):
+                check_limits(job, limit.owner, limit.kind, **{key: limit.most})
+
     def job(self, *, is_next: bool) -> Job:
-        """`is_next`: it is about to be submitted, and sbatch tells better than the test whether
-        its nodes do not exist or are only down."""
+        """Return the job as the site takes it, or raise SubmissionRefused.
+
+        If it `is_next` to be submitted, sbatch will tell better than the test whether its nodes do
+        not exist or are only down.
+        """
         job, answer = self._negotiate()
-        name = self._partition(answer).get("PartitionName", "")
+        partition = self._partition(answer).get("PartitionName", "")
         try:
-            if name and (job.cpus or job.memory):
-                check_limits(job, name, **self._site.largest_node(name))
-            for key, (most, source) in self._limits(answer, guessing=False):
-                if key == FEWEST_NODES and job.nodes < most:
-                    raise SubmissionRefused(
-                        f"nworkers={job.nodes} is too few for {source}, which takes only jobs of "
-                        f"{most} nodes or more. Ask for more, or choose another queue."
-                    )
-                if key not in (*JOB_COUNTS, NODES_AT_ONCE, FEWEST_NODES):
-                    kind, _, owner = source.partition(" ")
-                    check_limits(job, owner, kind, **{key: most})
+            self._check_limits(job, answer, partition)
         except SubmissionRefused as error:
             words = f"\nSlurm says:\n{answer.refusal}" if answer.is_filtered_out else ""
             raise SubmissionRefused(f"{error}{words}") from None
-        if answer.is_filtered_out and is_next:
-            raise SubmissionRefused(f"Slurm refused the job:\n{answer.refusal}")
-        if answer.is_filtered_out or (
-            answer.refusal and not is_next and self._site.usable_nodes(name) >= job.nodes
-        ):
+        if is_next:
+            if answer.is_filtered_out:
+                raise SubmissionRefused(f"Slurm refused the job:\n{answer.refusal}")
+            return job
+        if not answer.refusal:
+            return job
+        if answer.is_filtered_out or self._site.usable_nodes(partition) >= job.nodes:
             own = self._system.own_directives(job)
             asked = [line for line in own if re.match("--(mem|cpus|gpus|time|part|qos)", line)]
             raise SubmissionRefused(f"Slurm refuses {' '.join(asked)}:\n{answer.refusal}")
         return job
 
     def _routed(self) -> _Answer:
-        """Where the job would go, or one like it that is not too long."""
+        """Ask where the job would go, or else one like it that is not too long."""
         answer = self._negotiate()[1]
         if answer.refusal and not self._named and "time" not in self._given:
             return self._ask(self._sized(("--mem", "--exclusive"), answer)._replace(walltime=60))
@@ -198,19 +215,23 @@ class Fitting:
         return [limit for key, limit in limits if key in SUBMIT_COUNTS]
 
     def _fills_node_with(self, other: "Fitting", partition: str) -> bool:
-        node, jobs = self._site.largest_node(partition), (self._job, other._job)
-        cpus, memory = sum(job.cpus or 1 for job in jobs), sum(job.memory or 0 for job in jobs)
-        return cpus > (node["cpus"] or cpus) or memory > (node["memory"] or memory)
+        node = self._site.largest_node(partition)
+        jobs = (self._job, other._job)
+        if node["cpus"] and sum(job.cpus or 1 for job in jobs) > node["cpus"]:
+            return True
+        memory = sum(job.memory or 0 for job in jobs)
+        return memory > node["memory"] if node["memory"] else False
 
     def blocks(self, waiting: "Fitting") -> str | None:
-        own, theirs = self._routed(), waiting._routed()
+        own = self._routed()
+        theirs = waiting._routed()
         limits = waiting._limits(theirs, guessing=True)
         nodes = self._job.nodes + waiting._job.nodes
-        for key, (most, source) in set(limits) & set(self._limits(own, guessing=True)):
-            if key in JOB_COUNTS and most < 2:
-                return f"{source} allows you one job at a time"
-            if key == NODES_AT_ONCE and most < nodes:
-                return f"{source} allows you {count(most, 'node')} at a time"
+        for key, limit in set(limits) & set(self._limits(own, guessing=True)):
+            if key in JOB_COUNTS and limit.most < 2:
+                return f"{limit.source} allows you one job at a time"
+            if key == NODES_AT_ONCE and limit.most < nodes:
+                return f"{limit.source} allows you {count(limit.most, 'node')} at a time"
         partition = waiting._partition(theirs)
         total = number(partition, "TotalNodes") or nodes
         if total >= nodes or partition.get("Nodes", "") != self._partition(own).get("Nodes"):

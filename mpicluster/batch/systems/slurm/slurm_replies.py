@@ -42,7 +42,7 @@ _SEPARATOR = "\x1f"
 
 
 def split_id(job_id: str) -> tuple[str, list[str]]:
-    """The number, and the option that addresses its cluster."""
+    """Return the number, and the option that addresses its cluster."""
     number, _, cluster = job_id.partition(";")
     directives.checked_id("a Slurm", r"[0-9]+(_[0-9]+)?", number)
     return number, [f"--clusters={cluster}"] if cluster else []
@@ -72,7 +72,8 @@ def with_cluster(number: str, cluster: str) -> str:
 def parse_submission(out: str) -> str | None:
     for line in reversed(out.splitlines()):
         pattern = r"([0-9]+)(?:;(\S+))?|Submitted batch job ([0-9]+)(?: on cluster (\S+))?"
-        if match := re.fullmatch(pattern, line.strip()):
+        match = re.fullmatch(pattern, line.strip())
+        if match:
             return with_cluster(match[1] or match[3], match[2] or match[4])
     return None
 
@@ -85,8 +86,10 @@ def parse_state(state: str, reason: str = "", partitions: str = "") -> JobStatus
     never_starts = state == "PENDING" and bool(re.fullmatch(final, reason))
     if state not in ("PENDING", "RUNNING"):
         reason = f"{state} {reason}".strip()
-    seen = JobStatus(_LIVE_STATES.get(state, JobState.UNKNOWN), None, reason, never_starts)
-    return seen._replace(
+    return JobStatus(
+        _LIVE_STATES.get(state, JobState.UNKNOWN),
+        reason=reason,
+        never_starts=never_starts,
         is_suspended=state in ("SUSPENDED", "STOPPED"),
         is_over_quota=bool(re.fullmatch(_OVER_QUOTA, reason)),
     )
@@ -109,7 +112,7 @@ def parse_history(out: str, number: str, token: str) -> JobStatus | None:
 
 
 def parse_waiting(rows: Sequence[Sequence[str]]) -> list[Waiting]:
-    """From rows of id, state, name and dependency. An array stands for all its elements."""
+    """Read rows of id, state, name and dependency. An array stands for all its elements."""
     jobs = [(re.split(r"[_+]", id)[0], *rest) for id, *rest in rows if rest[0] in _LIVE_STATES]
     waiting = []
     for id, state, name, dependency in jobs:
@@ -118,6 +121,8 @@ def parse_waiting(rows: Sequence[Sequence[str]]) -> list[Waiting]:
         parents = set(re.findall(r":([0-9]+)[^,?(]*(?:\(unfulfilled\)|(?=[,?]|$))", dependency))
         if "singleton" in dependency:
             parents |= {job[0] for job in jobs if job[2] == name and int(job[0]) < int(id)}
-        field = "any_of" if "?" in dependency else "all_of"
-        waiting.append(Waiting(id, **{field: frozenset(parents)}))
+        if "?" in dependency:
+            waiting.append(Waiting(id, any_of=frozenset(parents)))
+        else:
+            waiting.append(Waiting(id, all_of=frozenset(parents)))
     return waiting

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from ....base.units import format_hms, mebibytes
-from ....errors import InvalidRequest
+from ....errors import InvalidOption
 from ... import directives, runner
 from ...job import Job
 from .slurm_replies import split_id
@@ -55,7 +55,7 @@ _SITE_VARIABLES = (
 
 
 def quote(value: str) -> str:
-    """For sbatch's own parser, in which a backslash escapes even within single quotes."""
+    """Quote for sbatch's own parser, in which a backslash escapes even within single quotes."""
     if re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
         return value
     return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
@@ -63,13 +63,16 @@ def quote(value: str) -> str:
 
 def settings(directive: str) -> Iterator[tuple[str, str]]:
     for name, value in directives.long_settings("slurm_extra", directive, _SAME_OPTION):
-        yield "gpus-per-node" if name == "gres" and "gpu" in value else name, value
+        if name == "gres" and "gpu" in value:
+            yield "gpus-per-node", value
+        else:
+            yield name, value
 
 
 def own_directives(job: Job) -> list[str]:
-    """Where `queue` is a QOS, `site` says so."""
+    """Return ours. If `queue` is a QOS, `site` says so."""
     if job.log and "\\" in str(job.log):
-        raise InvalidRequest("workdir: Slurm cannot write a log to a path with a backslash")
+        raise InvalidOption.of("workdir", "Slurm cannot write a log to a path with a backslash")
     after = job.dependency_list(lambda job_id: split_id(job_id)[0])
     all_memory = "0" if job.whole_nodes and ALL_MEMORY not in job.skip else None
     values = {
@@ -84,9 +87,9 @@ def own_directives(job: Job) -> list[str]:
         "gpus-per-node": f"{job.gpu_type}:{job.gpus}" if job.gpu_type else job.gpus,
         "time": format_hms(job.walltime),
         "dependency": after,
-        "kill-on-invalid-dep": after and "yes",
+        "kill-on-invalid-dep": "yes" if after else None,
         "chdir": job.folder,
-        "output": job.log and str(job.log).replace("%", "%%"),
+        "output": str(job.log).replace("%", "%%") if job.log else None,
         "open-mode": "append",
         "comment": job.token,
         "no-requeue": True,
@@ -95,7 +98,7 @@ def own_directives(job: Job) -> list[str]:
 
 
 def environment(options: Collection[str]) -> dict[str, str]:
-    """For the sbatch of a script that sets these."""
+    """Return the variables for the sbatch of a script that sets these options."""
     dropped = ["SBATCH_WAIT", "SBATCH_ARRAY_INX"]
     for option in options:
         dropped += _VARIABLES_OF.get(option, ())

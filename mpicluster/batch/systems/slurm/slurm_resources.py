@@ -2,7 +2,7 @@
 limit: then sbatch, and the reason of the waiting job, have the last word."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -38,25 +38,52 @@ SUBMIT_COUNTS, FEWEST_NODES = ("MaxSubmitJobs", "GrpSubmitJobs"), "MinNodes"
 
 class Limit(NamedTuple):
     most: int
-    #: Such as "QOS debug".
-    source: str
+    #: What sets it: a "queue", a "QOS" or an "account"; and that one's name.
+    kind: str
+    owner: str
+
+    @property
+    def source(self) -> str:
+        return f"{self.kind} {self.owner}"
 
 
-def _limits(row: Row, source: str) -> Iterator[tuple[str, Limit]]:
-    if seconds := clock_seconds(row.get("MaxWall", "")):
-        yield "walltime", Limit(seconds, source)
+def _limits(row: Row, kind: str, owner: str) -> dict[str, Limit]:
+    """Return the limits in a row of accounting, by our names for them."""
+    found = {}
+    seconds = clock_seconds(row.get("MaxWall", ""))
+    if seconds:
+        found["walltime"] = seconds
     for column in JOB_COUNTS:
         if row.get(column, "").isdigit():
-            yield column, Limit(int(row[column]), source)
+            found[column] = int(row[column])
     for column, names in _TRES.items():
         for name, amount, unit in re.findall(r"([\w/:]+)=([0-9.]+)([KMGTP]?)", row.get(column, "")):
-            if name == "mem" and name in names and float(amount):
-                yield names[name], Limit(parse_memory(amount + (unit or "M")), source)
-            elif name in names and not unit:
-                yield names[name], Limit(int(amount), source)
+            if name not in names:
+                continue
+            if name == "mem" and float(amount) > 0:
+                found[names[name]] = parse_memory(amount + (unit or "M"))
+            elif not unit:
+                found[names[name]] = int(amount)
+    return {key: Limit(most, kind, owner) for key, most in found.items()}
+
+
+def _partition_limits(partition: Row, qos_flags: str) -> dict[str, Limit]:
+    """Return the partition's own limits, less those that the flags of the job's QOS lift."""
+    found = {"memory": number(partition, "MaxMemPerNode", unit=MIB)}
+    if "PartitionTimeLimit" not in qos_flags:
+        found["walltime"] = clock_seconds(partition.get("MaxTime", ""))
+    if "PartitionMinNodes" not in qos_flags:
+        found[FEWEST_NODES] = number(partition, "MinNodes")
+    if "PartitionMaxNodes" in qos_flags:
+        found["nodes"] = number(partition, "TotalNodes")
+    else:
+        found["nodes"] = number(partition, "TotalNodes", "MaxNodes")
+    name = partition.get("PartitionName", "")
+    return {key: Limit(most, "queue", name) for key, most in found.items() if most}
 
 
 def number(row: Row, *keys: str, unit: int = 1) -> int | None:
+    """Return the least of these columns, or None if that is zero or none has a number."""
     found = [int(row[key]) for key in keys if row.get(key, "").isdigit()]
     return unit * min(found, default=0) or None
 
@@ -80,7 +107,7 @@ class Site:
 
     @property
     def has_filter(self) -> bool:
-        """Which may choose another partition or QOS than the defaults."""
+        """Whether a submit filter may choose another partition or QOS than the defaults."""
         return self._settings.get("JobSubmitPlugins", "(null)") != "(null)"
 
     @property
@@ -126,32 +153,25 @@ class Site:
     def limits(
         self, partition: Row, qos: str | None, account: str | None, *, guessing: bool
     ) -> list[tuple[str, Limit]]:
-        """Those of the partition, and of accounting. The default QOS is a guess under a filter."""
-        name, flags = partition.get("PartitionName", ""), ""
+        """Return those of the partition and of accounting.
+
+        Under a filter the default QOS is only a guess, which is made if `guessing`.
+        """
+        flags = ""
         accounted: dict[str, Limit] = {}
         if "limits" in self._settings.get("AccountingStorageEnforce", ""):
-            association = self._association(account, name)
+            association = self._association(account, partition.get("PartitionName", ""))
             if not qos and (guessing or not self.has_filter):
                 qos = association.get("DefaultQOS") or "normal"
             flags = self.qos.get(qos or "", {}).get("Flags", "")
+            if qos:  # else the filter's choice would outrank the account
+                accounted |= _limits(association, "account", association.get("Account", ""))
             names = [qos or "", partition.get("QoS", "")]  # the later outranks the earlier
-            accounted.update(_limits(association, f"account {association.get('Account')}"))
-            for own in reversed(names) if "OverPartQOS" in flags else names:
-                accounted.update(_limits(self.qos.get(own, {}), f"QOS {own}"))
-            if not qos:  # the filter's choice would outrank the account
-                accounted = {k: v for k, v in accounted.items() if v.source.startswith("QOS")}
-        elif qos:  # it may lift the partition's
-            flags = self.qos.get(qos, {}).get(
-                "Flags", "PartitionTimeLimit,PartitionMaxNodes,PartitionMinNodes"
-            )
-        own_limits = {
-            "memory": number(partition, "MaxMemPerNode", unit=MIB),
-            "walltime": "PartitionTimeLimit" not in flags
-            and clock_seconds(partition.get("MaxTime", "")),
-            FEWEST_NODES: "PartitionMinNodes" not in flags and number(partition, "MinNodes"),
-            "nodes": number(
-                partition, "TotalNodes", *["MaxNodes"] * ("PartitionMaxNodes" not in flags)
-            ),
-        }
-        found = [(key, Limit(most, f"queue {name}")) for key, most in own_limits.items() if most]
-        return [*found, *accounted.items()]
+            if "OverPartQOS" in flags:
+                names.reverse()
+            for name in names:
+                accounted |= _limits(self.qos.get(name, {}), "QOS", name)
+        elif qos:  # one that is not known may lift all of the partition's
+            lifts_all = "PartitionTimeLimit,PartitionMaxNodes,PartitionMinNodes"
+            flags = self.qos.get(qos, {}).get("Flags", lifts_all)
+        return [*_partition_limits(partition, flags).items(), *accounted.items()]
