@@ -10,14 +10,15 @@ from .passing import past_hiccups
 
 
 def home() -> Path:
-    """Where the list of clusters and the default workdirs are."""
-    if moved := os.environ.get("MPICLUSTER_HOME"):
+    """Return the folder that holds the list of clusters and the default workdirs."""
+    moved = os.environ.get("MPICLUSTER_HOME")
+    if moved:
         return Path(moved).expanduser().absolute()
     return Path.home() / ".local/state/mpicluster"
 
 
 def make_folders(folder: Path, mode: int = 0o755) -> None:
-    """With its parents. Whatever the umask, nobody else can write to those that are made."""
+    """Make the folder and its parents. Whatever the umask, nobody else can write to them."""
     if not folder.is_dir():
         make_folders(folder.parent)
         folder.mkdir(mode, exist_ok=True)
@@ -35,7 +36,7 @@ def _temporary(path: Path) -> Path:
 
 @past_hiccups
 def replace(path: Path, content: str | bytes, mode: int = 0o600) -> None:
-    """Readers get the old content or the new, never a part."""
+    """Write the file, such that readers get the old content or the new, never a part."""
     temporary = _temporary(path)
     try:
         _create(temporary, content, mode)
@@ -66,7 +67,7 @@ def claim(path: Path, content: str | bytes) -> bool:
 
 @past_hiccups
 def names(folder: Path) -> list[str]:
-    """Listing also makes an NFS client forget that a name did not exist."""
+    """List a folder, if it exists. That also makes an NFS client forget that a name did not."""
     try:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -81,6 +82,7 @@ def _unreadable(path: Path, error: OSError) -> ClusterError:
 
 
 def read_text(path: Path) -> str | None:
+    """Return the file's text, or None if there is no such file."""
     try:
         return past_hiccups(Path.read_bytes)(path).decode(errors="surrogateescape")
     except OSError as error:
@@ -91,6 +93,7 @@ def read_text(path: Path) -> str | None:
 
 @past_hiccups
 def tail(path: Path, size: int = 256 * 1024) -> list[str]:
+    """Return the lines in the file's last `size` bytes."""
     with suppress(FileNotFoundError), open(path, "rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - size))
         return file.read().decode(errors="replace").splitlines()

@@ -7,18 +7,24 @@ from typing import Any
 
 
 def shell() -> Any:
-    """IPython's, if it has a kernel."""
-    found = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    """Return IPython's shell if it has a kernel, else None."""
+    if "IPython" not in sys.modules:
+        return None
+    found = sys.modules["IPython"].get_ipython()
     return found if hasattr(found, "kernel") else None
 
 
 class _LatestCell:
-    """A kernel puts output under the cell whose context it is written in. For a Dask client's
-    thread, that is for ever the cell that made the client."""
+    """Writes output under the cell that ran last.
+
+    A kernel puts output under the cell whose context it is written in. For a Dask client's thread,
+    that is for ever the cell that made the client.
+    """
 
     def __init__(self) -> None:
         self._context: contextvars.Context | None = None
-        if kernels_shell := shell():
+        kernels_shell = shell()
+        if kernels_shell:
             self._context = contextvars.copy_context()
             kernels_shell.events.register("pre_run_cell", self._note)
 

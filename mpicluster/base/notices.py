@@ -23,7 +23,8 @@ class _ToStderr(logging.Handler):
             self.handleError(entry)
 
 
-logger, _handler = logging.getLogger("mpicluster"), _ToStderr()
+logger = logging.getLogger("mpicluster")
+_handler = _ToStderr()
 logger.setLevel(logger.level or logging.INFO)
 if not logger.handlers:
     logger.addHandler(_handler)
@@ -32,7 +33,7 @@ if not logger.handlers:
 
 @lru_cache(maxsize=1000)
 def warn_once(text: str) -> None:
-    """For a fault that every turn of a loop meets again."""
+    """Log a warning only the first time, for a fault that every turn of a loop meets again."""
     logger.warning(text)
 
 
@@ -41,7 +42,10 @@ _hearing = threading.Lock()
 
 
 def from_head(text: str, way: Literal["event", "report"]) -> None:
-    """Shown by whichever way is first: a client that is just connecting misses the event."""
+    """Log a notice of the head's once, by whichever way it comes first.
+
+    There are two ways, as a client that is just connecting misses the event.
+    """
     with _hearing:
         shown = max(counts[text] for counts in _heard.values())
         _heard[way][text] += 1
@@ -51,4 +55,5 @@ def from_head(text: str, way: Literal["event", "report"]) -> None:
 
 
 def go_to_stderr() -> bool:
+    """Whether notices are shown by our own handler."""
     return logger.isEnabledFor(logging.INFO) and _handler in logger.handlers

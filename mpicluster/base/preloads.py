@@ -14,7 +14,7 @@ SAFE = [
 
 
 def named_in(source: bytes) -> set[str]:
-    """What a script imports."""
+    """Return the names that a script imports."""
     names = set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
@@ -25,13 +25,14 @@ def named_in(source: bytes) -> set[str]:
 
 
 def _is_installed(name: str) -> bool:
-    """A checkout that the user edits, or a file that merely has that name, is the user's own."""
+    """Whether it is an installed package, and not the user's checkout or file of that name."""
     spec = find_spec(name.partition(".")[0])
     return spec is not None and "-packages" in str(spec.origin)
 
 
 def default(also: Iterable[str] = ()) -> list[str]:
-    """Of this process's imports and `also`. Xarray imports Dask's arrays only when it meets one."""
+    """Return the safe libraries among this process's imports and `also`."""
     used = {*sys.modules, *also}
-    used |= {"dask.array"} if "xarray" in used else set()
+    if "xarray" in used:  # which imports Dask's arrays only when it meets one
+        used.add("dask.array")
     return [name for name in SAFE if name in used and _is_installed(name)]

@@ -15,7 +15,7 @@ _OPEN_FILES = 2**17
 
 
 def allow_open_files() -> int:
-    """Raises the soft limit, and returns it. Not without bound: some programs close every one."""
+    """Raise the soft limit, and return it. It stays bounded, as some programs close every one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
@@ -25,10 +25,12 @@ def allow_open_files() -> int:
 
 
 def identity(pid: int) -> str | None:
-    """Tells a living process from one that later gets its id."""
-    if stat := files.read_text(Path(f"/proc/{pid}/stat")):
+    """Return what tells a living process from one that later gets its id. None if it is dead."""
+    stat = files.read_text(Path(f"/proc/{pid}/stat"))
+    if stat:
         fields = stat.rpartition(")")[2].split()
-        return None if fields[0] == "Z" else fields[19]
+        state, start_time = fields[0], fields[19]
+        return None if state == "Z" else start_time
     if os.path.exists("/proc/self/stat"):
         return None
     import psutil
@@ -40,6 +42,7 @@ def identity(pid: int) -> str | None:
 
 
 def end_process(process: "subprocess.Popen[bytes]", patience: float = 0) -> None:
+    """Give the process `patience` seconds to end by itself, then terminate it, then kill it."""
     for step, seconds in ((process.poll, patience), (process.terminate, 2), (process.kill, 2)):
         step()
         with suppress(subprocess.TimeoutExpired):
@@ -55,10 +58,10 @@ def prctl(option: int, value: int) -> None:
 
 
 def adopt_orphans() -> None:
-    """A descendant whose parent ends becomes our child, so that we can still end it."""
+    """Become the parent of any descendant whose own parent ends, so that we can still end it."""
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def exit_status(returncode: int) -> int:
-    """As a shell gives it, for a process that a signal has ended too."""
+    """Return the status as a shell gives it, also for a process that a signal has ended."""
     return 128 - returncode if returncode < 0 else returncode

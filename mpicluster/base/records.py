@@ -18,7 +18,8 @@ Fields = dict[str, Any]
 
 
 def check(plain: object, kind: type[T] | Any, source: object) -> T:
-    """A named tuple is stored with its names, like every other record."""
+    """Return what JSON held as a record of this kind. `source` is named if it does not fit."""
+    # A named tuple is stored with its names, like every other record.
     if hasattr(kind, "_fields") and isinstance(plain, Mapping):
         plain = as_row(plain, kind)
     try:
@@ -35,7 +36,8 @@ def as_row(fields: Mapping[str, object], kind: Any) -> list[object]:
 
 
 def read(path: Path, kind: type[T]) -> T | None:
-    if not (text := files.read_text(path)):
+    text = files.read_text(path)
+    if not text:
         return None
     try:
         return check(json.loads(text), kind, path)
@@ -44,7 +46,7 @@ def read(path: Path, kind: type[T]) -> T | None:
 
 
 def read_or_skip(path: Path, kind: type[T]) -> T | None:
-    """For a file that one can do without, and whose damage must not keep a job from being ended."""
+    """Read a file that one can do without. Its damage must not keep a job from being ended."""
     try:
         return read(path, kind)
     except ClusterError as error:
@@ -59,5 +61,5 @@ def plain(record: object) -> Any:
 
 
 def to_json(record: object) -> str:
-    """Not by msgspec's own encoder, which refuses a path that is not UTF-8."""
+    """Return the record as JSON. msgspec's own encoder would refuse a path that is not UTF-8."""
     return json.dumps(plain(record)) + "\n"

@@ -23,27 +23,30 @@ _SECONDS_IN = {
 
 
 def parse_memory(value: object) -> int:
-    """`16G` and `16GiB` are powers of 1024, as in Slurm; `16GB` is a power of 1000, as in Dask."""
+    """Return bytes. `16G` and `16GiB` are binary, as in Slurm; `16GB` is decimal, as in Dask."""
     from fractions import Fraction
 
-    match = re.fullmatch(rf"({_NUMBER})\s*([kmgtp])(i?b?)", str(value).strip().lower())
-    if not match and str(value) != "0":  # Slurm's word for all of a node
-        raise InvalidRequest(f'{value!r} is not an amount of memory with a unit, such as "16G"')
-    number, prefix, suffix = match.groups() if match else ("0", "k", "")
-    base = 1000 if suffix == "b" else 1024
-    size: int = math.ceil(Fraction(number) * base ** ("kmgtp".index(prefix) + 1))
+    size = 0
+    if str(value) != "0":  # Slurm's word for all of a node
+        match = re.fullmatch(rf"({_NUMBER})\s*([kmgtp])(i?b?)", str(value).strip().lower())
+        if not match:
+            raise InvalidRequest(f'{value!r} is not an amount of memory with a unit, such as "16G"')
+        number, prefix, suffix = match.groups()
+        base = 1000 if suffix == "b" else 1024
+        size = math.ceil(Fraction(number) * base ** ("kmgtp".index(prefix) + 1))
     if size == 0:
         raise InvalidRequest("must be more than zero; leave it out to get all that is allowed")
     return size
 
 
 def mebibytes(size: int) -> int:
-    """Rounded up, so that a request never falls short."""
+    """Return the bytes as MiB, rounded up so that a request never falls short."""
     return -(-size // MIB)
 
 
 def format_memory(size: float) -> str:
-    if size % MIB == 0 and size % (GIB // 2) and size < 10 * GIB:
+    is_round = size % (GIB // 2) == 0
+    if size % MIB == 0 and not is_round and size < 10 * GIB:
         return f"{size // MIB:.0f}M"  # a request such as 1500M, as it was typed
     for unit, scale in (("T", 2**40), ("G", GIB), ("M", MIB)):
         if size >= scale:
@@ -64,11 +67,12 @@ def _seconds_with_units(value: object) -> float | None:
 
 
 def clock_seconds(text: str) -> int | None:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Read one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. None for other text."""
     match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text.strip())
     if not match:
         return None
-    days, fields = match[1], [int(field) for field in match[2].split(":")]
+    days = match[1]
+    fields = [int(field) for field in match[2].split(":")]
     scales = (3600, 60, 1) if days is not None or len(fields) == 3 else (60, 1)
     return int(days or 0) * 86400 + sum(f * s for f, s in zip(fields, scales, strict=False))
 
@@ -82,7 +86,7 @@ def _plausible(seconds: float) -> float:
 
 
 def parse_walltime(value: object) -> int:
-    """A bare number is minutes."""
+    """Return whole seconds. A bare number is minutes."""
     seconds = _seconds_with_units(value)
     if seconds is None:
         bare = re.fullmatch(_NUMBER, str(value).strip())
@@ -93,7 +97,7 @@ def parse_walltime(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Needs a unit, because Dask would read a bare number as seconds and Slurm as minutes."""
+    """Return seconds. It needs a unit: a bare number is seconds to Dask, and minutes to Slurm."""
     seconds = _seconds_with_units(value)
     if seconds is None and str(value).count(":") == 2:
         seconds = clock_seconds(str(value))
@@ -103,12 +107,14 @@ def parse_duration(value: object) -> float:
 
 
 def parse_timeout(value: object) -> float:
-    """A bare number is seconds, and None is for ever."""
+    """Return seconds. A bare number is seconds, and None is for ever."""
     if value is None:
         return math.inf
-    if (seconds := _seconds_with_units(value)) is not None:
+    seconds = _seconds_with_units(value)
+    if seconds is not None:
         return seconds
-    is_number = isinstance(value, Real) and not isinstance(value, bool) and value == value
+    is_nan = value != value
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and not is_nan
     if is_number or re.fullmatch(_NUMBER, str(value)):
         return float(str(value))
     return parse_duration(value)
@@ -124,7 +130,8 @@ def format_clock(seconds: float) -> str:
 def format_time_of_day(moment: float) -> str:
     """`14:05`, with the date if it is not today."""
     then = time.localtime(moment)
-    return time.strftime("%H:%M" if then[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M", then)
+    is_today = then[:3] == time.localtime()[:3]
+    return time.strftime("%H:%M" if is_today else "%Y-%m-%d %H:%M", then)
 
 
 def format_hms(seconds: int) -> str:

@@ -48,34 +48,45 @@ def _failed_if(is_essential: bool) -> Result:
 
 
 def workdir(found: Findings, place: str, cwd: str) -> Check | None:
-    if not (nodes := _nodes(found)):
+    nodes = _nodes(found)
+    if not nodes:
         return None
-    if problems := {host: node.workdir for host, node in nodes.items() if node.workdir}:
+    problems = {host: node.workdir for host, node in nodes.items() if node.workdir}
+    if problems:
         summary = f"{place} {next(iter(problems.values()))} {_names(problems)}"
-        in_home = os.path.commonpath([place, home := os.path.expanduser("~")]) == home
-        lines = [f"it is in your home folder, {home}, which the nodes may lack"] * in_home
-        return Check(Result.FAILED, summary, lines, WORKDIR_REMEDY)
+        home = os.path.expanduser("~")
+        lines = []
+        if os.path.commonpath([place, home]) == home:
+            lines.append(f"it is in your home folder, {home}, which the nodes may lack")
+        return Check(Result.FAILED, summary, evidence=lines, remedy=WORKDIR_REMEDY)
     summary = f"{place} can be written from {_names(nodes)}"
-    if blind := [host for host, node in nodes.items() if not node.sees_cwd]:
-        summary += f", but the current folder, {cwd}, is not seen from {_names(blind)}"
+    without_cwd = [host for host, node in nodes.items() if not node.sees_cwd]
+    if without_cwd:
+        summary += f", but the current folder, {cwd}, is not seen from {_names(without_cwd)}"
         remedy = "Start from a shared folder if your tasks need its modules or relative paths."
-        return Check(Result.WARNING, summary, (), remedy)
+        return Check(Result.WARNING, summary, remedy=remedy)
     return Check(Result.OK, summary)
 
 
 def python(found: Findings, own: Mapping[str, str | None]) -> Check | None:
-    nodes, imports = _nodes(found), found.imports
-    if error := found.errors.get("python"):
-        return Check(Result.FAILED, error.removeprefix("python: "), (), PYTHON_REMEDY)
-    if errors := [f"{host}: {own.error}" for host, own in imports.items() if own.error]:
-        return Check(Result.FAILED, "Dask cannot be imported", sorted(errors), PYTHON_REMEDY)
+    nodes = _nodes(found)
+    imports = found.imports
+    if "python" in found.errors:
+        return Check(
+            Result.FAILED, found.errors["python"].removeprefix("python: "), remedy=PYTHON_REMEDY
+        )
+    errors = [f"{host}: {own.error}" for host, own in imports.items() if own.error]
+    if errors:
+        return Check(
+            Result.FAILED, "Dask cannot be imported", evidence=sorted(errors), remedy=PYTHON_REMEDY
+        )
     if not nodes:
         return None
     differences = [
-        (name, version, theirs, host)
+        (name, version, node.versions.get(name), host)
         for host, node in nodes.items()
         for name, version in own.items()
-        if (theirs := node.versions.get(name)) != version
+        if node.versions.get(name) != version
     ]
     if differences:
         is_essential = any(_is_incompatible(*difference[:3]) for difference in differences)
@@ -83,14 +94,18 @@ def python(found: Findings, own: Mapping[str, str | None]) -> Check | None:
             f"{name} is {ours or 'missing'} here, and {theirs or 'missing'} on {host}"
             for name, ours, theirs, host in differences
         ]
-        return Check(_failed_if(is_essential), "the versions differ", lines, PYTHON_REMEDY)
+        return Check(
+            _failed_if(is_essential), "the versions differ", evidence=lines, remedy=PYTHON_REMEDY
+        )
     if not imports:
         return None
     seconds = max(answer.seconds for answer in imports.values())
     summary = f"{next(iter(nodes.values())).python} imports Dask in {seconds:.0f} s"
     lines = ["as here: " + ", ".join(f"{name} {own[name]}" for name in _MUST_MATCH)]
     if seconds > SLOW_IMPORT:
-        return Check(Result.WARNING, summary, lines, "Put it on a faster file system.")
+        return Check(
+            Result.WARNING, summary, evidence=lines, remedy="Put it on a faster file system."
+        )
     return Check(Result.OK, summary, lines)
 
 
@@ -100,11 +115,20 @@ def _is_incompatible(name: str, ours: str | None, theirs: str | None) -> bool:
     return name in _MUST_MATCH
 
 
+def _failure(message: str) -> Check:
+    """Show an error of ours, whose last sentence says what to do, in the layout of a check."""
+    summary, _, remedy = message.rpartition(". ")
+    if not summary:
+        return Check(Result.FAILED, message)
+    return Check(Result.FAILED, summary, remedy=f"{remedy}.")
+
+
 def mpi(found: Findings, ranks: int) -> Check | None:
     tried = found.given or found.own
-    if error := found.errors.get("mpi") or (None if tried else found.errors.get("launcher")):
-        summary, _, remedy = error.rpartition(". ") if ". " in error else (error, "", "")
-        return Check(Result.FAILED, summary, (), remedy and f"{remedy}.")
+    if "mpi" in found.errors:
+        return _failure(found.errors["mpi"])
+    if not tried and "launcher" in found.errors:
+        return _failure(found.errors["launcher"])
     if not tried or not found.mpi:
         return None
     if not tried.problem:
@@ -117,7 +141,7 @@ def mpi(found: Findings, ranks: int) -> Check | None:
     if found.own and not found.own.problem:
         remedy = f"Leave out --launcher: the default works, `{found.own.command}`."
     summary = f"with {found.mpi}, `{tried.command}` {tried.problem}"
-    return Check(Result.FAILED, summary, tried.lines, remedy)
+    return Check(Result.FAILED, summary, evidence=tried.lines, remedy=remedy)
 
 
 def working_interfaces(found: Findings) -> list[str]:
@@ -128,7 +152,8 @@ def working_interfaces(found: Findings) -> list[str]:
 
 
 def interfaces(found: Findings, wanted: str | None) -> Check | None:
-    if not (nodes := _nodes(found)):
+    nodes = _nodes(found)
+    if not nodes:
         return None
     lines = [
         f"{host}: " + ", ".join(map(" ".join, node.interfaces.items()))
@@ -138,26 +163,29 @@ def interfaces(found: Findings, wanted: str | None) -> Check | None:
     callers = {host: node.to_head for host, node in nodes.items() if node.to_head is not None}
     working = working_interfaces(found)
     common = [n for n in offered if all(n in node.interfaces for node in nodes.values())]
-    if lacking := [h for h, node in nodes.items() if wanted and wanted not in node.interfaces]:
+    lacking = [host for host, node in nodes.items() if wanted not in node.interfaces]
+    if wanted and lacking:
         remedy = "Leave out --interface" + (f", or use {working[0]}." if working else ".")
         summary = f"there is no interface {wanted!r} on {_names(lacking)}"
-        return Check(Result.FAILED, summary, lines, remedy)
+        return Check(Result.FAILED, summary, evidence=lines, remedy=remedy)
     if not callers or not offered:
         return None
-    chosen = (common or offered)[0]
+    chosen = common[0] if common else offered[0]
     if chosen in working:
         return Check(
             Result.OK, f"the scheduler is reached over {chosen} from {_names(callers)}", lines
         )
     lines = [
-        f"{host} to {problem}"
+        f"{host} to {problems[chosen]}"
         for host, problems in callers.items()
-        if (problem := problems.get(chosen))
+        if problems.get(chosen)
     ]
     remedy = "Ask the site to let a job's nodes connect to each other over TCP."
     if working:
         remedy = f"Use --interface {working[0]}, which works."
-    return Check(Result.FAILED, f"the scheduler is not reached over {chosen}", lines, remedy)
+    return Check(
+        Result.FAILED, f"the scheduler is not reached over {chosen}", evidence=lines, remedy=remedy
+    )
 
 
 def _reached(problems: Problems) -> list[str]:
@@ -167,14 +195,15 @@ def _reached(problems: Problems) -> list[str]:
 def client(from_login: Problems | None, head: str) -> Check | None:
     if from_login is None:
         return None
-    if reached := _reached(from_login):
+    reached = _reached(from_login)
+    if reached:
         return Check(Result.OK, f"this host reaches the scheduler's node over {_names(reached)}")
     return Check(
         _failed_if(head != "here"),
         "this host cannot reach the scheduler's node",
-        [str(problem) for problem in from_login.values()],
-        "Run the script in the job with `mpicluster run --detach`, or start your notebook on a "
-        'node; or use head="here", if the way back is open.',
+        evidence=[str(problem) for problem in from_login.values()],
+        remedy="Run the script in the job with `mpicluster run --detach`, or start your notebook "
+        'on a node; or use head="here", if the way back is open.',
     )
 
 
@@ -182,13 +211,14 @@ def way_back(found: Findings, head: str) -> Check | None:
     nodes = {host: own.to_login for host, own in _nodes(found).items() if own.to_login is not None}
     if not nodes:
         return None
-    if not (cut_off := [host for host, problems in nodes.items() if not _reached(problems)]):
+    cut_off = [host for host, problems in nodes.items() if not _reached(problems)]
+    if not cut_off:
         return Check(Result.OK, f'this host is reached from {_names(nodes)}, as head="here" needs')
     return Check(
         _failed_if(head == "here"),
         f"this host cannot be reached from {_names(cut_off)}",
-        [str(problem) for problem in nodes[cut_off[0]].values()],
-        'Only head="here" needs this; keep the head in a job.',
+        evidence=[str(problem) for problem in nodes[cut_off[0]].values()],
+        remedy='Only head="here" needs this; keep the head in a job.',
     )
 
 
@@ -200,8 +230,9 @@ def submitting(found: Findings, head: str) -> Check | None:
     return Check(
         _failed_if(head == "job"),
         "a job may not submit or cancel jobs",
-        found.errors["submitting"].splitlines(),
-        'For retries, pools, scale and adapt, use head="here", which runs the head on this host.',
+        evidence=found.errors["submitting"].splitlines(),
+        remedy='For retries, pools, scale and adapt, use head="here", which runs the head on '
+        "this host.",
     )
 
 

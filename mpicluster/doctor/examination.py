@@ -41,7 +41,7 @@ _REQUEST_REMEDY = (
 
 
 def other_systems(patience: float = 5.0) -> list[str]:
-    """The batch systems that answer on this host."""
+    """Return the batch systems that answer on this host."""
     answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
     def ask(name: str) -> None:
@@ -54,7 +54,8 @@ def other_systems(patience: float = 5.0) -> list[str]:
     names = [name for name in batch.names() if name != batch.LOCAL]
     for name in names:
         threading.Thread(target=ask, args=(name,), daemon=True).start()
-    found, deadline = [], time.monotonic() + patience
+    found = []
+    deadline = time.monotonic() + patience
     with suppress(queue.Empty):
         for _ in names:
             found.append(answers.get(timeout=max(0.0, deadline - time.monotonic())))
@@ -68,18 +69,23 @@ def _lines(error: object) -> list[str]:
 def examinations(
     system: str, keywords: Mapping[str, Any], nodes: object
 ) -> dict[str, "Examination"]:
-    """One for each pool. Raises InvalidRequest as `start` would, but not for what only the site
-    refuses."""
+    """Return one for each pool.
+
+    Raises InvalidRequest as `start` would, but not for what only the site refuses.
+    """
     batch.get(system)
     given = options.parse(keywords, options.CLUSTER_OPTIONS, system)
-    unsaid = [("account", None), ("queue", (None,))]
-    values = defaults.configured(system) | dict(i for i in given.items() if i not in unsaid)
-    wanted, refusal = request.build(system, values), []
+    values = defaults.configured(system) | options.without_blanks(given)
+    wanted = request.build(system, values)
+    refusal = []
     try:
         wanted = creation.create(system, keywords, dry_run=True).record.request
     except SubmissionRefused as error:
         refusal = _lines(error)
-    return {pool: Examination(wanted, pool, values, nodes, refusal) for pool in wanted.pools}
+    return {
+        pool: Examination(wanted, pool, values=values, nodes=nodes, refusal=refusal)
+        for pool in wanted.pools
+    }
 
 
 class Examination:
@@ -87,11 +93,13 @@ class Examination:
         self,
         wanted: Request,
         pool: str,
+        *,
         values: Mapping[str, Any],
         nodes: object,
         refusal: list[str],
     ) -> None:
-        self._system, self._head = wanted.system, wanted.head
+        self._system = wanted.system
+        self._head = wanted.head
         self._checks: dict[str, Check] = {}
         self._refusals: dict[tuple[Resources, int], list[str]] = {}
         self._silent: Check | None = None
@@ -138,60 +146,66 @@ class Examination:
         return Result.FAILED not in results and Result.SKIPPED not in results
 
     def what_worked(self) -> dict[str, Any] | None:
-        """The keywords with which a cluster can run, or None if the trials have found none."""
-        if self._trial is None or (found := self._trial.findings) is None:
+        """Return the keywords with which a cluster can run, or None if no trial has found any."""
+        if self._trial is None or self._trial.findings is None:
             return None
-        group, report = self._trial.launch.group, self.report()
-        faults = {
-            t for t, check in report.items() if check.result in (Result.FAILED, Result.SKIPPED)
+        found = self._trial.findings
+        group = self._trial.launch.group
+        results = {topic: check.result for topic, check in self.report().items()}
+        faults = {topic for topic in results if results[topic] in (Result.FAILED, Result.SKIPPED)}
+        settings: dict[str, Any] = {
+            "account": group.account,
+            "queue": group.rung(0).queue,
+            f"{self._system}_extra": group.extra,
+            "skip_directives": group.skip_directives,
+            "job_extra": group.job_extra,
+            "env": group.env,
+            "python": None if group.python == sys.executable else group.python,
+            "head": self._named_head,
+            "launcher": group.launcher,
+            "interface": group.interface,
         }
-        faults -= {"request"} if self._first_refusal else set()
-        head, launcher, interface = self._named_head, group.launcher, group.interface
-        if "mpi" in faults and found.own and not found.own.problem and found.mpi:
-            faults, launcher = faults - {"mpi"}, ()
-        if "interfaces" in faults and (working := checks.working_interfaces(found)):
-            faults, interface = faults - {"interfaces"}, working[0]
-        needs_here = {"client", "submitting"} & {
-            t for t in report if report[t].result is not Result.OK
+        if self._has_queue_ladder:
+            del settings["queue"]
+
+        if self._first_refusal:  # which skip_directives has mended
+            faults.discard("request")
+        own_launcher_works = found.own and not found.own.problem
+        if "mpi" in faults and own_launcher_works and found.mpi:
+            faults.remove("mpi")
+            settings["launcher"] = ()
+        working = checks.working_interfaces(found)
+        if "interfaces" in faults and working:
+            faults.remove("interfaces")
+            settings["interface"] = working[0]
+        needs_here = {
+            topic for topic in ("client", "submitting") if results[topic] is not Result.OK
         }
-        if needs_here and report["way back"].result is Result.OK and head in (None, "here"):
-            faults, head = faults - needs_here, "here"
-        return (
-            None
-            if faults
-            else {
-                "account": group.account,
-                **({} if self._has_queue_ladder else {"queue": group.rung(0).queue}),
-                f"{self._system}_extra": group.extra,
-                "skip_directives": group.skip_directives,
-                "job_extra": group.job_extra,
-                "env": group.env,
-                "python": None if group.python == sys.executable else group.python,
-                "head": head,
-                "launcher": launcher,
-                "interface": interface,
-            }
-        )
+        if needs_here and results["way back"] is Result.OK and self._named_head in (None, "here"):
+            faults -= needs_here
+            settings["head"] = "here"
+        return None if faults else settings
 
     def _note(self, topic: str, check: Check | None) -> None:
-        """The first word counts: a later trial has worked around the fault."""
+        """Keep a topic's first check, as a later trial has worked around the fault."""
         if check:
             self._checks.setdefault(topic, check)
 
     def _fail(self, topic: str, summary: str, evidence: Any = (), remedy: str = "") -> None:
-        self._note(topic, Check(Result.FAILED, summary, evidence, remedy))
+        self._note(topic, Check(Result.FAILED, summary, evidence=evidence, remedy=remedy))
 
     def _refuse_request(self, evidence: list[str]) -> None:
         self._fail("request", "a cluster like this would be refused", evidence)
 
     def run(self, timeout: float, say: Callable[[str], None]) -> None:
-        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
         with ExitStack() as trials:
             while self._try(trials, say):
                 say("that did not get far; changing the job, to make the other checks")
 
     def _try(self, trials: ExitStack, say: Callable[[str], None]) -> bool:
-        """Whether another trial would get further."""
+        """Run one trial, and return whether another would get further."""
         resources, nodes = self._sizes[0]
         group = self._group._replace(ladder=(resources,), nworkers=nodes)
         tiny = Request(self._system, {DEFAULT_POOL: group}, name=NAME, grace=None)
@@ -205,20 +219,26 @@ class Examination:
             return self._ask_for_less(_lines(error))
         except Unanswered as error:
             remedy = "Try again when the batch system's own commands answer."
-            self._fail("job", f"{self._system} does not answer", _lines(error), remedy)
+            self._fail(
+                "job", f"{self._system} does not answer", evidence=_lines(error), remedy=remedy
+            )
             return False
         except ClusterError as error:
             if not isinstance(error.__cause__, OSError):
                 raise
             summary = f"{self._places[0]} cannot be written"
-            self._fail("workdir", summary, _lines(error.__cause__), checks.WORKDIR_REMEDY)
+            self._fail(
+                "workdir", summary, evidence=_lines(error.__cause__), remedy=checks.WORKDIR_REMEDY
+            )
             return self._move()
         self._marker = self._marker or trial.launch.record.workdir
         if trial.verdict is None and time.monotonic() < self._deadline:
             trial.end()
             summary = f"a job with {resources} did not start soon, so a smaller one was tried"
             remedy = "If the reason is a limit, and not a busy queue, ask for less."
-            self._note("request", Check(Result.WARNING, summary, [trial.state], remedy))
+            self._note(
+                "request", Check(Result.WARNING, summary, evidence=[trial.state], remedy=remedy)
+            )
             self._sizes = [size for size in self._sizes if size[0] != resources]
             return True
         if trial.verdict and not trial.launch.started():
@@ -231,26 +251,28 @@ class Examination:
         return False
 
     def _ask_for_less(self, refusal: list[str]) -> bool:
+        """Take the next smaller job, or other directives, and return whether any is left."""
         self._refusals[self._sizes.pop(0)] = refusal
         if not self._sizes and self._other_forms:
             self._first_refusal = self._first_refusal or refusal
             skipped = (*self._skipped, *self._other_forms.pop(0))
-            self._group, self._sizes = (
-                self._group._replace(skip_directives=skipped),
-                self._all_sizes.copy(),
-            )
+            self._group = self._group._replace(skip_directives=skipped)
+            self._sizes = self._all_sizes.copy()
             self._refusals.clear()
         elif not self._sizes:
             refusal = list(dict.fromkeys([*self._first_refusal, *refusal]))
             remedy = _REQUEST_REMEDY.format(system=self._system) if self._is_remote() else ""
             self._checks.pop("request", None)
-            self._fail("job", f"{self._system} refuses even a tiny job", refusal, remedy)
+            self._fail(
+                "job", f"{self._system} refuses even a tiny job", evidence=refusal, remedy=remedy
+            )
         return bool(self._sizes)
 
     def _is_remote(self) -> bool:
         return batch.get(self._system).remote
 
     def _move(self) -> bool:
+        """Take the next place for a workdir, and return whether there is one."""
         del self._places[0]
         return bool(self._places)
 
@@ -271,22 +293,28 @@ class Examination:
         self._note("job", failure)
         if is_hidden:
             summary = f"no job could write to {self._place}, the current folder or your home"
-            self._fail("workdir", summary, (), checks.WORKDIR_REMEDY)
+            self._fail("workdir", summary, remedy=checks.WORKDIR_REMEDY)
         return False
 
     def _explain_no_probe(self, trial: Trial) -> bool:
         group = self._group
-        if (lines := trial.interpreter_lines()) is None:
+        lines = trial.interpreter_lines()
+        if lines is None:
+            summary = "it ended before it ran Python"
             exit = trial.launch.exit()
-            summary = "it ended before it ran Python" + (
-                f", with status {exit.status}" if exit else ""
+            if exit:
+                summary += f", with status {exit.status}"
+            self._fail(
+                "script",
+                summary,
+                evidence=trial.script_lines(),
+                remedy="Mend job_extra or the template.",
             )
-            self._fail("script", summary, trial.script_lines(), "Mend job_extra or the template.")
             self._group = group._replace(job_extra=(), template=None)
         else:
             self._note_script(trial)
             summary = f"{group.python} cannot run mpicluster on the nodes"
-            self._fail("python", summary, lines, checks.PYTHON_REMEDY)
+            self._fail("python", summary, evidence=lines, remedy=checks.PYTHON_REMEDY)
             self._group = group._replace(python=sys.executable)
         if self._group == group:
             self._judge_job(trial)
@@ -294,49 +322,58 @@ class Examination:
 
     def _note_script(self, trial: Trial) -> None:
         lines = trial.script_lines() if self._group.job_extra or self._group.template else ()
-        if failed := job_extra.failed_lines(trial.launch):
+        failed = job_extra.failed_lines(trial.launch)
+        if not failed:
+            summary = "it runs, and prints:" if lines else "it runs"
+            self._note("script", Check(Result.OK, summary, lines))
+            return
+        remedy = "Mend the line, or end it with `|| true`."
+        if "conda" in failed[0]:
             remedy = "A job starts no login shell: conda needs `source .../etc/profile.d/conda.sh`."
-            remedy = remedy if "conda" in failed[0] else "Mend the line, or end it with `|| true`."
-            self._note("script", Check(Result.WARNING, "; ".join(failed), lines, remedy))
         self._note(
-            "script", Check(Result.OK, "it runs" + (", and prints:" if lines else ""), lines)
+            "script", Check(Result.WARNING, "; ".join(failed), evidence=lines, remedy=remedy)
         )
 
     def _judge_job(self, trial: Trial) -> None:
-        launch, verdict = trial.launch, trial.verdict
+        launch = trial.launch
+        verdict = trial.verdict
         if verdict is None:
             remedy = "Allow more with --timeout"
             remedy += "." if launch.started() else ", or ask for a free queue (-p), or for less."
             summary = f"gave up after {format_clock(self._timeout)}: {trial.state}"
-            self._fail("job", summary, (), remedy)
+            self._fail("job", summary, remedy=remedy)
             return
         if verdict.cause.is_failure:
             evidence = verdict.evidence or trial.interpreter_lines() or ()
-            self._fail("job", f"{launch} {verdict.summary}", evidence, verdict.remedy)
+            self._fail(
+                "job", f"{launch} {verdict.summary}", evidence=evidence, remedy=verdict.remedy
+            )
         if self._silent and self.report()["workdir"].result is not Result.FAILED:
             self._note("job", self._silent)  # the workdir was not to blame after all
-        (size, nodes), (first_size, most) = self._sizes[0], self._all_sizes[0]
+        size, nodes = self._sizes[0]
+        first_size, most = self._all_sizes[0]
         summary = f"{self._system} ran {launch} on {count(nodes, 'node')} ({size})"
         if size != first_size and (first_size, nodes) in self._refusals:
             self._refuse_request(self._refusals[first_size, nodes])
         if nodes < most:
             evidence = (f"{most} nodes were refused:", *self._refusals[size, most])
             remedy = "To test MPI across nodes, choose a queue that allows several."
-            self._note("job", Check(Result.WARNING, summary, evidence, remedy))
+            self._note("job", Check(Result.WARNING, summary, evidence=evidence, remedy=remedy))
         self._note("job", Check(Result.OK, summary))
         if self._is_remote() and launch.system.submits:
             self._note("accounting", checks.accounting(trial.is_accounted(self._deadline)))
         self._note("accounting", Check(Result.OK, f"not needed on {self._system}"))
 
     def _judge_findings(self, trial: Trial, found: Findings) -> None:
-        self._trial, head = trial, self._head
+        self._trial = trial
+        head = self._head
         if self._first_refusal:
             flags = " ".join(f"--skip-directives={name}" for name in self._group.skip_directives)
             self._fail(
                 "request",
                 "a job is refused as we write it",
-                self._first_refusal,
-                f"Use {flags}, which works.",
+                evidence=self._first_refusal,
+                remedy=f"Use {flags}, which works.",
             )
         if not trial.launch.system.submits:
             self._note("submitting", Check(Result.OK, f"not needed on {self._system}"))

@@ -31,12 +31,15 @@ class Listener:
     def _accept(self, server: socket.socket) -> None:
         with suppress(OSError):  # closed
             while True:
-                threading.Thread(target=self._greet, args=server.accept()[:1], daemon=True).start()
+                connection, _ = server.accept()
+                threading.Thread(target=self._greet, args=(connection,), daemon=True).start()
 
     def _greet(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):  # the caller reports a failed handshake
             connection.settimeout(control.CONNECT_TIMEOUT)
-            keys.context(self._record, server=True).wrap_socket(connection, True).close()
+            keys.context(self._record, server=True).wrap_socket(
+                connection, server_side=True
+            ).close()
 
     def close(self) -> None:
         for server in self._sockets:
@@ -46,7 +49,7 @@ class Listener:
 
 
 def try_each(record: Record, endpoints: Sequence[Endpoint]) -> dict[str, str | None]:
-    """Each interface, and why it cannot be reached from here; None if it can."""
+    """Return for each interface why it cannot be reached from here, or None if it can."""
 
     def problem(endpoint: Endpoint) -> str | None:
         try:

@@ -29,7 +29,7 @@ LAUNCH_TIMEOUT = "2m"
 #: Longer than NFS may hide a new file from the login host, and its answer from us.
 LOGIN_PATIENCE = 150.0
 #: Some launchers start any program, so the nodes can be surveyed though mpi4py loads nothing.
-_NO_MPI = batch.Mpi("no MPI", "", None, False)
+_NO_MPI = batch.Mpi(vendor="no MPI", version="", mpiexec=None, bundled=False)
 
 
 class Probe:
@@ -72,8 +72,9 @@ class Probe:
         self._findings.mpi = f"{self._library.vendor} {self._library.version}"
 
     def _try_launchers(self) -> None:
-        """If the user's launcher fails, ours may both reach the nodes and be the remedy."""
-        launch, group = self._launch, self._launch.group
+        """Try the user's launcher, and if that fails ours, which may then be the remedy."""
+        launch = self._launch
+        group = launch.group
         env = mpi_library.environment(self._library) | dict(os.environ)
         if group.launcher:
             self._findings.given = self._try(group.launcher, env)
@@ -100,7 +101,7 @@ class Probe:
         return Tried(shlex.join(launcher), problem, lines)
 
     def _survey_first_node(self) -> None:
-        """Whatever no launcher has brought back."""
+        """Find out here whatever no launcher has brought back."""
         if not self._findings.nodes:
             self._start((), os.environ, "survey")
         if not self._findings.imports:
@@ -109,7 +110,7 @@ class Probe:
     def _start(
         self, launcher: Sequence[str], env: Mapping[str, str], role: str
     ) -> tuple[list[Answer], str | None, tuple[str, ...]]:
-        """The ranks' answers, what went wrong, and the lines that show it."""
+        """Run the ranks, and return their answers, what went wrong, and the lines that show it."""
         command = [
             *launcher,
             *interpreter.command(self._launch),
@@ -133,19 +134,23 @@ class Probe:
                 end_process(process)
             output.seek(0)
             lines = output.read().decode(errors="replace").splitlines()
-        others, answers = [line for line in lines if ranks.MARK not in line], ranks.answers(lines)
+        others = [line for line in lines if ranks.MARK not in line]
+        answers = ranks.answers(lines)
         self._findings.nodes |= {own.host: own for own in answers if isinstance(own, Survey)}
         self._findings.imports |= {own.host: own for own in answers if isinstance(own, Imports)}
         self._store()
         return answers, problem, causes.evidence_lines(others)
 
     def _submit_a_job(self) -> None:
-        """All that a head does with its groups. The job waits for ours, so it never starts."""
+        """Do all that a head does with its groups. The job waits for ours, so it never starts."""
         from ..jobs import scripts
 
-        launch, system = self._launch, self._launch.system
+        launch = self._launch
+        system = launch.system
         job = launch.job._replace(nodes=1, after=(str(launch.job_id()),))
-        child = submission.plan(launch.record, 1, launch.pool, 0, job, system.name)
+        child = submission.plan(
+            launch.record, 1, pool=launch.pool, rung=0, job=job, system=system.name
+        )
         script = scripts.render(child)
         submission.store(child)
         files.replace(child.script, script)

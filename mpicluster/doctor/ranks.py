@@ -32,7 +32,7 @@ def _tell(answer: Answer) -> None:
 
 
 def answers(lines: Iterable[str]) -> list[Answer]:
-    """A launcher may put the rank's number before each line, and has output of its own."""
+    """Pick the answers out of a launcher's output, in which a rank's number may start a line."""
     found: list[Answer] = []
     for line in lines:
         with suppress(ValueError, ClusterError):
@@ -62,23 +62,31 @@ def _problem_with(folder: str) -> str | None:
 
 
 def survey(folder: Path) -> None:
-    """All that needs no MPI."""
-    own = Survey(os.uname().nodename, sys.executable, versions(), network.interfaces())
+    """Report all about this node that needs no MPI."""
+    own = Survey(
+        host=os.uname().nodename,
+        python=sys.executable,
+        versions=versions(),
+        interfaces=network.interfaces(),
+    )
     try:
         launch = Launch.open(folder)
     except ClusterError:
         own.workdir = "is not seen from"
     else:
-        brief, found = launch.record.stored.doctor, records.read(folder / FINDINGS, Findings)
+        brief = launch.record.stored.doctor
+        found = records.read(folder / FINDINGS, Findings)
         assert brief
-        own.workdir, own.sees_cwd = _problem_with(brief.workdir), os.path.isdir(brief.cwd)
+        own.workdir = _problem_with(brief.workdir)
+        own.sees_cwd = os.path.isdir(brief.cwd)
         own.to_head = try_each(launch.record, found.endpoints if found else [])
         own.to_login = try_each(launch.record, brief.endpoints)
     _tell(own)
 
 
 def imports(folder: Path) -> None:
-    began, host = time.monotonic(), os.uname().nodename
+    began = time.monotonic()
+    host = os.uname().nodename
     try:
         import_module("mpicluster.node.host.host_main")
     except Exception as error:  # a broken package can raise anything
@@ -88,8 +96,9 @@ def imports(folder: Path) -> None:
 
 
 def world(folder: Path) -> None:
-    """In a rank's own order, since some MPIs fail only once Dask has been imported."""
+    """Start MPI as a rank does, after Dask is imported: some MPIs fail only in that order."""
     imports(folder)
     library = mpi_library.start()
-    _tell(World(host := os.uname().nodename, len(library.COMM_WORLD.allgather(host))))
+    host = os.uname().nodename
+    _tell(World(host, size=len(library.COMM_WORLD.allgather(host))))
     library.Finalize()

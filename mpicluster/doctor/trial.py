@@ -31,20 +31,19 @@ class Trial:
     def __init__(self, request: Request, place: Path, workdir: Path | None) -> None:
         """It works in a new folder in `place`. The nodes look for `workdir`, or else for that."""
         folder = place / f"doctor-{os.urandom(4).hex()}"
-        self.launch = creation._plan(
-            site_rules.fit(request, {"walltime": "its own"}), folder, None, ()
-        )
-        self._record = record = self.launch.record
+        fitted = site_rules.fit(request, {"walltime": "its own"})
+        self.launch = creation.plan(fitted, folder)
+        self._record = self.launch.record
         script = scripts.render(self.launch)
         if _CLUSTER_COMMAND not in script:
             message = f"template: the doctor needs the `{_CLUSTER_COMMAND}` of the launch block"
             raise InvalidOption(message, ("template",))
         self._new_parents = [parent for parent in folder.parents if not os.path.lexists(parent)]
         self._listener = Listener(self.launch)
-        stored, endpoints = record.stored, self._listener.endpoints
+        stored = self._record.stored
         stored.job_script = script.replace(_CLUSTER_COMMAND, _PROBE_COMMAND)
         stored.cwd = str(folder)  # or load() would prefer it to the user's own cluster
-        stored.doctor = DoctorBrief(str(workdir or folder), os.getcwd(), endpoints)
+        stored.doctor = DoctorBrief(str(workdir or folder), os.getcwd(), self._listener.endpoints)
         #: None if the time ran out first.
         self.verdict: Verdict | None = None
         self.state = ""
@@ -53,15 +52,15 @@ class Trial:
         self.from_login: Problems | None = None
 
     def run(self, deadline: float, queue_patience: float, say: Callable[[str], None]) -> None:
-        creation._submit(self.launch, {})
-        tracker, began = Tracker(self._record), time.monotonic()
+        creation.submit(self.launch, {})
+        tracker = Tracker(self._record)
+        began = time.monotonic()
         while True:
             observation = tracker.follow()
             self.verdict = observation.jobs[0].verdict
             if FINDINGS in files.names(self.launch.folder):
-                self.findings = (
-                    records.read(self.launch.folder / FINDINGS, Findings) or self.findings
-                )
+                findings = records.read(self.launch.folder / FINDINGS, Findings)
+                self.findings = findings or self.findings
             if self.verdict:
                 return
             state = f"{self.launch} is running"
@@ -69,8 +68,11 @@ class Trial:
                 state = display.progress_line(snapshot.take(observation))
             if state != self.state:
                 say(state)
-            self.state, now = state, time.monotonic()
-            if now > deadline or (now - began > queue_patience and not self.launch.started()):
+            self.state = state
+            now = time.monotonic()
+            if now > deadline:
+                return
+            if now - began > queue_patience and not self.launch.started():
                 return
             if self.findings and self.from_login is None and not self.launch.exit():
                 self.from_login = try_each(self._record, self.findings.endpoints)
@@ -81,19 +83,21 @@ class Trial:
         return causes.evidence_lines(files.tail(self.launch.log))
 
     def interpreter_lines(self) -> tuple[str, ...] | None:
-        """None if the script ended before it ran the interpreter."""
+        """Return what the interpreter complained of, or None if the script never ran it."""
         if PROBE_LOG not in files.names(self.launch.folder):
             return None
         return causes.evidence_lines(files.tail(self.launch.folder / PROBE_LOG))
 
     def is_accounted(self, deadline: float) -> bool:
         deadline = min(deadline, time.monotonic() + ACCOUNTING_PATIENCE)
-        while not (seen := causes.history(self.launch)) and time.monotonic() < deadline:
+        while not causes.history(self.launch):
+            if time.monotonic() >= deadline:
+                return False
             time.sleep(2)
-        return seen is not None
+        return True
 
     def end(self) -> None:
-        """Raises StopFailed, and then the job stays on the list."""
+        """End its jobs. Raises StopFailed, and then they stay on the list."""
         observation = Tracker(self._record).look().settle()
         if not observation.has_jobs:
             return

@@ -30,13 +30,16 @@ class Done:
 
 
 def in_thread(function: Callable[[], T]) -> Awaitable[T]:
-    """It starts at once, awaited or not."""
+    """Start the function in a thread at once, whether or not its result is awaited."""
     return asyncio.get_running_loop().run_in_executor(None, function)
 
 
 async def wait_in_thread(wait: Callable[[Goal], object], goal: Goal) -> None:
-    """A wait for a queue may take days. It ends when its caller is cancelled, and holds neither a
-    thread of the loop's small pool nor the interpreter's exit."""
+    """Wait for the goal in a thread of its own, until the caller is cancelled.
+
+    A wait for a queue may take days, so it holds neither a thread of the loop's small pool nor the
+    interpreter's exit.
+    """
     outcome: Future[None] = Future()
     outcome.set_running_or_notify_cancel()
     given_up = threading.Event()
@@ -67,15 +70,17 @@ class Loops:
         self.errors: weakref.WeakKeyDictionary[Any, Exception] = weakref.WeakKeyDictionary()
 
     def note(self) -> None:
+        """Remember that the running loop has awaited the handle."""
         self._awaited_on = asyncio.get_running_loop()
 
     def is_here(self) -> bool:
+        """Whether the caller runs on a loop that must not be blocked."""
         with suppress(RuntimeError):
             return asyncio.get_running_loop() is self._awaited_on or clients.on_io_thread()
         return False
 
     def look_aside(self, look: Callable[[], object]) -> None:
-        """So that the next look, which may not ask the batch system here, finds a fresh answer."""
+        """Look in a thread, so that the next look on this loop finds a fresh answer."""
 
         def run() -> None:
             with suppress(ClusterError, OSError):  # that next look meets it too
@@ -86,7 +91,10 @@ class Loops:
             self._looking.start()
 
     async def connect(self, client: Any, find: Callable[[float | None], Awaitable[None]]) -> None:
-        """A client swallows what this raises, but not what the address, read next, does."""
+        """Wait for an asynchronous client, and keep any error for when it next reads the address.
+
+        A client swallows what this raises, but not what the address does.
+        """
         if client in self.timeouts:
             try:
                 await find(self.timeouts.pop(client))

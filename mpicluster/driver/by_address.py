@@ -10,13 +10,14 @@ from ..errors import ClusterError
 from ..net import keys
 from ..store import registry
 
-_SETTING, _OURS = "distributed.client.security-loader", f"{__name__}.security"
+_SETTING = "distributed.client.security-loader"
+_OURS = f"{__name__}.security"
 #: Ends what the sidebar shows in place of an address, and would put into a cell.
 NO_ADDRESS = "(no address yet)"
 
 
 def register() -> None:
-    """Dask does not read that file after `pip install --user` or `--target`."""
+    """Set our loader, as Dask does not read that file after `pip install --user` or `--target`."""
     import dask.config
 
     if not dask.config.get(_SETTING, None):
@@ -24,16 +25,18 @@ def register() -> None:
 
 
 def _from_sites_loader(info: dict[str, Any]) -> Any:
-    """Our file outranks those in /etc/dask."""
+    """Call the loader that a file in /etc/dask names, which ours has outranked."""
     import dask.config
 
-    files = reversed(list(dask.config.collect_yaml(dask.config.paths)))
-    names = (dask.config.get(_SETTING, None, config) for config in files)
-    name = next((name for name in names if name and name != _OURS), None)
-    return name and resolve_name(name)(info)
+    for config in reversed(list(dask.config.collect_yaml(dask.config.paths))):
+        name = dask.config.get(_SETTING, None, config)
+        if name and name != _OURS:
+            return resolve_name(name)(info)
+    return None
 
 
 def security(info: dict[str, Any]) -> Any:
+    """Return the keys for this address, if it is one of the user's own clusters."""
     from distributed.security import Security
 
     from ..engine import dashboard_links, setup

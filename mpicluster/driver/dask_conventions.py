@@ -24,6 +24,7 @@ _ADVICE = {
 
 
 def refuse(function: Callable[..., Any], keywords: Mapping[str, object]) -> None:
+    """Raise for any of these keywords, with advice for those that dask-jobqueue takes."""
     method = function.__name__
     for key in keywords:
         if key not in _ADVICE:
@@ -45,7 +46,7 @@ def nodes(ours: tuple[str, T], theirs: tuple[str, int | None]) -> T | int:
 
 
 def _ask(observation: Observation, handler: str, **arguments: object) -> Any:
-    """With no Client, which would count as a driver. In a thread, as this one may have a loop."""
+    """Call the scheduler with no Client, which would count as a driver."""
     from distributed.core import rpc
     from distributed.security import Security
 
@@ -61,7 +62,7 @@ def _ask(observation: Observation, handler: str, **arguments: object) -> Any:
             return await asyncio.wait_for(getattr(scheduler, handler)(**arguments), ANSWER_SECONDS)
 
     try:
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1) as thread:  # as this one may have a loop
             return thread.submit(asyncio.run, call()).result()
     except (OSError, asyncio.TimeoutError) as error:
         raise Unanswered(f"The scheduler did not answer: {error!r}") from None
@@ -80,7 +81,7 @@ def scheduler_info(observation: Observation) -> dict[str, Any]:
 
 
 def logs(
-    observation: Observation, of_jobs: str | None, scheduler: bool, workers: bool | Iterable[str]
+    observation: Observation, of_jobs: str | None, *, scheduler: bool, workers: bool | Iterable[str]
 ) -> dict[str, str]:
     from distributed.utils import Log, Logs
 
@@ -91,5 +92,6 @@ def logs(
         chosen = None if isinstance(workers, bool) else list(workers)
         found |= _ask(observation, "worker_logs", workers=chosen)
     texts = {name: "\n".join(line for _, line in lines) for name, lines in found.items()}
-    texts = texts if of_jobs is None else {"Cluster": of_jobs, **texts}
+    if of_jobs is not None:
+        texts = {"Cluster": of_jobs, **texts}
     return Logs({name: Log(text) for name, text in texts.items()})

@@ -38,11 +38,10 @@ def _raise_if_short(observation: Observation, info: Info) -> None:
 
 
 def all_joined(observation: Observation, info: Info) -> bool:
-    if is_running(observation, info):
-        _raise_if_short(observation, info)
-    return (
-        is_running(observation, info) and observation.head.settled and _is_up_to_date(observation)
-    )
+    if not is_running(observation, info):
+        return False
+    _raise_if_short(observation, info)
+    return observation.head.settled and _is_up_to_date(observation)
 
 
 def has_workers(number: int) -> Goal:
@@ -58,10 +57,10 @@ def has_workers(number: int) -> Goal:
 
 
 def _pause(record: Record, seconds: float, waited: float, stamp: object) -> None:
-    """Meanwhile the head's report alone is checked, often enough to add 1% to the wait."""
-    glances = math.ceil(seconds / max(0.01, waited / 100))
-    for _ in range(glances):
-        time.sleep(seconds / glances)
+    """Sleep until the head's report changes. It is checked often enough to add 1% to the wait."""
+    checks = math.ceil(seconds / max(0.01, waited / 100))
+    for _ in range(checks):
+        time.sleep(seconds / checks)
         if record.head_stamp() != stamp:
             return
 
@@ -69,6 +68,7 @@ def _pause(record: Record, seconds: float, waited: float, stamp: object) -> None
 def wait(
     tracker: Tracker, goal: Goal, timeout: float, on_look: Callable[[Observation], None]
 ) -> Observation:
+    """Show the progress until the goal is met, or raise the reason why it will not be."""
     began = time.monotonic()
     with Progress() as progress:
         while True:
@@ -91,4 +91,4 @@ def wait(
                 )
             progress.show(info, waited)
             seconds = min(max(FIRST_PAUSE, waited / 100), LONGEST_PAUSE, timeout - waited)
-            _pause(tracker.record, seconds, waited, stamp)
+            _pause(tracker.record, seconds, waited=waited, stamp=stamp)

@@ -27,13 +27,16 @@ os.register_at_fork(after_in_child=_watchers.clear)
 
 class Watcher:
     def __init__(self, owner: object, tracker: Tracker) -> None:
-        self._tracker, self._record = tracker, tracker.record
+        self._tracker = tracker
+        self._record = tracker.record
         self._done = threading.Event()
         self._lock = threading.Lock()
         self._last_notice = max((n for n, _ in self._record.head().notices), default=0)
         self._complaints: set[str] = set()
         self._waits = 0
-        self._is_head_gone = self._is_head_silent = self._has_told = False
+        self._is_head_gone = False
+        self._is_head_silent = False
+        self._has_told = False
         self.is_relaying = True
         weakref.finalize(owner, self._done.set).atexit = False
         _watchers.add(self)
@@ -42,7 +45,8 @@ class Watcher:
             self._look, lambda: min(LONGEST_PERIOD, PERIOD + (time.monotonic() - began) / 200)
         )
         # In a thread of its own, so that a slow controller cannot make the lease lapse.
-        if grace := self._record.request.grace:
+        grace = self._record.request.grace
+        if grace:
             self._guarded(self._renew_lease)
             self._repeat(self._renew_lease, lambda: lease_period(grace))
 
@@ -53,17 +57,18 @@ class Watcher:
         self._done.set()
 
     def keep_quiet(self) -> None:
-        """The user knows of the end. We stay until no job is left, to cancel any that needs it."""
+        """Do not tell of the end. We stay until no job is left, to cancel any that needs it."""
         self._has_told = True
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """While a wait looks for itself. The cause that it raises is not told again."""
+        """Do not look while a wait does. The cause that it raises is not told again."""
         self._waits += 1
         try:
             yield
         except ClusterFailed:
-            if self._record.launches()[0].outcome() or self._record.launches()[0].verdict():
+            head = self._record.launches()[0]
+            if head.outcome() or head.verdict():
                 self.keep_quiet()
             raise
         finally:
@@ -97,12 +102,15 @@ class Watcher:
             if observation.is_silent and not self._is_head_silent:
                 logger.warning(f"{observation.jobs[0].launch}: {info.reason}")
             self._is_head_silent = observation.is_silent
-            if info.status not in ("Q", "R") and not (self._done.is_set() or self._waits):
+            if self._waits or self._done.is_set():  # since we began to look
+                return
+            if info.status not in ("Q", "R"):
                 self._tell_of_end(info)
                 if not observation.has_jobs:
                     self.stop()
 
     def relay(self, observation: Observation) -> None:
+        """Log the head's new notices."""
         notices = observation.head.notices
         fresh = [(number, text) for number, text in notices if number > self._last_notice]
         if fresh:
@@ -119,12 +127,10 @@ class Watcher:
         self._has_told = True
 
     def report_end(self, *, is_suspicious: bool = False) -> None:
-        """Before a close, which would otherwise pass for the cause of an end that has begun."""
-        if (
-            self._done.is_set()
-            or self._has_told
-            or not (is_suspicious or _has_lost_scheduler(self._record))
-        ):
+        """Tell of an end that has begun, before a close could pass for its cause."""
+        if self._done.is_set() or self._has_told:
+            return
+        if not is_suspicious and not _has_lost_scheduler(self._record):
             return
         with suppress(Unanswered):
             control.reachable(self._record, self._record.head().endpoints, timeout=2)

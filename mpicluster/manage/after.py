@@ -11,42 +11,47 @@ from ..store.record import Record
 from .site_rules import LOCAL_PARENT
 
 
-def _refusal(text: str) -> InvalidOption:
-    return InvalidOption(f"after: {text}", ("after",))
-
-
 def job_ids(parents: Iterable[Record | str], system: str) -> list[str]:
     ids = []
     for parent in parents:
         record = parent if isinstance(parent, Record) else _meant_by(parent, system)
-        ids += _of_cluster(record, system) if record else [str(parent)]
+        if record:
+            ids += _of_cluster(record, system)
+        else:
+            ids.append(str(parent))
     return ids
 
 
 def _meant_by(word: str, system: str) -> Record | None:
-    """The newest cluster of that name, or the campaign that this job is of. None for any other."""
+    """Return the newest cluster of that name, or the campaign that this job is of, or None."""
     records = registry.records(ended_too=True)
-    if named := [record for record in records if record.request.name == word]:
+    named = [record for record in records if record.request.name == word]
+    if named:
         live = [seen.record for seen in tracker.survey(named) if seen.is_live]
-        return (live or named)[-1]
+        return live[-1] if live else named[-1]
     for record in reversed(records):
         heads = [own for own in record.launches() if own.holds_head and own.system.name == system]
         if record.stored.resubmit and word in (own.plain_id() for own in heads):
             return record
     if not any(map(str.isdigit, word)) and system != "flux":  # whose ids may have none
         names = {record.request.name for record in records}
-        raise _refusal(f"{word!r} is no job's id and no cluster's name{did_you_mean(word, names)}")
+        raise InvalidOption.of(
+            "after", f"{word!r} is no job's id and no cluster's name{did_you_mean(word, names)}"
+        )
     return None
 
 
 def _of_cluster(record: Record, system: str) -> list[str]:
     heads = [launch for launch in record.launches() if launch.holds_head]
     if not heads or system not in (heads[0].system.name, record.request.system):
-        raise _refusal(f"the head of {record.request.name!r} is not a job of {system}")
+        raise InvalidOption.of(
+            "after", f"the head of {record.request.name!r} is not a job of {system}"
+        )
     views = tracker.Tracker(record).look().jobs
-    if verdict := views[0].verdict:  # the batch system may have forgotten it
+    verdict = views[0].verdict
+    if verdict:  # the batch system may have forgotten it
         if verdict.cause.is_failure or not has_succeeded(record, verdict.cause):
-            raise _refusal(f"{views[0].launch} {verdict.summary}")
+            raise InvalidOption.of("after", f"{views[0].launch} {verdict.summary}")
         return []
     prefix = LOCAL_PARENT if heads[0].system.name != system else ""
     if not record.stored.resubmit:
@@ -57,7 +62,7 @@ def _of_cluster(record: Record, system: str) -> list[str]:
 
 
 def has_succeeded(record: Record, cause: Cause) -> bool:
-    """A campaign that somebody else has stopped is not complete."""
+    """Whether it ended well. A campaign that somebody else has stopped is not complete."""
     if cause is Cause.STOPPED and record.stored.resubmit:
         order = record.stop_order()
         return order is not None and order.inside
@@ -66,6 +71,8 @@ def has_succeeded(record: Record, cause: Cause) -> bool:
 
 def is_awaited(record: Record, others: Iterable[Record]) -> bool:
     """Whether one of them has yet to read how this campaign went."""
-    own = {launch.job_id() for launch in record.launches()} if record.stored.resubmit else set()
+    if not record.stored.resubmit:
+        return False
+    own = {launch.job_id() for launch in record.launches()}
     launches = (launch for other in others for launch in other.launches())
     return any(own.intersection(launch.job.campaigns_jobs) for launch in launches)

@@ -1,5 +1,5 @@
 """Notes what a job needs of its driver, and would get under LocalCluster: Dask's configuration and
-the module path. node/context.py puts them to use."""
+the module path. node/driver_context.py puts them to use."""
 
 import os
 import sys
@@ -29,6 +29,7 @@ _STARTUP = [
     *("PYTHONHASHSEED", "MALLOC_TRIM_THRESHOLD_"),
     *(f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR")),
 ]
+_UNSET = object()
 
 
 def _plain(value: Any) -> Any:
@@ -46,22 +47,28 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _users_own(config: Any, defaults: Any, stored: Any, at: str = "") -> Iterator[tuple[str, Any]]:
-    """A value that is not the very default was set by someone. One that is in a file or a variable
-    counts too, since it may have been set back."""
+def _users_own(
+    config: Any, *, defaults: Any, stored: Any, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Yield the settings that someone has made: those that are not the very default object, and
+    those that are `stored` in a file or a variable, since they may have been set back."""
     import dask.config
 
     for key, value in config.items():
-        name, default = at + str(key).replace("_", "-"), defaults.get(key, ...)
-        kept = stored.get(dask.config.canonical_name(str(key), stored), ...)
-        if name in _OURS or (value is default and kept is ...):
+        name = prefix + str(key).replace("_", "-")
+        default = defaults.get(key, _UNSET)
+        kept = stored.get(dask.config.canonical_name(str(key), stored), _UNSET)
+        if name in _OURS or (value is default and kept is _UNSET):
             continue
         if name in _REPLACED:
             if value:
                 logger.warning(f"Dask's {name} is not applied: {_REPLACED[name]}")
         elif isinstance(value, Mapping):
-            below = [part if isinstance(part, Mapping) else {} for part in (default, kept)]
-            if inner := dict(_users_own(value, below[0], below[1], f"{name}.")):
+            below = _users_own(
+                value, defaults=_section(default), stored=_section(kept), prefix=f"{name}."
+            )
+            inner = dict(below)
+            if inner:
                 yield str(key), inner
         else:
             try:
@@ -70,8 +77,15 @@ def _users_own(config: Any, defaults: Any, stored: Any, at: str = "") -> Iterato
                 logger.warning(f"Dask's setting {name} does not reach the job: {error}")
 
 
+def _section(value: object) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
+
+
 def _startup(config: Mapping[str, Any]) -> dict[str, str | None]:
-    """As under Dask's Nanny, an exported variable beats the configuration, where None unsets."""
+    """Return the variables that are read before a worker is forked. None unsets one.
+
+    As under Dask's Nanny, an exported variable beats the configuration.
+    """
     import dask.config
 
     asked: dict[str, Any] = {}
@@ -92,27 +106,28 @@ def _startup(config: Mapping[str, Any]) -> dict[str, str | None]:
 
 
 def _module_path() -> tuple[list[str], list[str]]:
-    """What stands before the installed packages, and after. The job has its own Python's part."""
+    """Return the user's folders before the installed packages, and after them."""
     paths = sysconfig.get_paths()
     own = {paths[name] for name in ("stdlib", "purelib", "platlib", "scripts")}
     entries = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     turn = entries.index(paths["purelib"]) if paths["purelib"] in entries else len(entries)
 
     def is_users(entry: str) -> bool:
-        return entry not in own and os.path.dirname(entry) != paths["stdlib"]
+        is_pythons = entry in own or os.path.dirname(entry) == paths["stdlib"]
+        return not is_pythons and os.path.exists(entry)
 
-    there = [entry if is_users(entry) and os.path.exists(entry) else "" for entry in entries]
-    return list(filter(None, there[:turn])), list(filter(None, there[turn:]))
+    return list(filter(is_users, entries[:turn])), list(filter(is_users, entries[turn:]))
 
 
 def capture(first: Sequence[str] = ()) -> Context:
+    """Return this process's context. `first` are folders to import from before all others."""
     import dask.config
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Dask has warned of its old keys already
         stored = dask.config.collect(dask.config.paths)
     defaults = dask.config.merge(*dask.config.defaults)
-    config = dict(_users_own(dask.config.config, defaults, stored))
+    config = dict(_users_own(dask.config.config, defaults=defaults, stored=stored))
     before, after = _module_path()
     return Context(
         config=config,

@@ -40,8 +40,10 @@ def _reusable(wanted: Request, workdir: Path | None) -> Record | None:
     named = [record for record in registry.records() if record.request.name == wanted.name]
     live = [observation.record for observation in tracker.survey(named) if observation.is_live]
     for record in reversed(live):
-        asked = record.stored.asked and Request.from_fields(record.stored.asked, record.workdir)
-        differences = (asked or record.request).differences(wanted)
+        asked = record.request
+        if record.stored.asked:
+            asked = Request.from_fields(record.stored.asked, record.workdir)
+        differences = asked.differences(wanted)
         if workdir not in (None, record.workdir):
             differences.append("workdir")
         if not differences:
@@ -55,9 +57,14 @@ def _reusable(wanted: Request, workdir: Path | None) -> Record | None:
     return None
 
 
-def _plan(
-    fitted: site_rules.Fitted, workdir: Path | None, spec: Spec | None, script: Sequence[str]
+def plan(
+    fitted: site_rules.Fitted,
+    workdir: Path | None,
+    *,
+    spec: Spec | None = None,
+    script: Sequence[str] = (),
 ) -> Launch:
+    """Return the head's job of a new cluster. Nothing is written yet."""
     wanted, system, job, _ = fitted
     cluster_id = os.urandom(6).hex()
     workdir = workdir or workdirs.default(wanted.name, cluster_id)
@@ -72,25 +79,29 @@ def _plan(
         submitted=time.time(),
         cwd=os.getcwd(),
         made_workdir=not workdir.exists(),
-        spec=spec and SpecSource(str(spec.path), os.path.realpath(spec.path)),
+        spec=SpecSource(str(spec.path), os.path.realpath(spec.path)) if spec else None,
         script=list(script),
         request=wanted.to_fields(),
         python=sys.executable,
     )
     pool = None if wanted.head_job else next(iter(wanted.pools))
-    return submission.plan(Record(workdir, stored), 0, pool, 0, job, system)
+    return submission.plan(Record(workdir, stored), 0, pool=pool, rung=0, job=job, system=system)
 
 
 def _check_templates(launch: Launch) -> None:
-    """A pool's template would otherwise fail only when the head wants its first group."""
+    """Render each pool's template, or it would fail only when the head wants its first group."""
     wanted = launch.record.request
     for name, pool in wanted.pools.items():
         if pool.template and name != launch.pool:
-            job = scripts.job_for(wanted, pool, 0, 1)
-            scripts.render(submission.plan(launch.record, 1, name, 0, job, wanted.system))
+            job = scripts.job_for(wanted, pool, rung=0, nodes=1)
+            group = submission.plan(
+                launch.record, 1, pool=name, rung=0, job=job, system=wanted.system
+            )
+            scripts.render(group)
 
 
-def _submit(launch: Launch, documents: dict[str, str | bytes]) -> None:
+def submit(launch: Launch, documents: dict[str, str | bytes]) -> None:
+    """Write the cluster's folder, with these further files, and submit its head's job."""
     record = launch.record
     try:
         workdirs.occupy(launch, documents)
@@ -114,6 +125,36 @@ def _store_job_id(record: Record, job_id: str) -> None:
         logger.warning(f"job {job_id} is not noted in {RECORD}: {error}")
 
 
+def _given(system: str, keywords: Mapping[str, Any], parents: Sequence[Record]) -> dict[str, Any]:
+    """Return the caller's keywords, parsed, and with the ids of jobs in `after`."""
+    given = options.parse(keywords, options.CLUSTER_OPTIONS, system)
+    if given.get("after") or parents:
+        given["after"] = tuple(after.job_ids([*parents, *given.get("after", ())], system))
+    return options.without_blanks(given)
+
+
+def _with_defaults(system: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    values = {**defaults.configured(system), **given}
+    if site_rules.local_parents(values):
+        values["head"] = "here"
+    if system == batch.ALLOCATION:
+        from ..request.within_allocation import completed
+
+        return completed(values)
+    return values
+
+
+def _check_reuse(values: Mapping[str, Any], script: Sequence[str]) -> None:
+    if "name" not in values:
+        raise InvalidOption.of("reuse", "needs a name, by which to find the cluster")
+    if script:
+        raise InvalidOption.of("reuse", "cannot go with --detach, which needs a new job")
+
+
+def _description(launch: Launch) -> str:
+    return records.to_json(_Description(launch.record.stored, launch.plan)._asdict()).strip()
+
+
 def create(
     system: str,
     keywords: Mapping[str, Any],
@@ -125,43 +166,36 @@ def create(
     parents: Sequence[Record] = (),
     dry_run: bool = False,
 ) -> Created:
-    """`script` is a file and its arguments, to be run inside the head's job. `modules` are folders
-    to import from, beside this process's own, and `imports` what a script is going to import.
-    `parents` are clusters to wait for."""
-    batch.get(system)
-    given = options.parse(keywords, options.CLUSTER_OPTIONS, system)
-    if given.get("after") or parents:
-        given["after"] = tuple(after.job_ids([*parents, *given.get("after", ())], system))
-    for key, nothing in (("account", None), ("queue", (None,))):
-        if given.get(key) == nothing:
-            given.pop(key, None)
-    values = defaults.configured(system) | given
-    if site_rules.local_parents(values):
-        values["head"] = "here"
-    if system == batch.ALLOCATION:
-        from ..request.within_allocation import completed
+    """Check the keywords, and submit the cluster or only render its script.
 
-        values = completed(values)
+    Args:
+        script: A file and its arguments, to be run inside the head's job.
+        modules: Folders to import from, beside this process's own.
+        imports: What a script is going to import.
+        parents: Clusters to wait for.
+    """
+    batch.get(system)
+    given = _given(system, keywords, parents)
+    values = _with_defaults(system, given)
     wanted = request.build(system, values)
     defaults.point_out_unread(system)
-    for notice in [*(spec.notices if spec else ()), *surprises.unexpanded(wanted)]:
+    notices = spec.notices if spec else []
+    for notice in [*notices, *surprises.unexpanded(wanted)]:
         logger.warning(notice)
-    workdir = values.get("workdir") and Path(os.path.abspath(values["workdir"]))
+    workdir = Path(os.path.abspath(values["workdir"])) if values.get("workdir") else None
     is_real = values.get("submit", True) and not dry_run
 
     if values.get("reuse"):
-        if "name" not in values:
-            raise InvalidOption("reuse: needs a name, by which to find the cluster", ("reuse",))
-        if script:
-            raise InvalidOption("reuse: cannot go with --detach, which needs a new job", ("reuse",))
-    copy = detaching.copy_of(script)
+        _check_reuse(values, script)
+    documents = detaching.copy_of(script)
     with ExitStack() as stack:
         if is_real and values.get("reuse"):
             stack.enter_context(registry.starting(wanted.name, longest=2 * SUBMIT_TIMEOUT))
-            if record := _reusable(wanted, workdir):
-                return Created(record, True)
+            live = _reusable(wanted, workdir)
+            if live:
+                return Created(live, submitted=True)
         fitted = site_rules.fit(wanted, values)
-        launch = _plan(fitted, workdir, spec, script)
+        launch = plan(fitted, workdir, spec=spec, script=script)
         record = launch.record
         record.stored.asked = {} if fitted.request == wanted else wanted.to_fields()
         if values.get("head") == "here" and not given.keys() & {"head", "after"}:
@@ -177,30 +211,31 @@ def create(
         else:
             record.context.preload = list(values["preload"])
         _check_templates(launch)
-        description = None
         if not is_real:
-            description = records.to_json(
-                _Description(record.stored, launch.plan)._asdict()
-            ).strip()
-        record.stored.job_script = scripts.render(launch, description)
-        if is_real:
-            _submit(launch, copy | (spec.documents(keywords, system) if spec else {}))
-            detaching.queue_continuations(launch)
-            if launch.system.submits:
-                logger.info(f"submitted {launch}, for {surprises.size(fitted.request)}")
-    return Created(record, is_real)
+            record.stored.job_script = scripts.render(launch, _description(launch))
+            return Created(record, submitted=False)
+
+        record.stored.job_script = scripts.render(launch)
+        if spec:
+            documents |= spec.documents(keywords, system)
+        submit(launch, documents)
+        detaching.queue_continuations(launch)
+        if launch.system.submits:
+            logger.info(f"submitted {launch}, for {surprises.size(fitted.request)}")
+    return Created(record, submitted=True)
 
 
 def prepare_by_hand(description: str, script: Path, job_id: str) -> None:
-    """In a job whose script was only rendered, and then submitted by the user."""
+    """Make the cluster's folder, in a job whose script the user has submitted by hand."""
     described: _Description = records.check(json.loads(description), _Description, script)
-    stored, plan = described
-    stored.submitted, plan.job_id = time.time(), job_id
+    stored = described.record
+    stored.submitted = time.time()
+    described.plan.job_id = job_id
     with suppress(OSError):  # some batch systems pipe the script into the shell
         stored.job_script = script.read_text(errors="replace")
     record = Record(Path(stored.workdir), stored)
     if record.folder.exists():
         raise ClusterError(f"This script has already run, in {record.workdir}; render a new one.")
-    launch = Launch(record, record.launch_folder(0), plan)
+    launch = Launch(record, record.launch_folder(0), described.plan)
     workdirs.occupy(launch, {})
     _store_job_id(record, job_id)

@@ -22,25 +22,33 @@ def copy_of(script: Sequence[str]) -> dict[str, str | bytes]:
 
 
 def check_resubmit(first: Launch, is_real: bool) -> None:
-    system, job = first.system, first.job._replace(after=())
+    system = first.system
     if is_real and not first.record.stored.script:
-        raise InvalidOption("resubmit: needs a script, and `run --detach`", ("resubmit",))
+        raise InvalidOption.of("resubmit", "needs a script, and `run --detach`")
     if not system.submits:
-        raise InvalidOption("resubmit: needs new jobs, and an allocation has none", ("resubmit",))
-    if any("depend" in option or option in ("-hold_jid", "-w") for option in system.given(job)):
-        message = (
-            f"resubmit: sets the jobs' dependencies, so use after, and not {system.name}_extra"
-        )
-        raise InvalidOption(message, ("resubmit",))
+        raise InvalidOption.of("resubmit", "needs new jobs, and an allocation has none")
+    given = system.given(first.job._replace(after=()))
+    if any("depend" in option or option in ("-hold_jid", "-w") for option in given):
+        problem = f"sets the jobs' dependencies, so use after, and not {system.name}_extra"
+        raise InvalidOption.of("resubmit", problem)
 
 
 def queue_continuations(first: Launch) -> None:
-    """Now, since many sites let no job submit another."""
-    record, before = first.record, first
+    """Submit them all now, since many sites let no job submit another."""
+    record = first.record
+    before = first
     try:
         for number in range(1, record.stored.resubmit + 1):
             job = first.job._replace(after=(str(before.job_id()),), after_any=True)
-            before = submission.plan(record, number, first.pool, 0, job, first.plan.system, number)
+            before = submission.plan(
+                record,
+                number,
+                pool=first.pool,
+                rung=0,
+                job=job,
+                system=first.plan.system,
+                head=number,
+            )
             submission.store(before)
             files.replace(before.script, scripts.render(before))
             submission.submit(before)

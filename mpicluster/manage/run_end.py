@@ -16,7 +16,7 @@ CLOSE_PATIENCE, SCRIPT_PATIENCE = 3.0, 120.0
 
 
 def _unheard(head: Launch, patience: float) -> Unheard:
-    """From the head itself, as its report may be a few seconds old."""
+    """Ask the head for the errors that nobody has fetched. Its report may be seconds old."""
     if head.started() and not head.exit():
         with suppress(ClusterError):
             return control.call(head.record, AskUnheard(), patience).unheard or Unheard()
@@ -24,7 +24,7 @@ def _unheard(head: Launch, patience: float) -> Unheard:
 
 
 def declare(head: Launch, as_told: Verdict, patience: float) -> Verdict | None:
-    """None if the job's own end has to tell."""
+    """Store the verdict on the run, and return it. None if the job's own end has to tell."""
     if head.exit() or head.outcome():
         return None
     unheard = Unheard() if as_told.cause.is_failure else _unheard(head, patience)
@@ -35,8 +35,10 @@ def declare(head: Launch, as_told: Verdict, patience: float) -> Verdict | None:
 
 
 def from_inside(head: Launch, as_told: Verdict, by: str) -> None:
-    """In the head's job, which cannot wait for itself. The groups are told at once, or they would
-    take it for a fault if a busy head had to be ended."""
+    """End the run from the head's job, which cannot wait for itself.
+
+    The groups are told at once, or they would take it for a fault if a busy head had to be ended.
+    """
     if not declare(head, as_told, SCRIPT_PATIENCE):
         return
     for launch in head.record.launches():

@@ -21,11 +21,13 @@ CLOSED = "Cluster was closed, submit a new one."
 
 
 def is_path(target: Target) -> bool:
-    return not isinstance(target, str) or "/" in target or target.lower().endswith(SPEC_SUFFIXES)
+    if not isinstance(target, str):
+        return True
+    return "/" in target or target.lower().endswith(SPEC_SUFFIXES)
 
 
 def _at_path(target: Target, candidates: Callable[[], Sequence[Record]]) -> list[Record]:
-    """The cluster of a workdir, the one whose copy of a spec this is, or all from a spec."""
+    """Return the cluster of a workdir, the one whose copy of a spec this is, or all of a spec."""
     path = Path(os.path.expandvars(target)).expanduser()
     real = Path(os.path.realpath(path))
     for folder in (real, real.parent):
@@ -44,15 +46,17 @@ def _at_path(target: Target, candidates: Callable[[], Sequence[Record]]) -> list
 
 
 def _named(name: str, records: Sequence[Record]) -> list[Record]:
-    """A name that some cluster has exactly is not read as a glob."""
+    """Return the clusters of exactly this name, or if there are none, those that it globs."""
     exact = [record for record in records if record.request.name == name]
     return exact or [record for record in records if fnmatchcase(record.request.name, name)]
 
 
 def _choose(live: Sequence[Observation]) -> Record:
     here = [observation for observation in live if _started_here(observation.record)]
-    if here or len(live) == 1:
-        return (here or live)[-1].record
+    if here:
+        return here[-1].record
+    if len(live) == 1:
+        return live[0].record
     lines = [f"  {s.record.request.name}  {s.jobs[0].launch}  {s.record.workdir}" for s in live]
     raise ClusterNotFound(
         f"{NOT_CREATED} None was started from {os.getcwd()}, and several are live elsewhere; "
@@ -66,7 +70,7 @@ def _started_here(record: Record) -> bool:
 
 
 def find(target: Target | None = None, *, closed_too: bool = False, settle: bool = False) -> Record:
-    """The live cluster that is meant, or else the newest that ended."""
+    """Return the live cluster that is meant, or else the newest that ended."""
 
     def candidates(ended_too: bool) -> list[Record]:
         if target is not None and is_path(target):
@@ -76,15 +80,15 @@ def find(target: Target | None = None, *, closed_too: bool = False, settle: bool
             return [record for record in records if record.request.name == target]
         return records
 
-    if live := [
-        observation
-        for observation in tracker.survey(candidates(False), settle=settle)
-        if observation.is_live
-    ]:
+    observations = tracker.survey(candidates(ended_too=False), settle=settle)
+    live = [observation for observation in observations if observation.is_live]
+    if live:
         return _choose(live)
-    ended = candidates(True)
+    ended = candidates(ended_too=True)
     if target is None:
-        ended = [record for record in ended if _started_here(record)] or ended[-1:] * closed_too
+        from_here = [record for record in ended if _started_here(record)]
+        if from_here or not closed_too:
+            ended = from_here
     if not ended:
         raise ClusterNotFound(f"{NOT_CREATED} {_nothing_found(target)}")
     info = snapshot.take(tracker.Tracker(ended[-1]).look())
@@ -127,8 +131,9 @@ def select(
     pool: str | None,
     dry_run: bool,
 ) -> list[Observation]:
-    """The clusters that match any selector, and still have a job."""
-    targets, tags = list(targets), set(tags)
+    """Return the clusters that match any selector, and still have a job."""
+    targets = list(targets)
+    tags = set(tags)
     if not (targets or tags or everything):
         raise InvalidRequest("Say what to stop: a spec, a name, a workdir or a tag, or else all.")
     live, unreadable = registry.read_all()
@@ -138,7 +143,10 @@ def select(
     for target in targets:
         if not os.fspath(target):
             raise InvalidRequest("An empty name selects nothing.")
-        chosen += _at_path(target, lambda: live) if is_path(target) else _named(str(target), live)
+        if is_path(target):
+            chosen += _at_path(target, lambda: live)
+        else:
+            chosen += _named(str(target), live)
     distinct = list({record.id: record for record in chosen}.values())
     observations = [
         observation
@@ -151,7 +159,7 @@ def select(
 def select_unreadable(
     targets: Iterable[Target], tags: Iterable[str], everything: bool
 ) -> list[registry.Unreadable]:
-    """The same, for the clusters of which only their entry in the list is left."""
+    """Return the clusters that match, and of which only their entry in the list is left."""
 
     def is_meant(cluster: registry.Unreadable, target: Target) -> bool:
         if is_path(target):
@@ -175,10 +183,8 @@ def _with_pool(observations: list[Observation], pool: str) -> list[Observation]:
         hint = did_you_mean(pool, pools) or "."
         raise InvalidRequest(f"There is no pool {pool!r}{hint} The pools are: {', '.join(pools)}.")
     for observation in having:
-        if (
-            observation.jobs[0].launch.pool == pool
-            and observation.jobs[0].state is not JobState.ENDED
-        ):
+        head = observation.jobs[0]
+        if head.launch.pool == pool and head.state is not JobState.ENDED:
             raise InvalidRequest(f"The pool {pool!r} holds the head; stop the whole cluster.")
     return having
 
@@ -240,14 +246,16 @@ def stop(
     tags = list(map(str, _several(tag)))
     if name and not (targets or paths or tags or all):
         return Stopped(())
-    observations = select([*targets, *paths], tags, all, pool, dry_run)
+    meant = [*targets, *paths]
+    observations = select(meant, tags, everything=all, pool=pool, dry_run=dry_run)
     before = tuple(map(snapshot.take, observations))
     act = stopping.Stop(
         stopping.caller("mpicluster.stop()"), pool=pool, dry_run=dry_run, drain=drain
     )
-    for cluster in select_unreadable([*targets, *paths], tags, all) if pool is None else ():
-        if act.run_unreadable(cluster, dependents):
-            before += (unreadable.info(cluster),)
+    if pool is None:
+        for cluster in select_unreadable(meant, tags, everything=all):
+            if act.run_unreadable(cluster, dependents):
+                before += (unreadable.info(cluster),)
     workflow.run_stop(act, observations, dependents)
     act.raise_problems()
     return Stopped(before, tuple(act.dependents_cancelled), tuple(act.dependents_left))

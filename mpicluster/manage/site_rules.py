@@ -30,7 +30,7 @@ LOCAL_PARENT = f"{batch.LOCAL}:"
 
 
 def local_parents(values: Mapping[str, Any]) -> tuple[str, ...]:
-    """No batch system knows these, so only another head on this host can wait for them."""
+    """Return the parents whose heads are on a login host. No batch system can wait for these."""
     ids = tuple(
         id.removeprefix(LOCAL_PARENT)
         for id in values.get("after", ())
@@ -54,13 +54,14 @@ class Fitted(NamedTuple):
 
 def _rungs(wanted: Request, pool: GroupRequest) -> list[batch.Job]:
     rungs = range(min(len(pool.ladder), pool.max_retries + 1))
-    return [job_for(wanted, pool, rung, max(1, pool.nworkers)) for rung in rungs]
+    return [job_for(wanted, pool, rung=rung, nodes=max(1, pool.nworkers)) for rung in rungs]
 
 
 class _Fitting:
     def __init__(self, wanted: Request, values: Mapping[str, Any]) -> None:
         in_queue = tuple(id for id in wanted.after if not id.startswith(LOCAL_PARENT))
-        self._wanted, self._values = wanted._replace(after=in_queue), values
+        self._wanted = wanted._replace(after=in_queue)
+        self._values = values
         self._system = batch.get(wanted.system)
         self._notices: list[str] = []
 
@@ -70,7 +71,8 @@ class _Fitting:
             return pool
         ladder = list(pool.ladder)
         for index, job in enumerate(_rungs(self._wanted, pool)):
-            if (longest := self._system.max_walltime(job) or job.walltime) < job.walltime:
+            longest = self._system.max_walltime(job)
+            if longest and longest < job.walltime:
                 ladder[index] = ladder[index]._replace(walltime=longest)
         return pool._replace(ladder=tuple(ladder))
 
@@ -98,7 +100,8 @@ class _Fitting:
                 pools[name] = pools[name]._replace(skip_directives=fitted[jobs[0]].skip)
         at_once = {name: fitted[jobs[0]] for name, jobs in rungs.items() if pools[name].nworkers}
         for one, other in combinations(at_once, 2):
-            if rule := self._system.blocks(at_once[one], at_once[other]):
+            rule = self._system.blocks(at_once[one], at_once[other])
+            if rule:
                 self._notices.append(
                     f"the pools {one} and {other} cannot run at once: {rule}. To have them take "
                     "turns, give them nworkers=0, let each adapt, and pass results in files."
@@ -107,8 +110,10 @@ class _Fitting:
         return list(fitted.values())
 
     def _head_job(self, job: batch.Job, workers: Collection[batch.Job]) -> batch.Job:
-        """With the longest walltime that the site takes. Its filter may know limits that it does
-        not show, so multiples of the workers' are tried too."""
+        """Return the head's job with the longest walltime that the site takes.
+
+        Its filter may hide its limits, so multiples of the workers' walltime are tried too.
+        """
         job = job._replace(after=self._wanted.after)
         if not self._wanted.head_walltime_is_default:
             return self._system.fit([job])[0]
@@ -129,11 +134,14 @@ class _Fitting:
                 f"the head runs on this host, {host}, as {why}. {_ON_A_LOGIN_HOST}"
             )
         parents = local_parents(self._values)
-        local = batch.Job("", None, job.name, walltime=job.walltime, after=parents)
-        return Fitted(self._wanted._replace(head="here"), batch.LOCAL, local, self._notices)
+        local = batch.Job(
+            token="", folder=None, name=job.name, walltime=job.walltime, after=parents
+        )
+        request = self._wanted._replace(head="here")
+        return Fitted(request, system=batch.LOCAL, job=local, notices=self._notices)
 
     def _over_quota(self, head: batch.Job, workers: Sequence[batch.Job]) -> str | None:
-        """Continuations are queued at once, and stay until the script has ended."""
+        """Return the site's rule against these jobs and the continuations, which queue at once."""
         continuations = self._values.get("resubmit", 0)
         if not continuations:
             return None
@@ -147,58 +155,67 @@ class _Fitting:
                 'workers. Lower resubmit, or use head="here".'
             )
 
+    def _in_job(self, job: batch.Job) -> Fitted:
+        return Fitted(self._wanted, system=self._system.name, job=job, notices=self._notices)
+
+    def _blocking_rule(self, head: batch.Job, workers: Sequence[batch.Job]) -> str | None:
+        for worker in workers:
+            rule = self._system.blocks(head, worker)
+            if rule:
+                return rule
+        return None
+
     def fit(self) -> Fitted:
-        workers, wanted, system = self._fit_pools(), self._wanted, self._system
+        workers = self._fit_pools()
+        wanted = self._wanted
         if wanted.head_job is None:
             self._refuse_if(self._over_quota(workers[0], []))
-            return Fitted(wanted, system.name, workers[0], self._notices)
-        asked = job_for(wanted, wanted.head_job, 0, 1)
-        if wanted.head == "here":
-            return self._here(
-                asked, "it waits for a head on a login host" * bool(local_parents(self._values))
-            )
-        is_free = not self._values.get("head")
+            return self._in_job(workers[0])
+        asked = job_for(wanted, wanted.head_job, rung=0, nodes=1)
+        if wanted.head != "here":
+            return self._place_head(asked, workers)
+        if local_parents(self._values):
+            return self._here(asked, "it waits for a head on a login host")
+        return self._here(asked, why="")
+
+    def _place_head(self, asked: batch.Job, workers: Sequence[batch.Job]) -> Fitted:
+        """Give the head a job of its own, or where that is better and allowed, run it here."""
+        may_move = not self._values.get("head")
         options = {**self._values.get(HEAD_DEFAULTS, {}), **self._values.get("head_options", {})}
         try:
             job = self._head_job(asked, workers)
         except SubmissionRefused as error:
-            if options or not is_free:
+            if options or not may_move:
                 raise
-            return self._here(
-                asked, f"a small job of its own is refused ({' '.join(str(error).split())})"
-            )
-        rule = next(filter(None, (system.blocks(job, worker) for worker in workers)), None)
-        if is_free and rule:
-            return self._here(
-                asked, f"a job of its own would keep its workers from starting ({rule})"
-            )
-        if quota := self._over_quota(job, workers[:1]):
-            if is_free and not options:
-                return self._here(asked, f"its jobs would leave the workers none ({quota})")
-            self._refuse_if(quota)
-        if (
-            is_free
-            and "queue" not in options
-            and not job.whole_nodes
-            and system.takes_whole_node(job)
-        ):
+            refusal = " ".join(str(error).split())
+            return self._here(asked, f"a small job of its own is refused ({refusal})")
+        rule = self._blocking_rule(job, workers)
+        if may_move and rule:
+            why = f"a job of its own would keep its workers from starting ({rule})"
+            return self._here(asked, why)
+        quota = self._over_quota(job, workers[:1])
+        if quota and may_move and not options:
+            return self._here(asked, f"its jobs would leave the workers none ({quota})")
+        self._refuse_if(quota)
+        has_chosen_nodes = "queue" in options or job.whole_nodes
+        if may_move and not has_chosen_nodes and self._system.takes_whole_node(job):
             return self._here(asked, "a job of its own would be billed a whole node")
         if rule:
             self._notices.append(
                 f'with head="job", the head\'s job will keep its workers from starting: {rule}. '
                 'Use head="here", or give it another queue in head_options.'
             )
-        elif wanted.head_walltime_is_default and job.walltime < asked.walltime:
+        elif self._wanted.head_walltime_is_default and job.walltime < asked.walltime:
             self._notices.append(
                 f"the head's queue allows {format_hms(job.walltime)}, less than the "
                 f"{format_hms(asked.walltime)} that every attempt could take; the cluster ends "
                 'then. To change that, use head_options or head="here".'
             )
-        return Fitted(wanted, system.name, job, self._notices)
+        return self._in_job(job)
 
 
 def fit(wanted: Request, values: Mapping[str, Any]) -> Fitted:
-    """`values` are the keywords that it was built from, which tell what the user has chosen."""
+    """Fit the request to the site. `values`, its keywords, tell what the user has chosen."""
     with batch.runner.remembering():
         fitted = _Fitting(wanted, values).fit()
     return fitted._replace(notices=list(dict.fromkeys(fitted.notices)))

@@ -43,7 +43,10 @@ class Stop:
             raise InvalidRequest(
                 "Only a whole cluster is drained. For a pool, scale it to 0 nodes."
             )
-        self.by, self.pool, self.dry_run, self.drain = by, pool, dry_run, drain
+        self.by = by
+        self.pool = pool
+        self.dry_run = dry_run
+        self.drain = drain
         self.dependents_cancelled: list[str] = []
         self.dependents_left: list[str] = []
         self.problems: list[str] = []
@@ -59,7 +62,7 @@ class Stop:
         self._cancel_dependents_of([(system, job_id) for system, job_id in ids if job_id])
 
     def _cancel_dependents_of(self, jobs: Iterable[tuple[batch.BatchSystem, str]]) -> None:
-        """Raises if they cannot be listed: ending the parents then would let them start."""
+        """Cancel the jobs that wait for these. Raises if they cannot be listed, and might start."""
         parents: dict[batch.BatchSystem, list[str]] = {}
         for system, job_id in jobs:
             parents.setdefault(system, []).append(job_id)
@@ -100,27 +103,31 @@ class Stop:
         name, order = self._order()
         # Queued jobs go first: one of them may be waiting for a running one to end.
         for view in reversed(views):
-            if view.state is JobState.QUEUED and (view.launch.holds_head and not self.pool):
+            if view.state is JobState.QUEUED and view.launch.holds_head and not self.pool:
                 self._cancel(view)
         for observation in observations:
             self._store(observation, name, order)
+        heads = [seen.record for seen in observations if _has_head(seen)]
         with ThreadPoolExecutor(8) as threads:
-            heads = [
-                s.record
-                for s in observations
-                if s.head.beat and s.jobs[0].state is not JobState.ENDED
-            ]
-            list(threads.map(lambda record: control.deliver(record, name, order, 2), heads))
+            list(threads.map(lambda record: control.deliver(record, name, order, timeout=2), heads))
         self._confirm(records)
         for record in records:
             tracker.Tracker(record).look(ask=False).settle()  # takes it off the live list
-        ours = {record.id for record in records if self.pool is None and not record.folder.exists()}
-        for cluster in registry.read_all()[1] if ours else ():
-            if cluster.id in ours:  # it may have groups that we never heard of
+        if self.pool is None:
+            self._stop_deleted(records, dependents)
+
+    def _stop_deleted(self, records: Sequence[Record], dependents: bool) -> None:
+        """End the groups that we never heard of, as their cluster's folder is gone."""
+        deleted = {record.id for record in records if not record.folder.exists()}
+        if not deleted:
+            return
+        _, unreadable_clusters = registry.read_all()
+        for cluster in unreadable_clusters:
+            if cluster.id in deleted:
                 self.run_unreadable(cluster, dependents)
 
     def run_unreadable(self, cluster: registry.Unreadable, dependents: bool) -> list[str]:
-        """Returns the ids of the jobs that it had."""
+        """End a cluster whose files are gone or damaged, and return the ids of its jobs."""
         deadline = time.monotonic() + CONFIRM_SECONDS
         jobs: list[tuple[batch.BatchSystem, str]] = []
         try:
@@ -145,7 +152,7 @@ class Stop:
         return [system.plain_id(job_id) for system, job_id in jobs]
 
     def order_drain(self, observations: Sequence[tracker.Observation]) -> list[Record]:
-        """Returns those that have a head at work."""
+        """Tell the clusters that have a head at work to drain, and return them."""
         working = [seen for seen in observations if seen.is_live and seen.head.beat]
         order = StopOrder(self.by)
         for seen in working:
@@ -155,18 +162,18 @@ class Stop:
         return [seen.record for seen in working]
 
     def await_drain(self, observations: Sequence[tracker.Observation]) -> None:
-        """For as long as their tasks run, which the walltime bounds."""
-        trackers, began = (
-            list(map(tracker.Tracker, self.order_drain(observations))),
-            time.monotonic(),
-        )
+        """Order a drain, and wait for as long as their tasks run, which the walltime bounds."""
+        trackers = [tracker.Tracker(record) for record in self.order_drain(observations)]
+        began = time.monotonic()
         told = 0
-        while live := [
-            seen for seen in tracker.look_at(trackers) if seen.is_live and seen.head.beat
-        ]:
+        while True:
+            live = [seen for seen in tracker.look_at(trackers) if seen.is_live and seen.head.beat]
+            if not live:
+                return
             running = sum(seen.head.tasks.running for seen in live if seen.head.tasks)
             if running not in (0, told):
-                logger.info(f"waiting for {count(told := running, 'running task')}")
+                logger.info(f"waiting for {count(running, 'running task')}")
+                told = running
             time.sleep(min(5.0, 0.2 + (time.monotonic() - began) / 100))
 
     def _order(self) -> tuple[str, Order]:
@@ -192,7 +199,9 @@ class Stop:
         return None
 
     def _confirm(self, records: Sequence[Record]) -> None:
-        began, trackers = time.monotonic(), list(map(tracker.Tracker, records))
+        """Wait until the jobs are gone, and cancel those that do not end by themselves."""
+        began = time.monotonic()
+        trackers = [tracker.Tracker(record) for record in records]
         failures: dict[str, list[str]] = {}
         next_cancel: dict[str, float] = {}
         while True:
@@ -203,10 +212,10 @@ class Stop:
             ]
             waited = time.monotonic() - began
             left = [view for view in views if not _is_gone(view)]
-            hopeful = [v for v in left if len(failures.get(v.launch.token, ())) < CANCEL_TRIES]
-            if not hopeful or waited > CONFIRM_SECONDS:
+            to_try = [v for v in left if len(failures.get(v.launch.token, ())) < CANCEL_TRIES]
+            if not to_try or waited > CONFIRM_SECONDS:
                 break
-            for view in hopeful:
+            for view in to_try:
                 token = view.launch.token
                 if waited >= next_cancel.get(token, _patience(view)):
                     error = self._cancel(view)
@@ -225,18 +234,22 @@ class Stop:
             raise StopFailed("\n".join(self.problems))
 
 
+def _has_head(observation: tracker.Observation) -> bool:
+    return bool(observation.head.beat) and observation.jobs[0].state is not JobState.ENDED
+
+
 def _is_gone(view: JobView) -> bool:
     return view.state is JobState.ENDED or view.is_missing
 
 
 def _patience(view: JobView) -> float:
-    """A job that has started reads the order, and ends as completed."""
+    """Return the seconds before it is cancelled. A job that has started ends by itself."""
     if view.launch.exit():
         return 3 * OBEY_SECONDS
     return 0 if view.state is JobState.QUEUED else OBEY_SECONDS
 
 
 def _launches_by_id(system: batch.BatchSystem) -> dict[str | None, Launch]:
-    """Our own clusters among the dependents are to show as stopped, not as failed."""
+    """Return our own jobs, which as dependents are to show as stopped, and not as failed."""
     launches = [own for record in registry.records() for own in record.launches()]
     return {own.job_id(): own for own in launches if own.system is system and not own.verdict()}

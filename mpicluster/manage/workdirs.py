@@ -44,33 +44,34 @@ def default(name: str, cluster_id: str) -> Path:
     return files.home() / f"{slug}-{cluster_id[:8]}"
 
 
-def _refuse(message: str) -> InvalidOption:
-    return InvalidOption(f"workdir: {message}", ("workdir",))
-
-
 def _move_ended_aside(workdir: Path) -> None:
     """Move an ended cluster's files into its own folder, where it still loads."""
     try:
         earlier = Record.in_workdir(workdir)
     except ClusterError as error:
-        raise _refuse(f"{workdir / RECORD} is in the way; choose another. ({error})") from None
+        raise InvalidOption.of(
+            "workdir", f"{workdir / RECORD} is in the way; choose another. ({error})"
+        ) from None
     if earlier is None:
         for name in set(_TOP_FILES) & set(files.names(workdir)):
             if name == SCHEDULER_FILE:  # some scheduler's: keep it, but let nothing connect to it
                 os.rename(workdir / name, workdir / f"{name}.{os.urandom(4).hex()}.old")
             else:
-                raise _refuse(f"{workdir / name} is not ours, and would be lost; choose another")
+                raise InvalidOption.of(
+                    "workdir", f"{workdir / name} is not ours, and would be lost; choose another"
+                )
         return
     observation = Tracker(earlier).look().settle()
     if observation.has_jobs:
-        raise _refuse(
+        raise InvalidOption.of(
+            "workdir",
             f"{workdir} holds the live cluster {earlier.request.name!r} "
-            f"({observation.jobs[0].launch}). Load it, stop it, or choose another workdir"
+            f"({observation.jobs[0].launch}). Load it, stop it, or choose another workdir",
         )
     earlier.folder.mkdir(mode=0o700, exist_ok=True)
     marker = earlier.folder / "superseded"
     if not files.claim(marker, "") and time.time() - marker.stat().st_mtime < _TAKEOVER_SECONDS:
-        raise _refuse(f"another cluster is being started in {workdir}")
+        raise InvalidOption.of("workdir", f"another cluster is being started in {workdir}")
     for name in _TOP_FILES:
         with suppress(FileNotFoundError):
             os.rename(workdir / name, earlier.folder / name)
@@ -91,7 +92,9 @@ def occupy(launch: Launch, documents: dict[str, str | bytes]) -> None:
             files.replace(record.folder / name, content)
         submission.store(launch)
         if not files.claim(record.workdir / RECORD, records.to_json(record.stored)):
-            raise _refuse(f"another cluster is being started in {record.workdir}")
+            raise InvalidOption.of(
+                "workdir", f"another cluster is being started in {record.workdir}"
+            )
         files.replace(record.workdir / SCRIPT, record.stored.job_script or "")
         registry.add(record)
     except BaseException:
@@ -113,7 +116,8 @@ def _remove_own(folder: Path, own: set[str]) -> None:
 
 def remove(record: Record) -> None:
     for launch in record.launches():
-        if job_id := launch.job_id():
+        job_id = launch.job_id()
+        if job_id:
             launch.system.forget(job_id, launch.token)
     current = Record.in_workdir(record.workdir)
     if current and current.id == record.id:

@@ -27,12 +27,13 @@ def current() -> Record:
 
 
 def runs_in(record: Record) -> bool:
+    """Whether this process is inside one of that cluster's jobs."""
     is_current = os.environ.get("MPICLUSTER_CURRENT") == str(record.folder)
     return is_current and "MPICLUSTER_JOB_START" in os.environ
 
 
 def _calling_thread(worker: int) -> int | None:
-    """The worker's thread that runs the calling task, or that started this shell step."""
+    """Return the worker's thread that runs the calling task, or that started this shell step."""
     if os.getpid() == worker:
         return threading.get_native_id()
     import psutil
@@ -52,9 +53,11 @@ def _stop_from_inside(act: Stop, observation: Observation, dependents: bool) -> 
         act.order_drain([observation])
         return
     order = StopOrder(act.by, inside=True)
-    if worker := os.environ.get("MPICLUSTER_WORKER"):
+    worker = os.environ.get("MPICLUSTER_WORKER")
+    if worker:
         pid, _, name = worker.partition(" ")
-        order.worker, order.thread = name, _calling_thread(int(pid))
+        order.worker = name
+        order.thread = _calling_thread(int(pid))
         # Stored only if the head cannot be told: from the file it would not wait for this task.
         if control.deliver(observation.record, "stop", order, timeout=60):
             return
@@ -63,7 +66,7 @@ def _stop_from_inside(act: Stop, observation: Observation, dependents: bool) -> 
 
 
 def run_stop(act: Stop, observations: Sequence[Observation], dependents: bool) -> None:
-    """If this process runs in one of the clusters, that one goes last."""
+    """Stop the clusters. If this process runs in one of them, that one goes last."""
     is_whole = not act.dry_run and act.pool is None
     own = [observation for observation in observations if is_whole and runs_in(observation.record)]
     act.run([observation for observation in observations if observation not in own], dependents)

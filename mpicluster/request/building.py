@@ -32,7 +32,8 @@ def _group(values: Mapping[str, Any], path: tuple[str, ...]) -> GroupRequest:
     )
     fields = {key: values[key] for key in GroupRequest._fields if values.get(key) is not None}
     fields["forbids_retries"] = fields.get("max_retries") == 0
-    fields.setdefault("max_retries", max(DEFAULT_RETRIES, length - 1) if length > 1 else 0)
+    if length > 1:
+        fields.setdefault("max_retries", max(DEFAULT_RETRIES, length - 1))
     group = GroupRequest(ladder, **fields)
     for rung in ladder:
         cpus = rung.cpus_per_task
@@ -54,7 +55,7 @@ def _pools(values: Mapping[str, Any], system: str) -> dict[str, GroupRequest]:
             raise InvalidOption(message, path)
         if not isinstance(given, Mapping | None):
             raise InvalidOption(f"pools.{name}: must be a mapping, not {given!r}", path)
-        own = options.parse(given or {}, options.GROUP_OPTIONS, system, path)
+        own = options.parse(given or {}, options.GROUP_OPTIONS, system, path=path)
         pools[name] = _group({**values, **own}, path)
     return pools or {DEFAULT_POOL: _group(values, ())}
 
@@ -89,16 +90,18 @@ def _head_job(
 
 
 def build(system: str, values: Mapping[str, Any]) -> Request:
-    """From what `options.parse` returned."""
+    """Return the request for the values that `options.parse` gave."""
     pools = _pools(values, system)
     cannot_share = bool(values.get("pools")) or values.get("nworkers") == 0
     outlives_groups = any(
         pool.max_retries or any(rung.tasks_max for rung in pool.ladder) for pool in pools.values()
     )
     own = options.parse(
-        values.get("head_options", {}), options.HEAD_OPTIONS, system, ("head_options",)
+        values.get("head_options", {}), options.HEAD_OPTIONS, system, path=("head_options",)
     )
-    head = values.get("head") or ("job" if cannot_share or outlives_groups or own else "shared")
+    head = values.get("head")
+    if head is None:
+        head = "job" if cannot_share or outlives_groups or own else "shared"
     if head == "shared" and (cannot_share or own):
         raise InvalidOption(
             'head: "shared" lives in the one first group, so it cannot go with pools, nworkers=0 '
@@ -108,10 +111,10 @@ def build(system: str, values: Mapping[str, Any]) -> Request:
     own = {**values.get(HEAD_DEFAULTS, {}), **own}
     plain = ("name", "tags", "after", "tls", "grace", "idle_timeout")
     return Request(
-        system,
-        pools,
+        system=system,
+        pools=pools,
         head=head,
-        head_job=None if head == "shared" else _head_job(system, values, pools, own),
+        head_job=None if head == "shared" else _head_job(system, values, pools=pools, own=own),
         head_walltime_is_default=head != "shared" and "walltime" not in own,
         **{key: values[key] for key in plain if key in values},
     )

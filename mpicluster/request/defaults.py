@@ -26,43 +26,55 @@ _FROM_JOBQUEUE = {
 
 
 def _child(node: yaml.Node | None, key: object) -> yaml.Node | None:
-    pairs = node.value if isinstance(node, yaml.MappingNode) else ()
-    children = {str(name.value).replace("-", "_"): child for name, child in pairs}
+    if not isinstance(node, yaml.MappingNode):
+        return None
+    children = {str(name.value).replace("-", "_"): child for name, child in node.value}
     return children.get(str(key).replace("-", "_"))
 
 
 def _files() -> Iterator[yaml.Node | None]:
-    """Each of Dask's files, the strongest first."""
+    """Yield each of Dask's files, the strongest first."""
     import dask.config
 
     for place in map(Path, reversed(dask.config.paths)):
-        for file in sorted(place.glob("*.y*ml"), reverse=True) if place.is_dir() else [place]:
+        files = sorted(place.glob("*.y*ml"), reverse=True) if place.is_dir() else [place]
+        for file in files:
             with suppress(OSError, yaml.YAMLError):
                 yield yaml.compose(file.read_bytes(), yaml.BaseLoader)
 
 
-def _as_typed(value: Any, node: yaml.Node | None, place: tuple[str, ...], is_item: bool) -> Any:
-    """Dask's YAML reader turns 12:00:00 into 43200, which would mean minutes, and an account 0123
-    into 83. Where a value came from a file, it is read again as in a spec."""
+def _as_typed(
+    value: Any, node: yaml.Node | None, place: tuple[str, ...], *, is_item: bool = False
+) -> Any:
+    """Read a value again as in a spec, if it came from this node of a file.
+
+    Dask's YAML reader turns 12:00:00 into 43200, which would mean minutes, and an account 0123
+    into 83.
+    """
     if isinstance(value, Mapping):
         return {
-            key: _as_typed(item, _child(node, key), (*place, str(key).replace("-", "_")), False)
+            key: _as_typed(item, _child(node, key), (*place, str(key).replace("-", "_")))
             for key, item in value.items()
         }
     if isinstance(value, list) and isinstance(node, yaml.SequenceNode):
-        items = node.value if len(node.value) == len(value) else [None] * len(value)
-        return [_as_typed(*pair, place, True) for pair in zip(value, items, strict=True)]
+        if len(node.value) != len(value):
+            return value
+        pairs = zip(value, node.value, strict=True)
+        return [_as_typed(item, own, place, is_item=True) for item, own in pairs]
+    if not isinstance(node, yaml.ScalarNode):
+        return value
     with suppress(yaml.YAMLError, ValueError):
-        if isinstance(node, yaml.ScalarNode) and value in (node.value, yaml.safe_load(node.value)):
-            text = typed.text(keyword := typed.keyword_at(place), node)
+        if value in (node.value, yaml.safe_load(node.value)):
+            keyword = typed.keyword_at(place)
+            text = typed.text(keyword, node)
             return text if is_item or text is None else typed.at_commas(keyword, text)
     return value
 
 
 def as_typed(keywords: Mapping[str, Any], *keys: str) -> dict[str, Any]:
-    """For keywords that Dask's configuration has under those keys."""
+    """Return the keywords that Dask's configuration has under those keys, as they were typed."""
     for file in _files():
-        keywords = _as_typed(keywords, reduce(_child, keys, file), (), False)
+        keywords = _as_typed(keywords, reduce(_child, keys, file), place=())
     return dict(keywords)
 
 
@@ -71,7 +83,9 @@ def _section(tool: str, system: str) -> dict[str, Any]:
 
     found: dict[str, Any] = {}
     sections = dask.config.get(tool, None)
-    for name, section in sections.items() if isinstance(sections, Mapping) else ():
+    if not isinstance(sections, Mapping):
+        return found
+    for name, section in sections.items():
         if section and str(name).lower() == system:
             if not isinstance(section, Mapping):
                 raise InvalidRequest(f"must be a mapping, not {section!r}")
@@ -80,7 +94,7 @@ def _section(tool: str, system: str) -> dict[str, Any]:
 
 
 def from_jobqueue(system: str) -> dict[str, Any]:
-    """The user's own settings for dask-jobqueue, as our keywords."""
+    """Return the user's own settings for dask-jobqueue, as our keywords."""
     import dask.config
 
     name = {"gridengine": "sge"}.get(system, system)
@@ -94,7 +108,8 @@ def from_jobqueue(system: str) -> dict[str, Any]:
         for key, ours in _FROM_JOBQUEUE.items()
         if key in section and section[key] != dask.config.get(key, None, theirs)
     }
-    if spill := section.get("local_directory"):  # often a variable that only the nodes have
+    spill = section.get("local_directory")
+    if spill:  # often a variable that only the nodes have
         lines = found.get("job_extra", [])
         lines = [lines] if isinstance(lines, str) else lines
         found["job_extra"] = [*lines, f'export DASK_TEMPORARY_DIRECTORY="{spill}"']
@@ -102,6 +117,7 @@ def from_jobqueue(system: str) -> dict[str, Any]:
 
 
 def point_out_unread(system: str) -> None:
+    """Warn of settings in Dask's configuration that seem meant for us, but are not read."""
     import dask.config
 
     sections = dask.config.get("mpicluster", None)
@@ -118,7 +134,7 @@ def point_out_unread(system: str) -> None:
 
 
 def take_over_jobqueue(system: str) -> dict[str, Any]:
-    """For `doctor --save`, which then has no need to point them out."""
+    """Return dask-jobqueue's settings for `doctor --save`, and no longer point them out."""
     import dask.config
 
     if configured(system):
@@ -128,12 +144,14 @@ def take_over_jobqueue(system: str) -> dict[str, Any]:
 
 
 def configured(system: str) -> dict[str, Any]:
+    """Return the defaults for this system, checked and parsed."""
     try:
-        if not (section := _section("mpicluster", system)):
+        section = _section("mpicluster", system)
+        if not section:
             return {}
         values = options.parse(section, options.CLUSTER_OPTIONS, system)
         values[HEAD_DEFAULTS] = options.parse(
-            values.pop("head_options", {}), options.HEAD_OPTIONS, system, ("head_options",)
+            values.pop("head_options", {}), options.HEAD_OPTIONS, system, path=("head_options",)
         )
     except InvalidRequest as error:
         raise InvalidRequest(f"In Dask's configuration, mpicluster.{system}: {error}") from None

@@ -42,7 +42,7 @@ class Resources(NamedTuple):
 
     def texts(self) -> dict[str, str]:
         shown = self._asdict() | {
-            "memory": self.memory and format_memory(self.memory),
+            "memory": format_memory(self.memory) if self.memory else None,
             "walltime": format_hms(self.walltime),
             "gpus": f"{self.gpu_type}:{self.gpus}" if self.gpu_type else self.gpus,
             "gpu_type": None,
@@ -77,10 +77,12 @@ class GroupRequest(NamedTuple):
         return self.ladder[min(index, len(self.ladder) - 1)]
 
     def python_command(self) -> list[str]:
-        """`python` is one path, which may hold spaces, or else a command."""
+        """Return `python` as a command. It may be one path, even with spaces in it."""
         path = os.path.expanduser(self.python)
         reads_as_path = re.fullmatch(r"/\S*( [^/ -]\S*)*/\S*", path)
-        if os.path.exists(path) or (reads_as_path and not os.path.isfile(path.split()[0])):
+        if os.path.exists(path):
+            return [path]
+        if reads_as_path and not os.path.isfile(path.split()[0]):  # only the nodes may have it
             return [path]
         return list(map(os.path.expanduser, shlex.split(self.python)))
 
@@ -108,7 +110,7 @@ class Request(NamedTuple):
     def to_fields(self) -> Fields:
         return self._asdict() | {
             "pools": {name: _group_fields(pool) for name, pool in self.pools.items()},
-            "head_job": self.head_job and _group_fields(self.head_job),
+            "head_job": _group_fields(self.head_job) if self.head_job else None,
         }
 
     @classmethod
@@ -118,12 +120,12 @@ class Request(NamedTuple):
             return records.as_row(fields | {"ladder": ladder}, GroupRequest)
 
         pools: dict[str, Fields] = records.check(stored.get("pools"), dict[str, Fields], source)
-        head_job = stored.get("head_job") and group(stored["head_job"])
+        head_job = group(stored["head_job"]) if stored.get("head_job") else None
         groups = {"pools": {name: group(pools[name]) for name in pools}, "head_job": head_job}
         return records.check(stored | groups, cls, source)
 
     def differences(self, other: "Request") -> list[str]:
-        """The keywords whose values differ."""
+        """Return the keywords whose values differ."""
         if self.pools.keys() != other.pools.keys():
             return ["pools"]
         pairs: list[tuple[Any, Any]] = [(self, other)]
@@ -138,8 +140,9 @@ class Request(NamedTuple):
             "gpu_type": "gpus",
             "forbids_retries": "max_retries",
         }
-        typed = {keywords.get(key, key) for key in shown}
-        return sorted(typed) or (["head_options"] if keys else [])
+        if keys and not shown:
+            return ["head_options"]
+        return sorted({keywords.get(key, key) for key in shown})
 
 
 def _group_fields(group: GroupRequest) -> Fields:

@@ -88,7 +88,8 @@ def _parsers(keywords: type) -> dict[str, Parser]:
 
 
 #: In these, `extra` stands for `<system>_extra`.
-CLUSTER_OPTIONS, GROUP_OPTIONS = _parsers(Keywords), _parsers(_PoolKeywords)
+CLUSTER_OPTIONS = _parsers(Keywords)
+GROUP_OPTIONS = _parsers(_PoolKeywords)
 CLUSTER_OPTIONS["resubmit"] = whole(0)  # for `run --detach`, so no constructor shows it
 LADDERS = {key: parse for key, parse in GROUP_OPTIONS.items() if isinstance(parse, Ladder)}
 HEAD_OPTIONS = {
@@ -101,12 +102,14 @@ _NEVER_NONE = {"walltime", "nworkers", "processes", "name", "reuse", "submit", "
 
 
 def _unknown(key: str, keywords: Iterable[str], system: str) -> str:
-    if advice := foreign_keywords.advice(key, system):
+    advice = foreign_keywords.advice(key, system)
+    if advice:
         return f"{key} is not our keyword: {advice}"
     if key in CLUSTER_OPTIONS and key != "extra":
         scope = "workers" if key in GROUP_OPTIONS else "the whole cluster"
         return f"{key} cannot be set here, only for {scope}"
-    if (other := key.removesuffix("_extra")) in batch.names() and other != key:
+    other = key.removesuffix("_extra")
+    if other != key and other in batch.names():
         return f"{key} is for system {other}, and this is {system}, which has {system}_extra"
     return f"unknown keyword {key}{did_you_mean(key, keywords)}"
 
@@ -114,6 +117,7 @@ def _unknown(key: str, keywords: Iterable[str], system: str) -> str:
 def parse(
     given: Mapping[Any, Any], parsers: Mapping[str, Parser], system: str, path: tuple[str, ...] = ()
 ) -> dict[str, Any]:
+    """Check and convert each keyword. `path` is their place among nested ones, for errors."""
     keywords = {f"{system}_extra" if name == "extra" else name: name for name in parsers}
     parsed = {}
     for typed, value in given.items():
@@ -129,6 +133,12 @@ def parse(
         except (ValueError, OverflowError) as error:  # Python's own, for a number beyond printing
             raise InvalidOption(f"{'.'.join(place)}: {error}", place) from None
     return parsed
+
+
+def without_blanks(parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out an account or queue of None, so that the configured one counts."""
+    blanks = [("account", None), ("queue", (None,))]
+    return {key: value for key, value in parsed.items() if (key, value) not in blanks}
 
 
 def _shown_defaults() -> dict[str, object]:

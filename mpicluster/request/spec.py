@@ -42,21 +42,24 @@ class Spec(NamedTuple):
 
     @contextmanager
     def citing(self, overridden: Mapping[str, Any]) -> Iterator[None]:
-        """Gives a wrong keyword its file and line, unless the caller passed it."""
+        """Give a wrong keyword its file and line, unless the caller passed it."""
         try:
             yield
-        except InvalidRequest as error:
-            named = tuple(str(error).partition(": ")[0].split("."))
-            place = error.path if isinstance(error, InvalidOption) else named
-            if not place or place[0] in overridden:
-                raise
-            # A pool inherits what it does not set.
-            inherited = None if place[-1] in overridden else self.lines.get(place[-1:])
-            line = self.lines.get(place) or inherited or self.lines.get(place[:-1])
-            if line is None:
-                raise
-            error.args = (f"{self.path}:{line}: {error}",)
+        except InvalidOption as error:
+            line = self._line_of(error.path, overridden)
+            if line is not None:
+                error.args = (f"{self.path}:{line}: {error}",)
             raise
+
+    def _line_of(self, place: Place, overridden: Mapping[str, Any]) -> int | None:
+        if not place or place[0] in overridden:
+            return None
+        if place in self.lines:
+            return self.lines[place]
+        inherited = place[-1:]  # a pool inherits what it does not set
+        if inherited in self.lines and place[-1] not in overridden:
+            return self.lines[inherited]
+        return self.lines.get(place[:-1])
 
     def documents(self, keywords: Mapping[str, Any], system: str) -> dict[str, str | bytes]:
         resolved = _literal({"system": system, **keywords}, ())
@@ -76,12 +79,14 @@ def _is_path(place: Place, text: str, folder: Path) -> bool:
     if keyword == "template":
         return bool(text.strip()) and not values.is_template_text(text)
     if keyword == "python":  # or a command, whose arguments are its own business
-        return "/" in text and ("/" in text.split()[0] or os.path.exists(folder / text))
+        if "/" not in text:
+            return False
+        return "/" in text.split()[0] or os.path.exists(folder / text)
     return keyword == "workdir" and bool(text.strip())
 
 
 def _literal(value: Any, place: Place, is_item: bool = False) -> Any:
-    """Such that reading it as a spec, in any folder, gives the same again."""
+    """Return what to write, such that reading it as a spec, in any folder, gives this value."""
     if isinstance(value, Mapping):
         return {str(key): _literal(item, (*place, str(key))) for key, item in value.items()}
     if values.is_list(value):
@@ -101,7 +106,8 @@ class _Reader:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines: dict[Place, int] = {}
-        self.values = self.characters = 0
+        self.values = 0
+        self.characters = 0
         self.texts: set[str] = set()
         self.expander = Expander(path.parent.name)
 
@@ -111,7 +117,8 @@ class _Reader:
     def syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> InvalidRequest:
         mark = error.problem_mark or error.context_mark
         assert mark
-        problem, start = error.problem, error.context_mark
+        problem = error.problem
+        start = error.context_mark
         if start and start.line != mark.line:  # an open quote or bracket is noticed only later
             problem = f"{error.context} from line {start.line + 1}, {problem}"
         near = "\n".join(text.splitlines()[max(0, mark.line - 1) : mark.line + 1])
@@ -122,8 +129,10 @@ class _Reader:
         try:
             depth = 0
             for event in yaml.parse(text, yaml.BaseLoader):  # before anything recurses
-                depth += isinstance(event, yaml.CollectionStartEvent)
-                depth -= isinstance(event, yaml.CollectionEndEvent)
+                if isinstance(event, yaml.CollectionStartEvent):
+                    depth += 1
+                elif isinstance(event, yaml.CollectionEndEvent):
+                    depth -= 1
                 self.check_limits(event.start_mark, depth)
             self.values = 0
             root = yaml.compose(text, yaml.BaseLoader)
@@ -136,8 +145,8 @@ class _Reader:
                 root.start_mark, "a spec is a mapping, with lines such as `system: slurm`"
             )
         for key, _ in root.value:
-            if isinstance(key, yaml.ScalarNode) and (what := foreign_keywords.FILES.get(key.value)):
-                raise self.error(key.start_mark, what)
+            if isinstance(key, yaml.ScalarNode) and key.value in foreign_keywords.FILES:
+                raise self.error(key.start_mark, foreign_keywords.FILES[key.value])
         return self.value(root, (), 1)
 
     def comments_like_directives(self, text: str) -> Iterator[str]:
@@ -168,7 +177,8 @@ class _Reader:
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, place, depth + 1, is_item=True) for item in node.value]
         assert isinstance(node, yaml.ScalarNode)
-        if (text := typed.text(keyword_at(place), node)) is None:
+        text = typed.text(keyword_at(place), node)
+        if text is None:
             return None
         self.texts.add(text)
         if node.style is None and re.fullmatch("[\u2018-\u201f].*[\u2018-\u201f]", text):
@@ -186,9 +196,12 @@ class _Reader:
         return text if is_item else typed.at_commas(keyword_at(place), text)
 
     def beside(self, text: str) -> str:
-        """An unset variable is refused only later, as a keyword may override this value."""
+        """Return a path as from the spec's folder."""
         start = os.path.expandvars(text)
-        return text if start[0] in "/$" else str(self.path.parent / os.path.expanduser(start))
+        # An unset variable is refused only later, as a keyword may override this value.
+        if start.startswith(("/", "$")):
+            return text
+        return str(self.path.parent / os.path.expanduser(start))
 
     def mapping(self, node: yaml.MappingNode, place: Place, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
@@ -202,7 +215,8 @@ class _Reader:
                 raise self.error(mark, f"{'.'.join(place)}: {hint}")
             key = key_node.value if holds_names else key_node.value.replace("-", "_")
             if key == "<<":
-                for part in reversed(item.value) if isinstance(item, yaml.SequenceNode) else [item]:
+                parts = item.value if isinstance(item, yaml.SequenceNode) else [item]
+                for part in reversed(parts):
                     if not isinstance(part, yaml.MappingNode):
                         raise self.error(mark, "<< takes a mapping, or a list of them")
                     merged |= self.value(part, place, depth + 1)
@@ -214,10 +228,7 @@ class _Reader:
         return merged | own
 
 
-def read(path: str | os.PathLike[str]) -> Spec:
-    file = Path(os.path.expandvars(path)).expanduser()
-    # The folder is resolved but not the file: a link to a common spec belongs to its own folder.
-    file = Path(os.path.realpath(file.parent)) / file.name
+def _content(file: Path) -> bytes:
     try:
         if file.exists() and not file.is_file():
             raise InvalidRequest(f"{file} is not a spec file")
@@ -227,14 +238,31 @@ def read(path: str | os.PathLike[str]) -> Spec:
         raise InvalidRequest(f"Cannot read the spec {file}: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise InvalidRequest(f"{file}: larger than the limit of {MAX_BYTES // 1024} KiB for a spec")
+    return content
+
+
+def _decoded(file: Path, content: bytes) -> str:
     try:
-        text = yaml.reader.Reader(content).buffer.removeprefix("\ufeff").removesuffix("\0")
+        text: str = yaml.reader.Reader(content).buffer
     except yaml.reader.ReaderError as error:
-        is_text = error.encoding == "unicode"
-        before = content.decode("utf-8" if is_text else "latin-1", "replace")[: error.position]
-        problem = f"holds the control character U+{error.character:04X}"
-        problem = problem if is_text else "not UTF-8 text; save it as UTF-8"
-        raise InvalidRequest(f"{file}:{len((before + '.').splitlines())}: {problem}") from None
+        if error.encoding == "unicode":
+            before = content.decode("utf-8", "replace")[: error.position]
+            problem = f"holds the control character U+{error.character:04X}"
+        else:
+            before = content.decode("latin-1")[: error.position]
+            problem = "not UTF-8 text; save it as UTF-8"
+        line = len((before + ".").splitlines())
+        raise InvalidRequest(f"{file}:{line}: {problem}") from None
+    return text.removeprefix("\ufeff").removesuffix("\0")
+
+
+def read(path: str | os.PathLike[str]) -> Spec:
+    """Read a spec. Raises InvalidRequest, with the file and the line of the mistake."""
+    file = Path(os.path.expandvars(path)).expanduser()
+    # The folder is resolved but not the file: a link to a common spec belongs to its own folder.
+    file = Path(os.path.realpath(file.parent)) / file.name
+    content = _content(file)
+    text = _decoded(file, content)
     if file.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         # JSON may be indented with tabs, and editors let it have comments.
         text = re.sub(_JSON_STRING_OR_COMMENT, r"\1", text.replace("\t", " "))
@@ -242,9 +270,16 @@ def read(path: str | os.PathLike[str]) -> Spec:
     reader = _Reader(file)
     keywords = reader.document(text)
     system = keywords.pop("system", None)
-    for key in keywords if system is None else ():  # or it would be taken for a local cluster
-        if key == "batch_system" or did_you_mean(key, ["system"]):
-            line = reader.lines[(key,)]
-            raise InvalidRequest(f"{file}:{line}: unknown keyword {key}; did you mean system?")
-    notices = list(reader.comments_like_directives(text))
-    return Spec(file, content, system and str(system).lower(), keywords, reader.lines, notices)
+    if system is None:
+        for key in keywords:  # or a misspelling would make it a local cluster
+            if key == "batch_system" or did_you_mean(key, ["system"]):
+                line = reader.lines[(key,)]
+                raise InvalidRequest(f"{file}:{line}: unknown keyword {key}; did you mean system?")
+    return Spec(
+        path=file,
+        typed=content,
+        system=str(system).lower() if system else None,
+        keywords=keywords,
+        lines=reader.lines,
+        notices=list(reader.comments_like_directives(text)),
+    )

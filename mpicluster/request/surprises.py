@@ -1,6 +1,7 @@
 """What a request will do that its author may not expect."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from .values import VARIABLE
 
 
 def _shell_syntax(text: str) -> str | None:
-    """A dollar sign alone is no sign of it: a password may hold one."""
+    """Return what only a shell would expand. A dollar sign alone may be part of a password."""
     for match in VARIABLE.finditer(text):
         if match.start() == 0 or (match[1] or match[2]) in os.environ:
             return match[0]
@@ -20,8 +21,10 @@ def _shell_syntax(text: str) -> str | None:
 
 def _of_group(group: GroupRequest, system: str) -> Iterator[str]:
     for name, text in group.env.items():
-        if sign := _shell_syntax(text):
-            line = f'export {name}="{"$HOME" + text[1:] if text[0] == "~" else text}"'
+        sign = _shell_syntax(text)
+        if sign:
+            value = re.sub("^~", "$HOME", text)  # a shell leaves a ~ in quotes alone
+            line = f'export {name}="{value}"'
             yield (
                 f"env: the {sign} in {name} stays text. To have the job's shell expand it, use "
                 f"job_extra={shlex.quote(line)}"
@@ -40,7 +43,8 @@ def _of_group(group: GroupRequest, system: str) -> Iterator[str]:
 def _of_texts(keywords: Mapping[str, Any]) -> Iterator[str]:
     for keyword, texts in keywords.items():
         for text in filter(None, texts):
-            if (sign := _shell_syntax(text)) and sign != "~":
+            sign = _shell_syntax(text)
+            if sign and sign != "~":
                 name = sign.strip("${}")
                 yield (
                     f"{keyword}: the {sign} in {text!r} stays text. For its value, write "
@@ -49,7 +53,10 @@ def _of_texts(keywords: Mapping[str, Any]) -> Iterator[str]:
 
 
 def unexpanded(request: Request) -> list[str]:
-    groups = [*request.pools.values(), *filter(None, [request.head_job])]
+    """Return a notice for each variable in the request that will stay text."""
+    groups = list(request.pools.values())
+    if request.head_job:
+        groups.append(request.head_job)
     found = [notice for group in groups for notice in _of_group(group, request.system)]
     found += _of_texts({"name": [request.name], "tags": request.tags})
     return list(dict.fromkeys(found))
@@ -61,10 +68,11 @@ def _in_words(seconds: int) -> str:
 
 
 def size(request: Request) -> str:
-    """The walltime is in words, since 12:00 is twelve minutes to Slurm and so to us."""
-    return ", and ".join(
-        count(pool.nworkers, "node")
-        + (f" of {name}" if len(request.pools) > 1 else "")
-        + f" with a walltime of {_in_words(pool.rung(0).walltime)}"
-        for name, pool in request.pools.items()
-    )
+    """Describe its nodes. The walltime is in words, since 12:00 is twelve minutes to Slurm."""
+    parts = []
+    for name, pool in request.pools.items():
+        nodes = count(pool.nworkers, "node")
+        if len(request.pools) > 1:
+            nodes += f" of {name}"
+        parts.append(f"{nodes} with a walltime of {_in_words(pool.rung(0).walltime)}")
+    return ", and ".join(parts)

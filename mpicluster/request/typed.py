@@ -12,7 +12,7 @@ _LABELS = ("tags", "after", "skip_directives")
 
 
 def _lost_directive(node: yaml.Node) -> str | None:
-    """`- #SBATCH --qos=long` is an empty item and a comment."""
+    """Return the directive of `- #SBATCH --qos=long`, which to YAML is an empty item."""
     mark = node.end_mark
     match = re.compile(rf"[ \t]+({DIRECTIVE})").match(mark.buffer or "", mark.pointer)
     return match[1].strip() if match else None
@@ -23,12 +23,15 @@ def text(keyword: str | None, node: yaml.ScalarNode) -> str | None:
         return str(node.value)
     if not node.value and re.search("(?<!job)_extra$|_extra_directives$", keyword or ""):
         return _lost_directive(node)
-    is_none = node.value in ("", "~", "null", "Null", "NULL") or (keyword and node.value == "None")
-    return None if is_none else str(node.value)
+    if node.value in ("", "~", "null", "Null", "NULL"):
+        return None
+    if keyword and node.value == "None":
+        return None
+    return str(node.value)
 
 
 def at_commas(keyword: str | None, value: str) -> str | list[str]:
-    """`a, b` is a list. A number needs the space, as 1,500 is one. To Slurm, `a,b` is a queue."""
+    """Split `a, b` into a list. A number needs the space, as 1,500 is one; `a,b` is one queue."""
     is_ladder = keyword in options.LADDERS and keyword != "queue"
     if not (is_ladder or keyword in _LABELS):
         return value
@@ -37,7 +40,7 @@ def at_commas(keyword: str | None, value: str) -> str | list[str]:
 
 
 def keyword_at(place: tuple[str, ...]) -> str | None:
-    """None for the name of a pool or of a variable, which may look like a keyword."""
+    """Return the keyword at this place. None for the name of a pool or of a variable."""
     inner = place[2:] if place[:1] == ("pools",) else place
     inner = inner[1:] if inner[:1] == ("head_options",) else inner
     return inner[0] if len(inner) == 1 else None

@@ -30,15 +30,17 @@ def line(value: object) -> str:
 
 
 def _variable(match: re.Match[str]) -> str:
-    if value := os.environ.get(match[1] or match[2]):
+    value = os.environ.get(match[1] or match[2])
+    if value:
         return value
-    if os.path.lexists(match.string[: match.end()] + match.string[match.end() :].split("/")[0]):
+    rest_of_name = match.string[match.end() :].partition("/")[0]
+    if os.path.lexists(match.string[: match.end()] + rest_of_name):
         return match[0]  # a file or folder that really has this name
     raise InvalidRequest(f"{match[0]} is not set on this host, so {match.string} is no path")
 
 
 def path(value: object) -> str:
-    """With ~ and this process's variables expanded, as a shell would."""
+    """Return the path with ~ and this process's variables expanded, as a shell would."""
     return line(os.path.expanduser(VARIABLE.sub(_variable, line(value))))
 
 
@@ -76,7 +78,7 @@ def optional(parse: Parser) -> Parser:
 
 
 def is_list(value: Any) -> bool:
-    """Also a tuple, a set, a range or an array."""
+    """Whether it is a list, or else a tuple, a set, a range or an array."""
     is_scalar = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 1) == 0
     return hasattr(value, "__len__") and not is_scalar
 
@@ -88,9 +90,11 @@ def _items(value: Any, *, ordered: bool = True) -> list[Any]:
         return [value]
     if len(value) > MAX_ITEMS:
         raise InvalidRequest(f"takes at most {MAX_ITEMS} values")
-    if ordered and isinstance(value, set | frozenset) and len(value) > 1:
+    if not isinstance(value, set | frozenset):
+        return list(value)
+    if ordered and len(value) > 1:
         raise InvalidRequest("takes a list, not a set, because the order matters")
-    return sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)
+    return sorted(value, key=str)
 
 
 class Ladder(NamedTuple):
@@ -138,7 +142,7 @@ def labels(value: object) -> tuple[str, ...]:
 
 
 def modules(value: object) -> tuple[str, ...] | None:
-    """Also takes a yes or a no, where None is the default choice."""
+    """Return the names of modules. A yes gives None, the default choice, and a no gives none."""
     with suppress(InvalidRequest):
         return None if flag(value) else ()
     names = tuple(name for text in _texts(value) for name in text.replace(",", " ").split())
@@ -158,23 +162,28 @@ def command(value: object) -> tuple[str, ...]:
 
 
 def python(value: object) -> str:
-    """A path or a command, as one text that `GroupRequest.python_command` reads."""
+    """Return a path or a command, as one text that `GroupRequest.python_command` reads."""
     import shlex
 
-    if not is_list(value) and os.path.exists(text := path(value)):
-        return text
-    if not (words := [path(word) for word in command(value)]):
+    if not is_list(value) and os.path.exists(path(value)):
+        return path(value)
+    words = [path(word) for word in command(value)]
+    if not words:
         raise InvalidRequest("must not be empty")
     return shlex.join(words)
 
 
 def gpus(value: object) -> int | tuple[str, int]:
-    """A number, or a type and a number."""
+    """Return a number, or a type and a number."""
     if not isinstance(value, str) or not re.search(r"[A-Za-z:]", value):
         return whole(0)(value)
-    if not (match := re.fullmatch(r"\s*(?:gpu:)?(?:(\w[\w.+-]*) *: *)?([0-9]+)\s*", value, re.A)):
+    match = re.fullmatch(r"\s*(?:gpu:)?(?:(\w[\w.+-]*) *: *)?([0-9]+)\s*", value, re.A)
+    if not match:
         raise InvalidRequest(f'{value!r} is not a number, or a type and a number such as "a100:4"')
-    return (match[1], whole(1)(match[2])) if match[1] else whole(0)(match[2])
+    gpu_type, number = match.groups()
+    if gpu_type:
+        return gpu_type, whole(1)(number)
+    return whole(0)(number)
 
 
 def processes(value: object) -> int | str:
@@ -208,7 +217,7 @@ def is_template_text(value: object) -> bool:
 
 
 def template(value: object) -> str:
-    """A template's text, given as such or as a file, so that later jobs do not need the file."""
+    """Return a template's text, given as such or as a file, so that later jobs need no file."""
     if is_template_text(value):
         return str(value).replace("\r\n", "\n")
     place = path(value)

@@ -19,19 +19,21 @@ _INHERITED = ("job_extra", "env", "interface", "python", "processes", "tls")
 
 
 def completed(values: Mapping[str, Any]) -> dict[str, Any]:
-    """By default it takes all the job's nodes, for as long as the job lasts."""
-
-    def refuse(key: str, text: str) -> InvalidOption:
-        return InvalidOption(f"{key}: {text}", (key,))
-
+    """Check the values, and add the defaults: all the job's nodes, for as long as it lasts."""
     for key, value in values.items():
         if key in options.LADDERS and len(value) > 1:
-            raise refuse(key, f"a ladder {NO_NEW_JOB}")
+            raise InvalidOption.of(key, f"a ladder {NO_NEW_JOB}")
         if key in _OF_A_SUBMISSION and value not in (None, (), (None,)):
-            raise refuse(key, "the allocation has been made already, so leave this out")
-        is_used = key in _OF_MORE_JOBS and value and value != (None,)
-        if is_used or (key, value) in (("nworkers", 0), ("head", "job"), ("head", "here")):
-            raise refuse(key, f"this {NO_NEW_JOB}")
+            raise InvalidOption.of(key, "the allocation has been made already, so leave this out")
+        if _needs_more_jobs(key, value):
+            raise InvalidOption.of(key, f"this {NO_NEW_JOB}")
     found = enclosing.find()
-    site = {key: v for key, v in defaults.configured(found.system).items() if key in _INHERITED}
+    configured = defaults.configured(found.system)
+    site = {key: value for key, value in configured.items() if key in _INHERITED}
     return {**site, "nworkers": found.nodes, "walltime": (YEAR,), **values}
+
+
+def _needs_more_jobs(key: str, value: object) -> bool:
+    if key in _OF_MORE_JOBS:
+        return bool(value) and value != (None,)
+    return (key, value) in (("nworkers", 0), ("head", "job"), ("head", "here"))

@@ -96,8 +96,7 @@ def test_an_answer_is_found_among_a_launchers_own_output(noise, prefix):
 
 def test_the_listener_counts_as_reached_only_with_its_key_and_while_it_is_open(folder):
     own, other = (
-        creation._plan(site_rules.fit(request.build("local", {}), {}), folder, None, ())
-        for _ in range(2)
+        creation.plan(site_rules.fit(request.build("local", {}), {}), folder) for _ in range(2)
     )
     for launch in (own, other):
         launch.record.folder.mkdir()
