@@ -90,6 +90,8 @@ def _end_clusters():
     for cluster in clusters[:5]:
         print(f"--- {cluster!r}\n{cluster.logs()[-20_000:]}")  # shown if the test failed
     clients.close(clients._all())
+    for cluster in clusters:  # or a later test's compute() would raise this one's end
+        clients.dismiss_ended(cluster._record)
     mpicluster.stop(all=True)
 
 
