@@ -23,22 +23,13 @@ class _Place(NamedTuple):
 
 def with_value(text: str, keys: Keys, value: object) -> str:
     """Return the text with this value under these nested keys."""
-    # Quoted, or Dask would read an account 0123 as a number.
-    written = yaml.safe_dump(
-        value,
-        default_style='"',
-        default_flow_style=True,
-        width=math.inf,
-        allow_unicode=True,
-        sort_keys=False,
-    ).strip()
     root = yaml.compose(text)
     if root is None or _is_empty(root):
-        changed = _insert_lines(text, len(text.rstrip()), _block(keys, written, indent=0))
+        changed = _insert_lines(text, len(text.rstrip()), _block(keys, value, indent=0))
     else:
         place = _find(root, keys)
         edit = _set_in_braces if place.mapping.flow_style else _set_in_block
-        changed = edit(text, place, written)
+        changed = edit(text, place, value)
     _check_the_rest(text, changed, keys)
     return changed
 
@@ -93,7 +84,20 @@ def _span(text: str, mapping: yaml.MappingNode, key: yaml.Node) -> tuple[int, in
     return start, len(text[:end].rstrip())
 
 
-def _set_in_braces(text: str, place: _Place, written: str) -> str:
+def _one_line(value: object) -> str:
+    # Quoted, or Dask would read an account 0123 as a number.
+    return yaml.safe_dump(
+        value,
+        default_style='"',
+        default_flow_style=True,
+        width=math.inf,
+        allow_unicode=True,
+        sort_keys=False,
+    ).strip()
+
+
+def _set_in_braces(text: str, place: _Place, value: object) -> str:
+    written = _one_line(value)
     for key in reversed(place.keys[1:]):
         written = f"{{{key}: {written}}}"
     entry = f"{place.keys[0]}: {written},"
@@ -104,9 +108,9 @@ def _set_in_braces(text: str, place: _Place, written: str) -> str:
     return text[:start] + entry + text[end:]
 
 
-def _set_in_block(text: str, place: _Place, written: str) -> str:
+def _set_in_block(text: str, place: _Place, value: object) -> str:
     last_key, _ = place.mapping.value[-1]
-    lines = _block(place.keys, written, indent=last_key.start_mark.column)
+    lines = _block(place.keys, value, indent=last_key.start_mark.column)
     if place.key is None:
         _, end = _span(text, place.mapping, last_key)
         return _insert_lines(text, end, lines)
@@ -115,9 +119,13 @@ def _set_in_block(text: str, place: _Place, written: str) -> str:
     return _insert_lines(before + text[end:], len(before), lines[1:])
 
 
-def _block(keys: Keys, written: str, indent: int) -> list[str]:
+def _block(keys: Keys, value: object, indent: int) -> list[str]:
     lines = [" " * (indent + 2 * depth) + f"{key}:" for depth, key in enumerate(keys)]
-    lines[-1] += f" {written}"
+    if isinstance(value, list | tuple):
+        margin = " " * (indent + 2 * len(keys))
+        lines += [f"{margin}- {_one_line(item)}" for item in value]
+    else:
+        lines[-1] += f" {_one_line(value)}"
     return lines
 
 
