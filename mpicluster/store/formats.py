@@ -178,6 +178,7 @@ class HeadReport(Struct):
     groups: dict[int, GroupReport] = {}
     #: When and why it will end if nothing changes.
     ends: tuple[float | None, str] | None = None
+    ends_for_grace: bool = False
     notices: list[tuple[int, str]] = []
     #: When each was given, by its number.
     notice_times: dict[int, float] = {}
