@@ -40,6 +40,11 @@ $(LOWEST)/installed: $(VENV)/.lowest
 	$(VENV)/bin/uv pip install --python $(LOWEST) --quiet hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
+# Apart, since mpi4py would otherwise find it before MPICH.
+$(VENV)/intel: $(VENV)/.test
+	$(VENV)/bin/python -m pip install --quiet --prefix $@ impi-rt
+	touch $@
+
 # The extra of that name.
 $(VENV)/.%: setup.cfg
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)

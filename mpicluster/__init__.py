@@ -36,6 +36,7 @@ __all__ = [
     "checkpoint",
     "stop",
     "stop_workflow",
+    "task",
 ]
 
 # Loaded on first use: every rank and every command imports this package, and few need these.
@@ -44,11 +45,13 @@ _MODULE_OF = {
     "checkpoint": "checkpoints.checkpointing",
     "stop": "manage.selection",
     "stop_workflow": "manage.workflow",
+    "task": "hosting.functions",
 }
 
 if TYPE_CHECKING:
     from .checkpoints.checkpointing import checkpoint
     from .cluster import MPICluster
+    from .hosting.functions import task
     from .manage.selection import stop
     from .manage.workflow import stop_workflow
 else:

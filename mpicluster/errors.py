@@ -120,6 +120,10 @@ class Unanswered(ClusterError):
     """The batch system or the head gave no usable answer, so the outcome is unknown."""
 
 
+class Interrupted(BaseException):
+    """Ends a task that is to run again. No `except Exception` may take it for an error."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A hint to append to a sentence, or nothing if no choice is near."""
     from difflib import get_close_matches

@@ -3,28 +3,36 @@
 import math
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from . import files
 
-_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_PROCESSES, _ROOT = Path("/proc"), Path("/sys/fs/cgroup")
 
 
-def count() -> int:
-    """Return the kills in the nearest cgroup that counts them, but never of the whole machine."""
-    membership = files.read_text(_MEMBERSHIP) or ""
+def _kills_in(path: Path) -> int | None:
+    match = re.search(r"^oom_kill (\d+)", files.read_text(path) or "", re.M)
+    return int(match[1]) if match else None
+
+
+def counter(pid: int | str = "self") -> Callable[[], int]:
+    """Gives the kills in the nearest cgroup of that process that counts them, but never those of
+    the whole machine."""
+    membership = files.read_text(_PROCESSES / str(pid) / "cgroup") or ""
     groups = dict(re.findall(r"^\d+:([^:]*):/(.*)$", membership, re.M))
     if "memory" in groups:  # cgroup v1
         controller, name = "memory", "memory.oom_control"
     else:
         controller, name = "", "memory.events"
     own = Path(groups.get(controller, ""))
-    for group in (own, *own.parents[:-1]):
-        text = files.read_text(_ROOT / controller / group / name) or ""
-        match = re.search(r"^oom_kill (\d+)", text, re.M)
-        if match:
-            return int(match[1])
-    return 0
+    paths = (_ROOT / controller / group / name for group in (own, *own.parents[:-1]))
+    path = next((path for path in paths if _kills_in(path) is not None), None)
+    return lambda: (_kills_in(path) or 0) if path else 0
+
+
+def count() -> int:
+    return counter()()
 
 
 class RecentKills:

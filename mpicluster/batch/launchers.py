@@ -17,6 +17,8 @@ from . import runner
 from .job import Job
 
 _OPEN_MPI_SPREAD = ["--map-by", "node", "--bind-to", "none"]
+#: Where the site asks for it, one worker's kill for memory would end all the others.
+_OF_CLUSTERS_STEP = {"SLURM_OOM_KILL_STEP": "0"}
 #: Stands in for ssh, which nodes often refuse. pbs_tmrsh alone runs no shell, as mpiexec expects.
 _PBS_AGENT = """#!/bin/sh
 host=$1; shift
@@ -29,10 +31,11 @@ class Mpi(NamedTuple):
 
     vendor: str
     version: str
-    #: Its own mpiexec, if one was found.
+    #: Its own mpiexec, or else any that was found.
     mpiexec: str | None
     #: Installed in the Python environment, so built with no knowledge of this site.
     bundled: bool
+    has_own_mpiexec: bool = False
 
     @property
     def is_open_mpi(self) -> bool:
@@ -60,7 +63,20 @@ def _hydra(mpi: Mpi, starter: str, hosts: Sequence[str]) -> list[str]:
     options = [option, starter, "-ppn", "1"]
     if hosts:
         options += ["-hosts", ",".join(hosts)]
-    return options
+    return options + _without_gpu_variables()
+
+
+def _for_all_nodes() -> list[str]:
+    """The names of our variables, less those of this node's devices and its place in the job."""
+    own = ("PBS_", "HOSTNAME", *runner.GPU_VARIABLES)
+    return [name for name in os.environ if name.isidentifier() and not name.startswith(own)]
+
+
+def _without_gpu_variables() -> list[str]:
+    """Hydra would give every node the numbers of the first one's GPUs."""
+    if os.environ.keys().isdisjoint(runner.GPU_VARIABLES):
+        return []
+    return ["-genvlist", ",".join(_for_all_nodes())]
 
 
 def slurm_plugin(mpi: Mpi, heed_site: bool = True) -> str | None:
@@ -85,13 +101,15 @@ def slurm(job: Job, mpi: Mpi) -> Launcher:
     plugin = slurm_plugin(mpi)
     if plugin is None:
         command = _mpiexec(job, mpi) + (_OPEN_MPI_SPREAD if mpi.is_open_mpi else ["-ppn", "1"])
-        return Launcher(command, {"SLURM_MPI_TYPE": "none"})
+        if not mpi.is_open_mpi:
+            command += _without_gpu_variables()
+        return Launcher(command, _OF_CLUSTERS_STEP | {"SLURM_MPI_TYPE": "none"})
     command = ["srun", f"--mpi={plugin}", f"--ntasks={job.nodes}", "--ntasks-per-node=1"]
     command += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--wait=0"]
     cpus = os.environ.get("SLURM_CPUS_PER_TASK")
     if cpus:  # 22.05 and 23.02 do not inherit it
         command.append(f"--cpus-per-task={cpus}")
-    return Launcher(command)
+    return Launcher(command, _OF_CLUSTERS_STEP)
 
 
 def flux(job: Job, mpi: Mpi) -> Launcher:
@@ -179,9 +197,6 @@ def pbs(job: Job, mpi: Mpi) -> Launcher:
     if "/pals/" in os.path.realpath(command[0]):  # HPE Cray's, which knows PBS
         return Launcher([*command, "--ppn", "1", "--cpu-bind", "none"])
     hosts = ",".join(dict.fromkeys(Path(os.environ["PBS_NODEFILE"]).read_text().split()))
-    # Each node has its own devices, and its own place in the job.
-    own = ("PBS_", "HOSTNAME", *runner.GPU_VARIABLES)
-    shared = [name for name in os.environ if name.isidentifier() and not name.startswith(own)]
     if mpi.is_open_mpi:
         command += ["--host", hosts, *_OPEN_MPI_SPREAD]
         # It puts its own folder first on the PATH, and /usr/bin may hold another qsub.
@@ -191,7 +206,7 @@ def pbs(job: Job, mpi: Mpi) -> Launcher:
             return Launcher(command, path)
         agent = _pbs_agent()  # a build with PBS support has no use for it
         settings = {
-            "OMPI_MCA_mca_base_env_list": ";".join(dict.fromkeys([*shared, *path])),
+            "OMPI_MCA_mca_base_env_list": ";".join(dict.fromkeys([*_for_all_nodes(), *path])),
             "OMPI_MCA_plm_rsh_agent": agent,
             "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
             "OMPI_MCA_orte_leave_session_attached": "1",
@@ -202,6 +217,4 @@ def pbs(job: Job, mpi: Mpi) -> Launcher:
     if job.nodes == 1:
         return Launcher([*command, "-launcher", "fork"])
     command += ["-hosts", hosts, "-ppn", "1", "-launcher", "rsh", "-launcher-exec", _pbs_agent()]
-    if any(name in os.environ for name in runner.GPU_VARIABLES):
-        command += ["-genvlist", ",".join(shared)]
-    return Launcher(command)
+    return Launcher(command + _without_gpu_variables())

@@ -89,17 +89,19 @@ def detect() -> Mpi:
 
 
 def describe(vendor: str, version: str, library: Path | None) -> Mpi:
-    mpiexec = find_mpiexec(vendor, library.parents[1:3] if library else [sys.prefix])
+    prefixes = library.parents[1:3] if library else [Path(sys.prefix)]
+    mpiexec = find_mpiexec(vendor, prefixes)
+    is_own = mpiexec is not None and Path(mpiexec).parents[1] in prefixes
     own_prefix = os.path.realpath(sys.prefix)
     bundled = own_prefix != "/usr" and Path(library or mpiexec or "/").is_relative_to(own_prefix)
-    return Mpi(vendor, version, mpiexec=mpiexec, bundled=bundled)
+    return Mpi(vendor, version, mpiexec=mpiexec, bundled=bundled, has_own_mpiexec=is_own)
 
 
 def environment(mpi: Mpi) -> dict[str, str]:
     """Return the defaults of variables for this library's ranks."""
     if mpi.bundled and mpi.vendor == "MPICH":
         return {"MPIR_CVAR_CH4_NETMOD": "ofi"}  # with UCX, its start-up aborts or hangs
-    return {}
+    return {"I_MPI_PIN": "0"} if mpi.vendor == "Intel MPI" else {}  # or it binds each to a part
 
 
 def detected_in(output: str) -> Mpi | None:

@@ -22,6 +22,8 @@ SUBMIT_TIMEOUT = 150.0
 RANK_VARIABLES = ("PMI_", "PMIX_", "OMPI_", "HYDRA_", "HYDI_", "MPI_LOCAL", "PRTE_")
 #: Names those that a worker has set for its tasks, and that would mislead a new job.
 TASK_VARIABLES = "MPICLUSTER_TASK_VARIABLES"
+#: Set where srun has started a cluster's own ranks: to its --mpi, if that was given.
+STEP_PLUGIN = "MPICLUSTER_STEP_PLUGIN"
 #: By which a batch system names the GPUs of a job on one node.
 GPU_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),

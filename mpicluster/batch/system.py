@@ -187,6 +187,14 @@ class BatchSystem(ABC):
         """Return the CPUs and memory of the calling rank. None is the whole machine."""
         return job.cpus, job.memory
 
+    def gives_one_thread_per_core(self) -> bool:
+        """Whether the calling rank is to leave the other hardware threads of its cores idle."""
+        return False
+
+    def cores(self) -> int | None:
+        """Return the physical cores of the calling rank, where its node cannot show them."""
+        return None
+
     def gpus(self, job: Job) -> int | None:
         """Return how many GPUs are to be divided among the calling rank's workers."""
         return job.gpus

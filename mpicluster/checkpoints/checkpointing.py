@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from ..base import call_text
 from ..errors import InvalidRequest
 from . import dependencies, first_format, identity, installation, outcomes, results, tracing
-from .outcomes import MARK, Outcome
+from .outcomes import AGAIN, MARK, Outcome
 from .results import Header, Slot
 from .tracing import Trace
 
@@ -39,6 +39,8 @@ class Checkpointed(Protocol[P, T_co]):
 @dataclass(eq=False)
 class _Checkpoint:
     f: Callable[..., Any]
+    #: `f`, or the `task` around it. Where it runs does not change its result.
+    run: Callable[..., Any]
     name: str
     folder: str
     inputs: Any
@@ -206,10 +208,11 @@ class _Call:
             if (value := self._adopt(trace)) is _MISSING:
                 self._say_why(variants)
                 with tracing.with_caches(trace, self._identity.reached.caches):
-                    value = self._own.f(*self._args, **self._kwargs)
+                    value = self._own.run(*self._args, **self._kwargs)
                 if self._identity.reached.imports_unknown:
                     trace.read_own_modules()
-                self._store(value, trace, variants)
+                if not trace.is_interrupted:
+                    self._store(value, trace, variants)
         except BaseException:
             with suppress(OSError):
                 self._drop_overwritten(variants, trace)
@@ -371,13 +374,16 @@ def checkpoint(
         )
     name = re.sub(r"[^\w.-]", "", call_text.name_of(f)) or "function"
     place = os.path.join(os.getcwd(), os.path.expanduser(folder))
-    adopted_from = first_format.folder_of(f, place) if adopt else None
-    own = _Checkpoint(f, name, place, inputs, version, adopted_from)
+    plain = f._without_needs() if hasattr(type(f), "_without_needs") else f
+    adopted_from = first_format.folder_of(plain, place) if adopt else None
+    own = _Checkpoint(plain, f, name, place, inputs, version, adopted_from)
 
     @functools.wraps(f)
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         _refuse_on_ranks(own.name)
         return own.call(args, kwargs)
 
+    again = functools.partial(checkpoint, folder=place, inputs=inputs, version=version, adopt=adopt)
     vars(checkpointed).update({"is_stored": own.is_stored, "forget": own.forget, MARK: True})
+    setattr(checkpointed, AGAIN, (f, again))
     return checkpointed

@@ -15,6 +15,8 @@ from ..base.notices import logger
 
 #: The attribute that marks a checkpointed function.
 MARK = "_is_checkpointed"
+#: The attribute with the function inside it, and a decorator that checkpoints another alike.
+AGAIN = "_checkpoint_again"
 #: The operations by which a worker tells the head, and takes and gives up a call's turn.
 TELL, TAKE_TURN, END_TURN = "mpicluster-checkpoint", "mpicluster_turn", "mpicluster-turn-over"
 #: Counts are told once no call has been under way for so long; a new reason at the latest after

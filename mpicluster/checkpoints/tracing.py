@@ -51,6 +51,8 @@ class Trace:
     launched_at: int | None = None
     #: Those that were overwritten before anything had read them, once their watches have ended.
     overwritten: set[str] = field(default_factory=set)
+    #: The call was told to end, so whatever it returns is no result.
+    is_interrupted: bool = False
     watches_files: bool = True
     watches: dict[str, int] = field(default_factory=dict)
 
@@ -142,6 +144,7 @@ class Trace:
             self.listings.setdefault(spell(pattern), names)
         self.opened.update(map(spell, inner.opened.copy()))
         self.overwritten.update(map(spell, inner.overwritten))
+        self.is_interrupted |= inner.is_interrupted
         self.written |= inner.written
         self.places |= inner.places
         self.programs |= inner.programs

@@ -3,34 +3,34 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from dask.typing import Key
-from distributed.utils import thread_state
 
 from ..base import records
 from ..checkpoints.outcomes import END_TURN, TAKE_TURN, TELL, Outcome
 from ..net.messages import TASK_NOTE, TaskNote
-from .mpi_tasks import LendingWorker
+from .reserving_worker import ReservingWorker
 
 
 class CheckpointLink:
-    def __init__(self, worker: LendingWorker) -> None:
+    def __init__(self, worker: ReservingWorker) -> None:
         self._worker, self._loop = worker, asyncio.get_running_loop()
 
     def _send(self, operation: str, **fields: object) -> None:
-        self._loop.call_soon_threadsafe(self._worker.batched_send, {"op": operation, **fields})
+        self._loop.call_soon_threadsafe(partial(self._worker.tell_head, operation, **fields))
 
     def tell(self, outcome: Outcome) -> None:
         self._send(TELL, outcome=records.plain(outcome))
 
     def note_reuse(self) -> None:
-        if (key := getattr(thread_state, "key", None)) is not None:
+        if (key := self._worker.key_of_this_thread()) is not None:
             self._send(TASK_NOTE, note=records.plain(TaskNote(key, is_reused=True)))
 
     @contextmanager
     def turn(self, call: str) -> Iterator[None]:
         """Two runs of one call would write the same files. Only a task's own thread can wait."""
-        if (key := getattr(thread_state, "key", None)) is None:
+        if (key := self._worker.key_of_this_thread()) is None:
             yield
             return
         call = ascii(call)  # a path need not be UTF-8
@@ -42,12 +42,8 @@ class CheckpointLink:
 
     async def _take_turn(self, call: str, key: Key) -> None:
         worker = self._worker
-        ask = getattr(worker.scheduler, TAKE_TURN)
+        ask = partial(worker.call_head, TAKE_TURN)
         if await ask(call=call, worker=worker.address, wait=False) is not False:
             return
-        worker.count_caller(key, +1)  # the first run may need this core for its ranks
-        try:
-            with worker.uncounted(key):
-                await ask(call=call, worker=worker.address, wait=True)
-        finally:
-            worker.count_caller(key, -1)
+        with worker.calling(key), worker.waiting(key):  # the first run may need this core
+            await ask(call=call, worker=worker.address, wait=True)

@@ -77,6 +77,10 @@ class HookedScheduler(Scheduler):
     def before_checking_workers(self) -> None:
         """Dask is about to drop those that have been silent."""
 
+    def most_memory_of(self, worker: WorkerState) -> int:
+        """What it could hold at most."""
+        return int(worker.memory_limit)
+
     def is_fenced(self, worker: WorkerState) -> bool:
         """Whether it must take no tasks, whatever it says of itself."""
         return False
@@ -150,16 +154,14 @@ class HookedScheduler(Scheduler):
 
     def _add_to_processing(self, ts: TaskState, ws: WorkerState, stimulus_id: str) -> Any:
         admission = self.placer.admission(ts)
-        if admission is None:
-            return super()._add_to_processing(ts, ws, stimulus_id)
-        # Dask would refuse a task whose inputs are more than its one worker can hold.
-        limit = ws.memory_limit
-        if isinstance(ts.run_spec, Collective):
-            ws.memory_limit = 0
+        # Dask would refuse a task whose inputs are more than its worker's share.
+        share = ws.memory_limit
+        if ts.dependencies:
+            ws.memory_limit = 0 if isinstance(ts.run_spec, Collective) else self.most_memory_of(ws)
         recommendations, to_clients, to_workers = super()._add_to_processing(ts, ws, stimulus_id)
-        ws.memory_limit = limit
+        ws.memory_limit = share
         for order in to_workers.get(ws.address, ()):
-            if order["op"] == "compute-task":
+            if admission is not None and order["op"] == "compute-task":
                 _admit(order, ts, admission)
         return recommendations, to_clients, to_workers
 

@@ -1,22 +1,31 @@
 """Dask's worker and Nanny, with no HTTP listener, and with answers for the supervisor."""
 
+import asyncio
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import dask
+import psutil
 from dask.sizeof import sizeof
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import Nanny, Worker
 from distributed.core import Status, clean_exception, error_message
 from distributed.http.routing import RoutingApplication
+from distributed.protocol.serialize import ToPickle
+from distributed.spill import SpillBuffer
+from distributed.utils_comm import gather_from_workers
 from distributed.versions import get_versions
-from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent
+from distributed.worker_state_machine import (
+    ExecuteFailureEvent,
+    ExecuteSuccessEvent,
+    RescheduleEvent,
+)
 from tornado.httpserver import HTTPServer
 from tornado.ioloop import PeriodicCallback
 
@@ -25,20 +34,23 @@ from ..base import error_text, records
 from ..base.memory_kills import RecentKills
 from ..errors import ClusterError
 from ..net.messages import (
+    HOLDINGS,
+    MEMORY_LIMIT,
     NOTICES,
     PROGRAM_KILLED,
     TIME_BUDGET,
     TOO_LONG,
     FromRank,
+    Holdings,
     TimeBudget,
     WorkerDied,
-    WorkerOutOfMemory,
 )
 from . import preloading, setup
 from .detours import ListensTwice
 from .fork_server import CONFIG_PATHS
 from .imports import fast_imports
 
+Handlers = Mapping[str, Callable[..., Any]]
 #: A task that fails so soon after a kill for memory has failed by it.
 _KILL_SECONDS = 10.0
 _LATE_IMPORTS = (
@@ -63,19 +75,70 @@ class QuietWorker(ListensTwice, Worker):
         setup.in_job()  # the stock fork server has not
         preloading.load_deferred()
         super().__init__(*args, **kwargs)
-        self.startup_information = self.startup_information | {
-            NOTICES: lambda _: preloading.notices
-        }
+        self.introduce(NOTICES, preloading.notices)
+        #: With less, it would pause for the memory that it needs to do nothing.
+        self._least_memory = 2 * psutil.Process().memory_info().rss
+        self._share_of_memory = self.memory_manager.memory_limit or 0
         self._memory_kills = RecentKills()
         self.periodic_callbacks["memory-kills"] = PeriodicCallback(self._memory_kills.look, 2000)
         self._last_tasks: set[Key] = set()
         self._budget: TimeBudget | None = None
         self._budget_ends = 0.0
         self._last_durations: dict[str, float] = {}
-        self.stream_handlers[TIME_BUDGET] = self._hear_budget
-        self.handlers["mpicluster_drain"] = self._drain
-        self.handlers["mpicluster_stop_after"] = self._stop_after
+        self.answer_calls(
+            {"mpicluster_drain": self._drain, "mpicluster_stop_after": self._stop_after}
+        )
+        self.answer_calls({MEMORY_LIMIT: self._set_memory_limit})
+        self.hear_from_head({TIME_BUDGET: self._hear_budget})
         os.environ["MPICLUSTER_WORKER"] = f"{os.getpid()} {self.name}"
+
+    # Speaking with the others
+
+    def introduce(self, name: str, value: object) -> None:
+        """The head finds it in the worker's `extra`."""
+        self.startup_information = self.startup_information | {name: lambda _: value}
+
+    def answer_calls(self, handlers: Handlers) -> None:
+        self.handlers.update(handlers)
+
+    def hear_from_head(self, handlers: Handlers) -> None:
+        self.stream_handlers.update(handlers)
+
+    def tell_head(self, operation: str, **fields: object) -> None:
+        """In order with what Dask says of the tasks."""
+        self.batched_send({"op": operation, **fields})
+
+    async def call_head(self, operation: str, **fields: object) -> Any:
+        return await getattr(self.scheduler, operation)(**fields)
+
+    async def call_nanny(self, operation: str, **fields: object) -> Any:
+        return await getattr(self.rpc(str(self.nanny)), operation)(**fields)
+
+    async def call_peer(self, worker: str, operation: str, request: object) -> Any:
+        return await getattr(self.rpc(worker), operation)(request=ToPickle(request))
+
+    pickled = ToPickle
+
+    async def fetch(self, keys: set[Key]) -> tuple[dict[Key, Any], list[Key]]:
+        """Without keeping them. Also returns those that could not be sent."""
+        data = {key: self.data[key] for key in keys if key in self.data}
+        while missing := list(keys - data.keys()):
+            holders = await self.scheduler.who_has(keys=missing)
+            fetched, _, failed, _ = await gather_from_workers(holders, self.rpc)
+            if failed:
+                return data, failed
+            data |= fetched
+            await asyncio.sleep(0 if fetched else 0.5)
+        return data, []
+
+    # What differs from Dask's
+
+    def _set_memory_limit(self, limit: int) -> None:
+        """By which it spills and pauses."""
+        manager = self.memory_manager
+        manager.memory_limit = limit = max(limit, min(self._least_memory, self._share_of_memory))
+        if isinstance(self.data, SpillBuffer) and manager.memory_target_fraction:
+            self.data.n = int(limit * manager.memory_target_fraction)
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         """Even with no routes, a listener would be open to every user of the machine."""
@@ -135,19 +198,28 @@ class QuietWorker(ListensTwice, Worker):
             profiler.start()
         kind, began = key_split(key), time.monotonic()
         if seconds := self._time_lacking_for(key, kind):
-            self.batched_send({"op": TOO_LONG, "key": key, "seconds": seconds})
+            self.tell_head(TOO_LONG, key=key, seconds=seconds)
             return RescheduleEvent(key=key, stimulus_id=stimulus_id)
-        outcome = await super().execute(key, stimulus_id=stimulus_id)
-        if (seconds := time.monotonic() - began) > 1 or kind in self._last_durations:
-            self._last_durations[kind] = seconds
+        outcome = await self._execute(key, stimulus_id)
+        if isinstance(outcome, ExecuteSuccessEvent):
+            seconds = outcome.stop - outcome.start
+            if seconds > 1 or kind in self._last_durations:
+                self._last_durations[kind] = seconds
         if key in self._last_tasks:
             self._drain()  # now, since the next task starts as soon as this returns
         if isinstance(outcome, ExecuteFailureEvent):
-            _, error, _ = clean_exception(outcome.exception.data)
+            error = self.error_of(outcome)
             outcome.exception_text = error_text.on_one_line(error)
             outcome.traceback_text = error_text.with_frames(error, outcome.traceback_text)
             return await self._unless_out_of_memory(outcome, error, began)
         return outcome
+
+    async def _execute(self, key: Key, stimulus_id: str) -> Any:
+        return await super().execute(key, stimulus_id=stimulus_id)
+
+    @staticmethod
+    def error_of(failure: ExecuteFailureEvent) -> BaseException | None:
+        return clean_exception(failure.exception.data)[1]
 
     async def _unless_out_of_memory(
         self, failure: ExecuteFailureEvent, error: BaseException | None, began: float
@@ -157,8 +229,8 @@ class QuietWorker(ListensTwice, Worker):
             return failure
         if error is None or isinstance(error, ClusterError):
             return failure
-        ask = getattr(self.scheduler, PROGRAM_KILLED)
-        if (cause := await ask(key=failure.key, worker=self.address)) is None:
+        cause = await self.call_head(PROGRAM_KILLED, key=failure.key, worker=self.address)
+        if cause is None:
             return RescheduleEvent(key=failure.key, stimulus_id=failure.stimulus_id)
         failure.exception = error_message(killed.with_cause(error, cause))["exception"]
         failure.exception_text = f"{cause} {failure.exception_text}"
@@ -166,19 +238,25 @@ class QuietWorker(ListensTwice, Worker):
 
 
 class ReportingNanny(ListensTwice, Nanny):
-    """Says at once why its worker died, which the scheduler cannot tell."""
+    """Says at once why its worker died, which the scheduler cannot tell. Memory is left to the
+    node's watch."""
 
     report: Callable[[FromRank], None]
+    on_holdings: Callable[[Holdings], None]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for name in ("monitor", "tick", "ticks"):  # of the rank, once for each of its Nannies
+        # The first three are of the rank, once for each of its Nannies.
+        for name in ("monitor", "tick", "ticks", "memory_monitor"):
             self.periodic_callbacks.pop(name, None)
+        self.handlers[HOLDINGS] = self._hear_holdings
 
-    def log_event(self, topic: str, msg: Any) -> None:
-        if topic == "worker-restart-memory":
-            self.report(WorkerOutOfMemory(msg["worker"], msg["rss"]))
-        super().log_event(topic, msg)
+    def _hear_holdings(self, holdings: records.Fields) -> None:
+        self.on_holdings(records.check(holdings, Holdings, "A worker's message"))
+
+    async def set_memory_limit(self, limit: int) -> None:
+        with suppress(OSError):  # it has just ended
+            await getattr(self.rpc(self.worker_address), MEMORY_LIMIT)(limit=limit)
 
     async def _on_worker_exit(self, exitcode: int) -> None:
         self.report(WorkerDied(self.worker_address, exitcode))

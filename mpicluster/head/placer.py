@@ -8,9 +8,9 @@ from distributed.scheduler import TaskState, WorkerState
 from ..engine import dask_scheduler
 from ..engine.mpi_tasks import TakeBlock
 from ..net.needs import Needs
-from .cores.reservations import Reservations
 from .groups.group_state import GroupState
 from .pools.pool import Pool
+from .room.reservations import Reservations
 from .tasks.needs_table import ORDINARY, NeedsTable
 
 
@@ -21,7 +21,7 @@ class Placer:
 
     @property
     def full(self) -> set[WorkerState]:
-        return self.reservations.full
+        return self.reservations.ledger.full
 
     def has_needs(self, task: TaskState) -> bool:
         if isinstance(task.run_spec, TakeBlock) or self._table.is_held(task):

@@ -83,6 +83,9 @@ class Head(HookedScheduler):
     def before_checking_workers(self) -> None:
         self.supervisor.notice_pause()
 
+    def most_memory_of(self, worker: WorkerState) -> int:
+        return self.supervisor.workers.most_memory_of(worker)
+
     def is_fenced(self, worker: WorkerState) -> bool:
         return self.supervisor.workers.is_fenced(worker)
 

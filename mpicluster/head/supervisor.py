@@ -37,7 +37,6 @@ from ..store.formats import (
 )
 from ..store.record import SCHEDULER_FILE, Launch, lease_period
 from . import lifetime
-from .cores.reservations import Reservations
 from .ending import Ending
 from .groups import policy
 from .groups.background import until_set
@@ -47,8 +46,9 @@ from .pools.demand import nodes_for
 from .pools.pool import Context, Pool
 from .pools.stalls import StallWatch
 from .report.reporter import Reporter
+from .room.reservations import Reservations
 from .tasks import announcements
-from .tasks.blocked import BlockedTasks
+from .tasks.blocked import BlockedTasks, Waiting
 from .tasks.checkpoint_watch import CheckpointWatch
 from .tasks.history import TaskHistory
 from .tasks.long_tasks import LongTasks, running_for
@@ -77,16 +77,22 @@ class Supervisor:
         self.checkpoints = CheckpointWatch(self._announce)
         table = NeedsTable()
         self.placer = Placer(scheduler, table, self.pools)
-        self.cores = self.placer.reservations = Reservations(
-            scheduler, self.pools, table, self.placer.allowed, self.reporter.fault
-        )
         long_tasks = LongTasks(scheduler, table, self._announce)
+        self.reservations = self.placer.reservations = Reservations(
+            scheduler,
+            self.pools,
+            table,
+            long_tasks,
+            self.placer.allowed,
+            self._announce,
+            self.reporter.fault,
+        )
         self.history = TaskHistory(scheduler, launch, self.group_jobs)
         self.workers = workers = Workers(
             scheduler,
             self.group_jobs,
             self.pools,
-            self.cores,
+            self.reservations,
             long_tasks,
             self.history,
             self._woken.set,
@@ -109,8 +115,8 @@ class Supervisor:
         )
         self.pools |= {name: Pool(name, group, context) for name, group in request.pools.items()}
         self.unheard = UnheardFailures(scheduler)
-        self._blocked = BlockedTasks(scheduler, table, self.pools)
-        watchers = self.cores, long_tasks, self.unheard, self._blocked
+        self._blocked = BlockedTasks(scheduler, table, self.pools, self.reservations.pools_for)
+        watchers = self.reservations, long_tasks, self.unheard, self._blocked
         self.tasks.hooks += [watcher.transition for watcher in watchers]
         self.tasks.on_graph.append(self._note_new_work)
         self.tasks.on_restart.append(self._blocked.clear)
@@ -142,12 +148,13 @@ class Supervisor:
             self._scheduler,
             calls={
                 "mpicluster_rank": self._serve_rank,
-                OPERATION: self.cores.answer,
+                OPERATION: self.reservations.answer,
                 messages.PROGRAM_KILLED: self.workers.hear_program_killed,
             },
             streams={
                 "mpicluster-hold": self.ending.hold,
                 messages.TOO_LONG: self.workers.hand_back,
+                OPERATION: self.reservations.hear_used,
                 messages.TASK_NOTE: self.history.hear,
                 messages.GREETING: self.unheard.greet,
                 messages.FETCHED: self.unheard.hear_fetched,
@@ -280,24 +287,22 @@ class Supervisor:
     def step(self, now: float) -> None:
         """Linear in the workers, and independent of the number of tasks."""
         self.notice_pause()
-        blocked = Counter[str | None]()
-        for pool_name, tasks in self._blocked.groups():
-            blocked[pool_name] += len(tasks)
-        runnable = self.tasks.runnable() + self.scatters
         self._mark_groups_up()
-        self.cores.step()
-        self.checkpoints.step(now, self.tasks.progress)
+        self.reservations.step()
+        waiting, runnable = list(self._blocked.waiting()), self.tasks.runnable() + self.scatters
+        blocked = sum(len(alike.tasks) for alike in waiting if not alike.able)
+        self.checkpoints.step(now, self.tasks.progress, self.reservations.running_tasks)
         if self.ending.stopped_by is None:
-            self._step_pools(now, runnable, blocked)
+            self._step_pools(now, runnable, waiting)
         for pool in self.pools.values():
             pool.watch_walltimes(now, self.group_jobs.own.deadline)
             if self.ending.is_draining:
-                pool.let_idle_groups_go(str(self.ending.stopped_by))
+                pool.drain(str(self.ending.stopped_by), now)
         idle_pools = all(pool.wanted == 0 and not pool.failure for pool in self.pools.values())
         self._is_ready = (
             self._is_ready or idle_pools or any(p.staying() for p in self.pools.values())
         )
-        self._consider_ending(now, runnable - blocked.total(), has_blocked=bool(blocked.total()))
+        self._consider_ending(now, runnable - blocked, has_blocked=blocked > 0)
         self._watch_own_walltime(now)
         self._stalls.step(now, 0 if self.ending.stopped_by else runnable)
         pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
@@ -321,16 +326,23 @@ class Supervisor:
                         pool.place_retried_tasks()
                         handover.unfence(self._scheduler, group.workers.values())
 
-    def _step_pools(self, now: float, runnable: int, blocked: Counter[str | None]) -> None:
+    def _step_pools(self, now: float, runnable: int, waiting: list[Waiting]) -> None:
         pools = self.pools.values()
         for_any = self.tasks.for_any_pool(runnable)
         adapts = any(pool.target.minimum < pool.target.maximum for pool in pools)
         workers_wanted = self._scheduler.adaptive_target() if adapts else 0
         for pool in pools:
-            own_work = self.tasks.for_pool(pool.name) > blocked[pool.name]
-            has_work = own_work or for_any > blocked[None]
+            unable = Counter[str | None]()
+            for alike in waiting:
+                if pool.name not in alike.able:
+                    unable[alike.pool] += len(alike.tasks)
+            own_tasks = self.tasks.for_pool(pool.name) - unable[pool.name]
+            tasks = own_tasks + for_any - unable[None]
+            own_work, has_work = own_tasks > 0, tasks > 0
             others = any(other.staying() for other in pools if other is not pool)
             demand = nodes_for(pool, pools, workers_wanted, own_work, has_work) if adapts else 0
+            if has_work and unable[None]:  # Dask's target counts those too
+                demand = min(demand, tasks)
             pool.step(
                 now,
                 has_work,
@@ -390,9 +402,8 @@ class Supervisor:
         self._end(None)
 
     def _end_by_itself(self, because: str) -> None:
-        for _, tasks in self._blocked.groups():
-            for task in tasks:
-                self.unheard.add(task, "it never started, as no job could run it")
+        for task in self._blocked.tasks():
+            self.unheard.add(task, "it never started, as no job could run it")
         as_told = Verdict(Cause.FINISHED, f"ended by itself: {because}")
         self._end(outcomes.of_run(self._launch, as_told, self.unheard.report()))
 
@@ -453,7 +464,7 @@ class Supervisor:
         )
 
     def _task_report(self) -> TaskReport:
-        report = self.tasks.progress.report(self._scheduler)
+        report = self.tasks.progress.report(self._scheduler, self.reservations.running_tasks())
         report.cut_short = tuple((str(key), seconds) for key, seconds in self._cut_short.items())
         report.calls |= self._cut_short_calls
         report.checkpoints = self.checkpoints.tally.lines()
@@ -461,4 +472,4 @@ class Supervisor:
 
 
 def _per_node(pool: Pool, seen: int) -> int:
-    return seen if pool.request.processes == "auto" else int(pool.request.processes)
+    return pool.request.known_processes or seen

@@ -9,12 +9,13 @@ from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
 from ..engine import handover, scheduling, task_specs
+from ..engine.mpi_tasks import TakeBlock
 from ..killed import KilledForMemory
 from ..net.messages import NOTICES
-from .cores.reservations import Reservations
 from .groups.group_jobs import GroupJobs
 from .groups.group_state import GroupState, Loss
 from .pools.pool import Pool
+from .room.reservations import Reservations
 from .tasks import announcements, retried_tasks
 from .tasks.history import Place, TaskHistory
 from .tasks.long_tasks import LongTasks, running_for
@@ -26,13 +27,18 @@ class Workers:
         scheduler: Scheduler,
         group_jobs: GroupJobs,
         pools: Mapping[str, Pool],
-        cores: Reservations,
+        reservations: Reservations,
         long_tasks: LongTasks,
         history: TaskHistory,
         wake: Callable[[], None],
     ) -> None:
         self._scheduler, self._group_jobs, self._pools = scheduler, group_jobs, pools
-        self._cores, self._long, self._history, self._wake = cores, long_tasks, history, wake
+        self._reservations, self._long, self._history, self._wake = (
+            reservations,
+            long_tasks,
+            history,
+            wake,
+        )
         self._group_of: dict[str, GroupState] = {}
         self._announced: set[str] = set()
         self._is_halted = False
@@ -50,6 +56,7 @@ class Workers:
                 group.workers[address] = worker
                 self._history.places[address] = Place(group.number, group.host_of(worker))
                 self._pool_of(group).resources = worker.resources
+                self._reservations.add_worker(group, worker)
                 self._long.admit(group, worker)
                 for text in set(worker.extra.get(NOTICES, ())) - self._announced:
                     self._announced.add(text)
@@ -58,8 +65,12 @@ class Workers:
                 handover.fence(self._scheduler, [worker])
         elif group := self._group_of.pop(address, None):
             del group.workers[address], self._history.places[address]
-            self._cores.lose_worker(address)
+            self._reservations.lose_worker(address)
         self._wake()
+
+    def most_memory_of(self, worker: WorkerState) -> int:
+        group = self._group_of.get(worker.address)
+        return group.memory_of_workers(worker) if group else int(worker.memory_limit)
 
     def is_fenced(self, worker: WorkerState) -> bool:
         group = self._group_of.get(worker.address)
@@ -68,13 +79,15 @@ class Workers:
     def halt(self) -> None:
         """No task starts any more."""
         if not self._is_halted:
-            self._is_halted = True
+            self._is_halted = self._reservations.assigner.is_halted = True
             workers = list(self._scheduler.workers.values())
             handover.fence(self._scheduler, workers)
             self._group_jobs.spawn(handover.drain(self._scheduler, workers))
 
     def count_assignment(self, task: TaskState, state: str) -> None:
         worker = task.processing_on if state == "processing" else None
+        if isinstance(task.run_spec, TakeBlock):  # it is only the end of its Collective
+            return
         if worker and (group := self._group_of.get(worker.address)):
             group.assigned += 1
             self._pool_of(group).check_budget(group)
@@ -107,7 +120,7 @@ class Workers:
     def note_leaving(self, worker: WorkerState) -> None:
         """It is about to be removed."""
         group = self._group_of.get(worker.address)
-        running = self._cores.guests_on(worker)
+        running = self._reservations.with_ranks_on(worker)
         if not (group and group.is_draining):
             running += retried_tasks.probably_started(worker, worker.nthreads)
         self._history.lose_worker(worker, running, _why_leaving(group, worker))
@@ -135,14 +148,14 @@ class Workers:
             return True
         if group is None or worker.status in (Status.closing, Status.closed):
             return False
-        guests = self._cores.guests_on(worker)
-        pool, running = self._pool_of(group), retried_tasks.running_on(worker) + guests
+        with_ranks = self._reservations.with_ranks_on(worker)
+        pool, running = self._pool_of(group), retried_tasks.running_on(worker) + with_ranks
         keys = [task.key for task in running]
         charged = [] if pool.request.max_retries else [task.key for task in worker.processing]
         loss = Loss(
             worker.address,
             time.monotonic(),
-            worker.memory_limit,
+            group.memory_of_workers(worker),
             keys,
             charged,
             running_for([worker]),
@@ -153,12 +166,12 @@ class Workers:
                 pool.retried_tasks.add(task)
             pool.retried_tasks.add_lost_results(worker)
             return True
-        for task in guests:
+        for task in with_ranks:
             scheduling.count_deaths(task, +1)
         # The Nanny's word on this death may still be on its way, but not that on the earlier ones.
         if worker.address in group.killed_for_memory or pool.out_of_memory_tasks.intersection(keys):
             names = list(map(task_specs.name, running[:1]))
-            cause = announcements.worker_out_of_memory(group.launch, worker.memory_limit, names)
+            cause = announcements.worker_out_of_memory(group.launch, loss.limit, names)
             self._fail_before_dask_does(worker, cause)
         return False
 

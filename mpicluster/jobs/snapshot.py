@@ -166,7 +166,7 @@ class Info:
         nodes: The nodes that have joined.
         nodes_wanted: The nodes that are asked for.
         workers: The Dask workers that have joined.
-        workers_wanted: Those asked for. None while `processes="auto"` has not met its node.
+        workers_wanted: Those asked for. None until a node has shown how many it takes.
         cores: Of the workers that have joined, in all.
         memory: Of the workers that have joined, in all.
         submit_time: When it was submitted.
@@ -455,8 +455,8 @@ def take(observation: Observation) -> Info:
 def _workers_wanted(record: Record, pools: tuple[PoolInfo, ...]) -> int | None:
     total = 0
     for pool in pools:
-        processes = record.request.pools[pool.name].processes
-        if isinstance(processes, str):
+        processes = record.request.pools[pool.name].known_processes
+        if processes is None:
             return None
         total += pool.nodes_wanted * processes
     return total

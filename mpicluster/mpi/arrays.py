@@ -12,25 +12,27 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import TaskRef
 
 from ..engine.mpi_tasks import BlockKey, Collective, TakeBlock
-from ..errors import ClusterError, InvalidRequest
+from ..errors import InvalidRequest
+from ..hosting import calls
+from ..hosting.caller import Caller
+from ..hosting.calls import KeptBlocks
+from ..hosting.functions import Function
+from ..hosting.servers import Call
 from ..net.needs import Shape
-from . import calls
-from .functions import Function
-from .host import Host
-from .worlds import Call
 
 
 class _OverBlocks(Function):
     def __call__(self, /, *blocks: Any, **_: Any) -> Any:
         call, keep = Call(bytes(self._sealed), (), {}), any(isinstance(b, BlockKey) for b in blocks)
-        return calls.call(self.mpi_shape, self.__name__, call, self._timeout, blocks, keep)
+        return calls.call(self.mpi_shape, self._server((), {}), call, blocks, keep)
 
 
-def _take(results: list[Any] | str, rank: int, shape: tuple[float, ...]) -> Any:
-    by_rank: Any = Host.current().blocks.get(results) if isinstance(results, str) else results
-    if by_rank is None:
-        raise ClusterError(f"The block of rank {rank} is gone from its worker. Compute it again.")
-    found = getattr(block := by_rank[rank], "shape", None)
+def _take(results: list[Any] | KeptBlocks, rank: int, shape: tuple[float, ...]) -> Any:
+    if isinstance(results, KeptBlocks):
+        block = Caller.current().take_block(results.reservation, results.workers[rank], rank)
+    else:
+        block = results[rank]
+    found = getattr(block, "shape", None)
     if found is None or (found != shape and not any(map(math.isnan, shape))):
         what = type(block).__name__ if found is None else f"an array of shape {found}"
         raise ValueError(f"Rank {rank} returned {what} for a block of shape {shape}.")
@@ -42,7 +44,7 @@ def map_blocks(f: Callable[[Any], Any], array: Any, dtype: Any, threads: int) ->
         raise InvalidRequest(
             f"array: a {type(array).__name__} is not a Dask array. Of a chunked xarray, pass .data"
         )
-    function = _OverBlocks(f, Shape.checked(array.npartitions, threads=threads), math.inf)
+    function = _OverBlocks(f, Shape.checked(array.npartitions, threads=threads))
     token = tokenize(f, array, dtype, threads)
     name, collective = f"{function.__name__.strip('<>')}-{token}", f"mpi-{token}"
     places = list(product(*map(range, array.numblocks)))

@@ -20,6 +20,8 @@ GREETING, FETCHED = "mpicluster-client", "mpicluster-fetched"
 PROGRAM_KILLED = "mpicluster_program_killed"
 #: The operation that carries a `TaskNote`.
 TASK_NOTE = "mpicluster-task"
+#: The operations by which a worker gives its node its `Holdings`, and is told its memory limit.
+HOLDINGS, MEMORY_LIMIT = "mpicluster_holdings", "mpicluster_memory_limit"
 #: Among what a worker says of itself as it joins: texts for the user.
 NOTICES = "mpicluster-notices"
 
@@ -125,6 +127,25 @@ class TaskNote(Struct, omit_defaults=True):
     is_reused: bool = False
     #: This attempt is over, and another follows.
     cut_short_by: str | None = None
+
+
+class Team(Struct):
+    """The processes of one task, or of none just now, that one worker looks after."""
+
+    wrappers: list[int] = []
+    launchers: list[int] = []
+    #: What is reserved for them.
+    memory: int = 0
+    is_idle: bool = False
+
+
+class Holdings(Struct):
+    """What a worker has set aside for the processes of tasks."""
+
+    worker: int
+    cpus: list[int] = []
+    memory: int = 0
+    teams: list[Team] = []
 
 
 class KillWorker(Message, tag="kill"):

@@ -59,7 +59,8 @@ class GroupRequest(NamedTuple):
     ladder: tuple[Resources, ...] = (Resources(),)
     max_retries: int = 0
     nworkers: int = 1
-    processes: int | str = 1
+    #: None is Dask's own split, as far as the node's memory allows.
+    processes: int | str | None = None
     account: str | None = None
     extra: tuple[str, ...] = ()
     skip_directives: tuple[str, ...] = ()
@@ -75,6 +76,14 @@ class GroupRequest(NamedTuple):
 
     def rung(self, index: int) -> Resources:
         return self.ladder[min(index, len(self.ladder) - 1)]
+
+    @property
+    def known_processes(self) -> int | None:
+        """Return the workers of each node, if that is known before one has been seen."""
+        if isinstance(self.processes, int):
+            return self.processes
+        has_gpus = self.processes is None and all(rung.gpus for rung in self.ladder)
+        return 1 if has_gpus or all(rung.cpus_per_task == 1 for rung in self.ladder) else None
 
     def python_command(self) -> list[str]:
         """Return `python` as a command. It may be one path, even with spaces in it."""

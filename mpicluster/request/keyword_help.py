@@ -9,7 +9,8 @@ Keyword Args:
     gpus: Per node. "a100:4" names their type too.
     tasks_max: Retire a group of workers after so many tasks.
     max_retries: Retries in a row. By default 5 with a list, else 0.
-    processes: Dask workers per node, or "auto".
+    processes: Dask workers per node. By default Dask's own split, as far as each gets 2 GiB,
+        and one where there are GPUs. "auto" is that split whatever the memory.
     exclusive: Take whole nodes. By default true without `cpus_per_task`.
     skip_directives: Options of ours that the site forbids, such as ["--mem"].
     job_extra: Shell lines to run before the ranks start, such as "module load openmpi".

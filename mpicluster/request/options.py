@@ -35,7 +35,7 @@ class _PoolKeywords(TypedDict, total=False):
     gpus: Annotated[int | str | Sequence[int | str | None] | None, Ladder(optional(values.gpus))]
     tasks_max: Annotated[_Counts, Ladder(optional(whole(1)))]
     max_retries: Annotated[int | None, optional(whole(0))]
-    processes: Annotated[int | str, values.processes]
+    processes: Annotated[int | str | None, values.processes]
     exclusive: Annotated[bool | None, optional(values.flag)]
     skip_directives: _Lines
     job_extra: Annotated[_Texts, values.shell_lines]
@@ -98,7 +98,7 @@ HEAD_OPTIONS = {
     if key not in ("nworkers", "processes", "launcher", "max_retries", "tasks_max")
 }
 #: None means nothing for these, so it leaves them at their default.
-_NEVER_NONE = {"walltime", "nworkers", "processes", "name", "reuse", "submit", "tls", "resubmit"}
+_NEVER_NONE = {"walltime", "nworkers", "name", "reuse", "submit", "tls", "resubmit"}
 
 
 def _unknown(key: str, keywords: Iterable[str], system: str) -> str:

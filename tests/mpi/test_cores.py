@@ -24,7 +24,7 @@ def from_inside(client, name, **shape):
 
 def claims(client):
     return client.run_on_scheduler(
-        lambda dask_scheduler: len(dask_scheduler.supervisor.cores._claims)
+        lambda dask_scheduler: len(dask_scheduler.supervisor.reservations.ledger.by_name)
     )
 
 

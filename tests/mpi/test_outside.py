@@ -1,6 +1,5 @@
 """MPI calls with no cluster, which run on this machine."""
 
-import asyncio
 import os
 import re
 import signal
@@ -16,12 +15,12 @@ import pytest
 from support import driver, until
 
 from mpicluster import ClusterError, InvalidRequest, mpi
-from mpicluster.mpi import host, launcher_process
+from mpicluster.hosting import output, warm
 
 
 @pytest.fixture(autouse=True)
 def short_idle_time(monkeypatch):
-    monkeypatch.setattr(host, "IDLE_SECONDS", 2)
+    monkeypatch.setattr(warm, "IDLE_SECONDS", 2)
 
 
 def test_a_program_gets_its_words_folder_variables_and_threads():
@@ -35,9 +34,7 @@ def test_a_program_gets_its_words_folder_variables_and_threads():
 
 def test_a_failed_program_shows_its_last_lines_unless_it_is_not_checked():
     argv = ["sh", "-c", "seq 100; printf 'no \\377 input' >&2; exit 3"]
-    with pytest.raises(
-        subprocess.CalledProcessError, match="rank 0 exited with status 3"
-    ) as raised:
+    with pytest.raises(subprocess.CalledProcessError, match="it exited with status 3") as raised:
         mpi.run(argv, ranks=1)
     assert str(raised.value).endswith("\n  99\n  100\n  no \ufffd input")
     assert "\n  50\n" not in str(raised.value)
@@ -50,7 +47,7 @@ def test_very_large_output_is_cut_and_kept_in_a_file():
     whole = path.read_text()
     path.unlink()
     assert whole == "".join(f"{k}\n" for k in range(1, 1000001))
-    assert len(done.stdout) < launcher_process.OUTPUT_LIMIT + 300
+    assert len(done.stdout) < output.OUTPUT_LIMIT + 300
     assert (done.stdout[:1000], done.stdout[-1000:]) == (whole[:1000], whole[-1000:])
 
 
@@ -77,7 +74,7 @@ def test_a_killed_caller_leaves_no_rank():
 
 
 def test_a_world_stays_warm_until_it_is_idle(monkeypatch, capsys):
-    monkeypatch.setattr(host, "IDLE_SECONDS", 600)
+    monkeypatch.setattr(warm, "IDLE_SECONDS", 600)
     first = mpi.function(mpi_tasks.describe, ranks=2)(offset=10)
     assert [(one["rank"], one["sum"]) for one in first] == [(0, 11), (1, 11)]
     pids = [one["pid"] for one in first]
@@ -89,7 +86,7 @@ def test_a_world_stays_warm_until_it_is_idle(monkeypatch, capsys):
     printed = []
     until(lambda: printed.append(capsys.readouterr().out) or "".join(printed).count("a rank") == 2)
 
-    monkeypatch.setattr(host, "IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(warm, "IDLE_SECONDS", 0.1)
     assert mpi.function(os.getpid, ranks=2)() == pids
     until(lambda: mpi_tasks.are_gone(pids))
 
@@ -104,9 +101,9 @@ def test_an_exception_keeps_its_type_traceback_and_rank():
 @pytest.mark.parametrize(
     ("how", "kind", "words"),
     [
-        (signal.SIGSEGV, ClusterError, r"(?s)rank 0 was killed by SIGSEGV.*in fail"),
+        (signal.SIGSEGV, ClusterError, r"(?s)it was killed by SIGSEGV.*in fail"),
         ("exit", RuntimeError, "SystemExit: 3"),
-        ("hang", TimeoutError, "fail timed out after 2 s"),
+        ("hang", TimeoutError, "fail.* timed out after 2 s"),
     ],
 )
 def test_other_ends_of_a_function_are_named(how, kind, words):
@@ -153,34 +150,3 @@ def test_a_missing_program_or_folder_is_named():
         mpi.run(["./model"], ranks=1)
     with pytest.raises(FileNotFoundError, match=r"cwd: .*member-1"):
         mpi.run(["true"], ranks=1, cwd="member-1")
-
-
-@pytest.mark.parametrize(("launchers", "status"), [(5, 5), (143, -15), (15, -15), (9, -15)])
-def test_a_rank_that_its_launcher_ended_after_an_abort_is_not_blamed(launchers, status):
-    async def ending():
-        script = f"echo mpicluster: rank 0 ended with status 143 >&2; exit {launchers}"
-        return await launcher_process.Process(["sh", "-c", script], ".", os.environ).ended
-
-    ended = asyncio.run(ending())
-    assert (ended.status, ended.words.startswith("rank 0")) == (status, status < 0)
-
-
-def test_a_crash_is_named_before_the_failures_that_it_causes():
-    heard = launcher_process.Ending(15, "rank 0 exited with status 15", "", "")
-    others = launcher_process.Ranks(True, [(0, 15), (2, 128 + signal.SIGTERM)])
-    known = heard.knowing([others, launcher_process.Ranks(True, [(3, 128 + signal.SIGSEGV)])])
-    assert known[:2] == (-signal.SIGSEGV, "rank 3 was killed by SIGSEGV (Segmentation fault)")
-    assert heard.knowing([others]) == heard
-
-
-@pytest.mark.parametrize(
-    ("have_started", "failures", "words"),
-    [
-        (True, [], "the launcher exited with status 5, as after MPI_Abort with code 5"),
-        (True, [(0, 128 + signal.SIGTERM), (1, 5)], "rank 1 exited with status 5"),
-        (False, [], "the launcher exited with status 5"),
-    ],
-)
-def test_the_ranks_record_stands_in_for_lines_that_a_launcher_drops(have_started, failures, words):
-    heard = launcher_process.Ending(5, "the launcher exited with status 5", "", "")
-    assert heard.knowing([launcher_process.Ranks(have_started, failures)])[:2] == (5, words)

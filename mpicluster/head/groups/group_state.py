@@ -17,6 +17,7 @@ from ...jobs.looking import JobView
 from ...net.messages import FromRank, NodeUsage, ToRank, WorkerDied, WorkerOutOfMemory
 from ...store.formats import GroupReport
 from ...store.record import Launch
+from .placement import Node
 from .policy import last_moment
 from .policy_records import Phase
 from .reasons import Reason
@@ -66,6 +67,8 @@ class GroupState:
     view: JobView | None = None
     ranks: dict[int, Rank] = field(default_factory=dict)
     workers: dict[str, WorkerState] = field(default_factory=dict)
+    #: What they have for the tasks' own processes, by their place in the job.
+    nodes: dict[int, Node] = field(default_factory=dict)
     #: When its job started, when it will reach its time limit, and when a rank last spoke.
     started_at: float = math.inf
     deadline: float = math.inf
@@ -88,6 +91,11 @@ class GroupState:
     is_draining: bool = False
     #: It works on past its `tasks_max`, until its successor runs.
     stands_in: bool = False
+    #: If it was bought for tasks that ask for much: when one last needed it.
+    needed_for_size_at: float | None = None
+    #: It has started ranks through a launcher; and a notice has said that one fails.
+    has_launched: bool = False
+    has_told_of_launcher: bool = False
     losses: list[Loss] = field(default_factory=list)
     killed_for_memory: set[str] = field(default_factory=set)
     exit_statuses: dict[str, int] = field(default_factory=dict)
@@ -158,6 +166,11 @@ class GroupState:
     def host_of(self, worker: WorkerState) -> str | None:
         rank = self.ranks.get(rank_of(worker))
         return rank.host if rank else None
+
+    def memory_of_workers(self, worker: WorkerState) -> int:
+        """Of all on its node, since any of them may take it."""
+        rank = self.ranks.get(rank_of(worker))
+        return int(worker.memory_limit * (rank.workers if rank else 1))
 
     def has_time_for(self, seconds: float) -> bool:
         """Or no successor would have more."""

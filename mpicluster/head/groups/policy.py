@@ -33,6 +33,8 @@ SHRINK_SECONDS = 120.0
 HANDOVER_PATIENCE = 120.0
 #: And so long if the site's limit on jobs keeps that successor from starting beside it.
 QUOTA_PATIENCE = 2.0
+#: A group that was bought for large tasks makes way for a small one after having none so long.
+OVERSIZED_SECONDS = 10.0
 _CLIMB = (Cause.OUT_OF_MEMORY, Cause.CRASH)
 _INTERRUPTIONS = (Cause.NODE_FAILURE, Cause.PREEMPTED, Cause.NOT_ACCEPTED)
 
@@ -56,8 +58,8 @@ def wanted_nodes(target: Target, history: History, seen: Observed) -> int:
     if target.stopped:
         return 0
     own = _nodes([group for group in seen.groups if group.holds_head])
-    beside_head = own + seen.mpi.widest if seen.mpi.widest > own else 0
-    demand = max(seen.demand, seen.mpi.nodes, beside_head)
+    beside_head = own + seen.reserved.widest if seen.reserved.widest > own else 0
+    demand = max(seen.demand, seen.reserved.nodes, beside_head)
     wanted = max(target.minimum, min(target.maximum, demand))
     if history.dormant and not seen.has_work:
         wanted = min(wanted, _nodes(_staying(history.leaving, seen.groups)))
@@ -283,18 +285,50 @@ class _Step:
         return last_moment(self.request.rung(group.rung).walltime)
 
     def resize(self) -> None:
+        self.give_up_oversized()
         self.shrink()
         self.keep_group_on_rung()
+        self.make_way_for_large()
         self.make_way_for_widest()
-        if (missing := self.wanted() - _nodes(self.staying())) > 0:
+        missing = self.wanted() - _nodes(self.staying())
+        if (large := min(missing, self.large_nodes_lacking())) > 0:
+            self.actions.append(Submit(self.rung, large, is_for_size=True))
+            missing -= large
+        if missing > 0:
             self.actions.append(Submit(self.history.rung, missing))
 
+    @property
+    def rung(self) -> int:
+        """The highest that a task waits for."""
+        return max(self.history.rung, self.seen.reserved.rung)
+
     def able(self) -> list[Group]:
-        return [group for group in self.staying() if group.rung >= self.history.rung]
+        return [group for group in self.staying() if group.rung >= self.rung]
+
+    def large_nodes_lacking(self) -> int:
+        reserved = self.seen.reserved
+        if reserved.rung <= self.history.rung:
+            return 0
+        lacking = reserved.large_nodes - _nodes(self.able())
+        return lacking if self.wide_enough() else max(lacking, reserved.widest)
+
+    def give_up_oversized(self) -> None:
+        for group in self.staying():
+            if group.rung > self.rung and group.oversized_for > OVERSIZED_SECONDS:
+                self.leaving[group.number] = Leave.OVERSIZED
+
+    def make_way_for_large(self) -> None:
+        """Small groups that have nothing to do are exchanged, while large tasks wait."""
+        for group in self.cheapest_first():
+            if self.wanted() - _nodes(self.staying()) >= self.large_nodes_lacking():
+                return
+            is_idle = not group.busy and group.idle_for > self.target.idle
+            if is_idle and group.rung < self.rung and not group.holds_head:
+                self.leaving[group.number] = Leave.SURPLUS
 
     def cheapest_first(self) -> list[Group]:
         """Queued groups go first, unless they are all that the tasks on the ladder wait for."""
-        able = self.able() if self.history.rung and self.seen.has_work else []
+        able = self.able() if self.rung and self.seen.has_work else []
         awaited = able[:1] if all(group.phase is not Phase.RUNNING for group in able) else []
         return sorted(
             (group for group in self.staying() if group.phase is not Phase.SILENT),
@@ -312,7 +346,7 @@ class _Step:
         surplus = _nodes(self.staying()) - self.wanted()
         excess = _nodes(self.staying()) - max(self.target.maximum, self.wanted_for_results())
         movable = [g for g in self.cheapest_first() if not g.holds_head] if surplus > 0 else []
-        if self.seen.mpi.widest > 1 and len(wide := self.wide_enough()) == 1 and excess <= 0:
+        if self.seen.reserved.widest > 1 and len(wide := self.wide_enough()) == 1 and excess <= 0:
             movable = [group for group in movable if group not in wide]
         for must_fit in (True, False):
             for group in movable:
@@ -333,7 +367,7 @@ class _Step:
             return False
         if group.phase is not Phase.QUEUED and self.cheapest_first()[0].phase is Phase.QUEUED:
             return False  # that one has not been unwanted for so long yet, but goes first
-        if self.seen.has_work and (not fits or (self.history.rung and self.able() == [group])):
+        if self.seen.has_work and (not fits or (self.rung and self.able() == [group])):
             return False
         # The last to hold results would only have to be succeeded by another of its size.
         is_last = self.staying() == [group] and not self.recipient_elsewhere
@@ -348,11 +382,13 @@ class _Step:
                     self.leaving[group.number] = Leave.REPLACED
 
     def wide_enough(self) -> list[Group]:
-        return [group for group in self.staying() if group.nodes >= self.seen.mpi.widest]
+        reserved = self.seen.reserved
+        on_rung = [group for group in self.staying() if group.rung >= reserved.rung]
+        return [group for group in on_rung if group.nodes >= reserved.widest]
 
     def make_way_for_widest(self) -> None:
         """One task's ranks cannot span groups, so small ones are exchanged for a large one."""
-        widest = self.seen.mpi.widest
+        widest = self.seen.reserved.widest
         if widest <= 1 or self.wide_enough():
             return
         for group in self.cheapest_first():
@@ -391,7 +427,8 @@ class _Step:
 
     def break_stall(self, group: Group, is_awaited: bool) -> None:
         """The group waits for a successor, which may be waiting for the group's nodes."""
-        is_unable = self.history.rung > 0 or (group.is_late and is_awaited)
+        is_too_small = self.history.rung > 0 or group.rung < self.rung
+        is_unable = is_too_small or (group.is_late and is_awaited)
         if is_unable and not group.busy:  # to do the work that waits
             self.actions.append(Retire(group.number, force=True))
         elif self.history.rung == 0 and group.number not in self.standing_in:

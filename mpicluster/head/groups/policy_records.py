@@ -27,6 +27,8 @@ class Leave(Enum):
     EXPIRING = auto()
     SPENT = auto()
     SURPLUS = auto()
+    #: It was bought for large tasks, which are through.
+    OVERSIZED = auto()
 
 
 @dataclass(frozen=True)
@@ -65,17 +67,28 @@ class Group:
     time_left: float = math.inf
     #: Tasks wait that it has too little time left for.
     is_late: bool = False
+    #: If it was bought for tasks that asked for much: since the last of them.
+    oversized_for: float = 0.0
 
 
 @dataclass(frozen=True)
-class MpiNeed:
-    """What a pool's MPI tasks need, of which Dask knows nothing."""
+class Reserved:
+    """What a pool's tasks with processes of their own need, of which Dask knows nothing."""
 
     nodes: int = 0
     #: Of those that wait, one needs so many nodes in one group.
     widest: int = 0
-    #: The groups in which ranks run.
+    #: Some that wait are too large for the pool's present rung: the one that they need, and of it
+    #: how many nodes.
+    rung: int = 0
+    large_nodes: int = 0
+    #: The groups in which ranks run; those in which they are too large for that rung; and those
+    #: that hold results of `map_blocks` which only they can give.
     busy: frozenset[int] = frozenset()
+    needed_for_size: frozenset[int] = frozenset()
+    holding_blocks: frozenset[int] = frozenset()
+    #: Of those that wait, and that some group has too little time left for.
+    timeouts: frozenset[float] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -86,7 +99,7 @@ class Observed:
     #: Nodes that Dask would like.
     demand: int = 0
     head_time_left: float = math.inf
-    mpi: MpiNeed = MpiNeed()
+    reserved: Reserved = Reserved()
     #: The rung that tasks need for their length.
     needed_rung: int = 0
     #: Tasks for which the pool has climbed are still unfinished.
@@ -119,6 +132,8 @@ class History:
 class Submit:
     rung: int
     nodes: int = 1
+    #: Its rung is for tasks that ask for much, and no retry.
+    is_for_size: bool = False
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from ...engine import handover, scheduling, task_specs
 from ...jobs import causes
 from ...manage.stopping import stopped_by
 from ...net.messages import STOP_SECONDS, EndPrograms, ExitRank, KillWorker
+from ...net.reservation_messages import Offer
 from ...request import GroupRequest
 from ...store.formats import PoolReport, SizeOrder
 from ..groups import policy, reasons
@@ -33,9 +34,9 @@ from ..groups.policy_records import (
     Group,
     History,
     Leave,
-    MpiNeed,
     Observed,
     Phase,
+    Reserved,
     Resume,
     Retire,
     Retry,
@@ -44,7 +45,7 @@ from ..groups.policy_records import (
 )
 from ..tasks import announcements, retried_tasks
 from ..tasks.announcements import FailedAttempt
-from ..tasks.long_tasks import LongTasks, running_for
+from ..tasks.long_tasks import LongTasks, rung_for, running_for
 from ..tasks.needs_table import NeedsTable
 from .upkeep import Upkeep
 
@@ -62,6 +63,7 @@ _LEAVING_SUMMARIES = {
     Leave.EXPIRING: "handed over before its walltime",
     Leave.SPENT: "was retired after its tasks_max",
     Leave.SURPLUS: "was retired, as it was no longer needed",
+    Leave.OVERSIZED: "was retired, as its large tasks were through",
 }
 
 
@@ -88,7 +90,10 @@ class Pool:
         }
         self.retried_tasks = retried_tasks.RetriedTasks(self._scheduler, self._table, name)
         self.wanted = request.nworkers
-        self.mpi_need = MpiNeed()
+        self.reserved = Reserved()
+        #: What a node has had for the tasks' own processes, on each rung that has run.
+        self.offers: dict[int, Offer] = {}
+        self._has_bought_for_drain = False
         self.stopped_by: str | None = None
         #: Why it has given up a group.
         self.failure: Verdict | None = None
@@ -152,12 +157,14 @@ class Pool:
             g for g in present if g.deadline - now < policy.lead_time(g.launch.job.walltime)
         ]
         needed = self._long.needed_rung(self.name, [g for g in expiring if not g.launch.holds_head])
+        for seconds in self.reserved.timeouts if present else ():
+            needed = max(needed, rung_for(present[0], seconds))
         seen = Observed(
             groups=groups,
             has_work=has_work,
             demand=demand,
             head_time_left=head_time_left,
-            mpi=self.mpi_need,
+            reserved=self.reserved,
             needed_rung=needed,
             is_retrying=len(self.retried_tasks) > 0,
             has_new_work=self.has_new_work,
@@ -170,8 +177,7 @@ class Pool:
         submits = [action for action in actions if isinstance(action, Submit)]
         successor = None
         for submit in submits:
-            successor = self._group_jobs.submit(self.name, submit.rung, submit.nodes)
-            self.groups[successor.number] = successor
+            successor = self._submit(submit, now)
         for action in actions:
             self._act(action, successor, now)
         for group in groups:
@@ -180,6 +186,28 @@ class Pool:
                 self._upkeep.note(self.groups[group.number], reason, self.target, has_work)
         self.groups = {n: g for n, g in self.groups.items() if not (g.has_ended or g.released_at)}
         self.place_retried_tasks()
+
+    def _submit(self, submit: Submit, now: float) -> GroupState:
+        group = self._group_jobs.submit(self.name, submit.rung, submit.nodes)
+        self.groups[group.number] = group
+        if submit.is_for_size:
+            group.needed_for_size_at = now
+            self._group_jobs.spawn(self._announce_large_job(group))
+        return group
+
+    async def _announce_large_job(self, group: GroupState) -> None:
+        usual, large = self.request.rung(self.history.rung), self.request.rung(group.rung)
+        self._announce(announcements.large_job(await self._where(group, "in"), usual, large))
+
+    def replace_for_launcher(self, group: GroupState, said: str) -> bool:
+        """Whether a fresh job takes over from one that can start no more ranks."""
+        if not group.has_launched or group.launch.holds_head or self.history.ceiling is not None:
+            return False
+        if not group.is_spent:
+            group.is_spent, group.stands_in = True, False
+            handover.fence(self._scheduler, group.workers.values())
+            self._announce(f"{group.launch} may have run out of steps, and hands over. {said}")
+        return True
 
     def watch_walltimes(self, now: float, head_deadline: float) -> None:
         for group in self.groups.values():
@@ -197,20 +225,44 @@ class Pool:
                 self._group_jobs.spawn(group.send(EndPrograms(left)))
             group.is_cut = left < (min(SAVE_SECONDS, lead) + 5 if group.is_cut else saving)
 
-    def let_idle_groups_go(self, by: str) -> None:
-        """For a drain."""
+    @property
+    def can_serve_drain(self) -> bool:
+        """It has, or may still get, a job for a task that has started and asks for more."""
+        if not (self._has_bought_for_drain and self.reserved.widest):
+            return True
+        return any(not (g.has_ended or g.released_at) for g in self._wide_enough())
+
+    def _wide_enough(self) -> list[GroupState]:
+        groups, reserved = self.groups.values(), self.reserved
+        return [g for g in groups if g.launch.nodes >= reserved.widest and g.rung >= reserved.rung]
+
+    def drain(self, by: str, now: float) -> None:
+        """The cluster's drain. Only a task that has started is a reason for a job."""
+        awaited = self._wide_enough() if self.reserved.widest else []
+        awaited = [g for g in awaited if not (g.has_ended or g.released_at or g.is_fenced)]
+        if self.reserved.widest and not (awaited or self._has_bought_for_drain):
+            self._has_bought_for_drain = True
+            rung = max(self.history.rung, self.reserved.rung)
+            awaited = [self._submit(Submit(rung, self.reserved.widest), now)]
         for group in self.groups.values():
             is_busy = any(worker.processing for worker in group.workers.values())
+            is_busy |= group.number in self.reserved.busy or group in awaited
             is_needed = is_busy or any(worker.has_what for worker in group.workers.values())
             group.kept_for = "it runs tasks" if is_busy else "idle; it waits for the drain to end"
             if not (is_needed or group.released_at or group.launch.holds_head):
-                group.released_at = time.monotonic()
+                group.released_at = now
                 self._group_jobs.spawn(self._group_jobs.release(group, stopped_by(by)))
 
     def _observe(self, group: GroupState, now: float, all_are_wanted: bool) -> Group:
         workers = group.workers.values()
-        has_ranks = group.number in self.mpi_need.busy  # whose task may be in another group
+        has_ranks = group.number in self.reserved.busy  # whose task may be in another group
         busy = has_ranks or any(worker.processing for worker in workers)
+        busy |= group.number in self.reserved.holding_blocks
+        is_needed = (
+            group.number in self.reserved.needed_for_size or group.rung <= self.reserved.rung
+        )
+        if group.needed_for_size_at is not None and is_needed:
+            group.needed_for_size_at = now
         # A task that has seceded may be waiting for tasks that only a successor can take.
         is_through = not has_ranks and all(
             len(w.processing) == len(w.long_running) for w in workers
@@ -252,7 +304,9 @@ class Pool:
             over_quota=group.is_over_quota,
             idle_for=now - group.active_at,
             time_left=group.deadline - now,
-            is_late=self._long.is_late(group),
+            is_late=self._long.is_late(group)
+            or not all(map(group.has_time_for, self.reserved.timeouts)),
+            oversized_for=now - (group.needed_for_size_at or now),
         )
 
     def _results_size(self, group: GroupState) -> float:
@@ -285,7 +339,7 @@ class Pool:
                     self._group_jobs.spawn(group.send(KillWorker(address)))
                 else:
                     words = announcements.worker_out_of_memory(
-                        group.launch, worker.memory_limit, []
+                        group.launch, group.memory_of_workers(worker), []
                     )
                     self._announce(f"{words} It is paused, and takes no tasks.")
 

@@ -52,6 +52,12 @@ def handover(old: Launch, how: str, resources: Resources, outlasting: Mapping[st
     return text + ", and starts again unless it finishes in time" * bool(outlasting)
 
 
+def large_job(how: str, usual: Resources, large: Resources) -> str:
+    return (
+        f"A task asks for more than the jobs have, so it runs {how} with {_changes(usual, large)}"
+    )
+
+
 def renewal(old: Launch, how: str, new: Launch) -> str:
     earliest = format_time_of_day(time.time() + new.job.walltime)
     return (

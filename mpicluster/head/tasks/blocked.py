@@ -1,14 +1,21 @@
 """The tasks that wait, but that no job of the cluster could run. They are no work: no job is kept
 or bought for them."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from ...engine import scheduling
 from .needs_table import NeedsTable, asked_by
+
+
+class Waiting(NamedTuple):
+    #: The one that they have asked for, and those that could run them.
+    pool: str | None
+    able: Collection[str]
+    tasks: Collection[TaskState]
 
 
 class Offer(Protocol):
@@ -21,9 +28,17 @@ class Offer(Protocol):
 
 
 class BlockedTasks:
-    def __init__(self, scheduler: Scheduler, table: NeedsTable, pools: Mapping[str, Offer]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        table: NeedsTable,
+        pools: Mapping[str, Offer],
+        large_enough: Callable[[TaskState], Collection[str] | None],
+    ) -> None:
+        """`large_enough` gives the pools that could hold a task, or None for all."""
         self._scheduler, self._table, self._pools = scheduler, table, pools
-        #: The tasks with no worker, by what their user has asked of one.
+        self._large_enough = large_enough
+        #: The tasks with no worker, by what they ask of one.
         self._alike: dict[Hashable, set[TaskState]] = {}
         self._kind_of: dict[TaskState, Hashable] = {}
 
@@ -33,33 +48,47 @@ class BlockedTasks:
             if not self._alike[kind]:
                 del self._alike[kind]
         if state == "no-worker":
-            self._kind_of[task] = kind = (asked_by(task).pool, scheduling.restrictions_of(task))
+            kind = self._table.of(task), scheduling.restrictions_of(task)
+            self._kind_of[task] = kind
             self._alike.setdefault(kind, set()).add(task)
 
     def clear(self) -> None:
         self._alike.clear()
         self._kind_of.clear()
 
-    def groups(self) -> Iterator[tuple[str | None, Collection[TaskState]]]:
-        """Each with the pool that its tasks asked for."""
+    def waiting(self) -> Iterator[Waiting]:
+        """Those with no worker, and the queued ones."""
         for tasks in self._alike.values():
-            if self._is_blocked(task := next(iter(tasks))):
-                yield asked_by(task).pool, tasks
-        if not any(pool.can_have_workers for pool in self._pools.values()):
-            yield None, self._scheduler.queued
+            task = next(iter(tasks))
+            yield Waiting(asked_by(task).pool, self._able(task), tasks)
+        with_workers = [name for name, pool in self._pools.items() if pool.can_have_workers]
+        yield Waiting(None, with_workers, self._scheduler.queued)
 
-    def _is_blocked(self, task: TaskState) -> bool:
-        own = asked_by(task).pool
-        pools = [pool for name, pool in self._pools.items() if own in (None, name)]
-        offers = [pool.resources for pool in pools if pool.can_have_workers]
-        if None in offers:  # what its workers are like is not known yet
-            return False
-        if not offers:
-            return True
-        if task.loose_restrictions:
-            return False
-        needed = (task.resource_restrictions or {}).items()
-        if not any(all((o or {}).get(name, 0) >= least for name, least in needed) for o in offers):
-            return True
+    def tasks(self) -> list[TaskState]:
+        return [task for alike in self.waiting() if not alike.able for task in alike.tasks]
+
+    @property
+    def _has_had_workers(self) -> bool:
+        return all(pool.resources is not None for pool in self._pools.values())
+
+    def _able(self, task: TaskState) -> list[str]:
+        own, large_enough = asked_by(task).pool, self._large_enough(task)
         is_retried = self._table.is_held(task) or self._table.of(task).rung
-        return not is_retried and scheduling.is_pinned_to_nobody(self._scheduler, task)
+        is_strict = self._has_had_workers and not (is_retried or task.loose_restrictions)
+        if is_strict and scheduling.is_pinned_to_nobody(self._scheduler, task):
+            return []
+        return [
+            name
+            for name, pool in self._pools.items()
+            if own in (None, name)
+            and (large_enough is None or name in large_enough)
+            and pool.can_have_workers
+            and _may_have_resources(pool, task)
+        ]
+
+
+def _may_have_resources(pool: Offer, task: TaskState) -> bool:
+    if pool.resources is None or task.loose_restrictions:  # not known until a worker has joined
+        return True
+    needed = (task.resource_restrictions or {}).items()
+    return all(pool.resources.get(name, 0) >= least for name, least in needed)

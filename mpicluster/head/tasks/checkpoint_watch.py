@@ -34,10 +34,10 @@ class CheckpointWatch(SchedulerPlugin):
     def _hear(self, outcome: Fields, worker: str) -> None:
         self.tally.add(records.check(outcome, Outcome, "A worker's message"))
 
-    def step(self, now: float, progress: Progress) -> None:
+    def step(self, now: float, progress: Progress, running: Callable[[], int]) -> None:
         if progress.unfinished:
             self._busy_at = now
-            self.tally.tell_overdue(lambda: progress.report(self._scheduler).waiting)
+            self.tally.tell_overdue(lambda: progress.unfinished - running())
         elif now - self._busy_at > QUIET_SECONDS:
             self.tally.tell_all()
 

@@ -46,7 +46,7 @@ def _rungs(group: GroupState) -> range:
     return range(min(request.max_retries + 1, len(request.ladder)))
 
 
-def _rung_for(group: GroupState, seconds: float) -> int:
+def rung_for(group: GroupState, seconds: float) -> int:
     return next((k for k in _rungs(group) if seconds <= SURE * _working_time(group, k)), 0)
 
 
@@ -114,7 +114,7 @@ class LongTasks:
         rungs = [waiting.rung for waiting in self._counts if waiting.pool == pool]
         for group in expiring:
             tasks = (task for worker in group.workers.values() for task in worker.executing)
-            rungs.append(_rung_for(group, max(map(self._duration, tasks), default=0)))
+            rungs.append(rung_for(group, max(map(self._duration, tasks), default=0)))
             if self.outlasting(group):
                 rungs.append(_rung_after_walltime(group))
         return max(rungs, default=0)
@@ -168,7 +168,7 @@ class LongTasks:
             self._send(group, group.workers.values())
             return
         seconds = max(seconds, self._table.of(task).seconds)
-        rung = max(least_rung, _rung_for(group, seconds))
+        rung = max(least_rung, rung_for(group, seconds))
         self._require(task, group, min(seconds, group.successors_longest), rung)
 
     # Failing by the walltime
@@ -180,7 +180,7 @@ class LongTasks:
             if task is None or task.state in ("memory", "erred"):
                 continue
             scheduling.go_first(task)
-            rung = _rung_for(group, seconds)
+            rung = rung_for(group, seconds)
             if seconds > MOST * worked_for:
                 group.cause, rung = Cause.WALLTIME, _rung_after_walltime(group)
                 if not self._count_attempt(group, task, seconds, rung):

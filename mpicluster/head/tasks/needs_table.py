@@ -1,5 +1,6 @@
 """What each unfinished task needs, and the attempts that it has used."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ from dask.typing import Key
 from distributed.scheduler import TaskState
 from msgspec.structs import replace
 
+from ...engine import task_specs
 from ...errors import InvalidRequest
 from ...net.needs import IN_KEYWORDS, POOL, SHAPE, Needs, Shape
 from .announcements import FailedAttempt
@@ -26,18 +28,20 @@ class Entry:
 
 def asked_by(task: TaskState) -> Needs:
     pool = task.annotations.get(POOL) if task.annotations else None
-    shape = _shape(task.run_spec)
+    shape = _shape(task)
     return ORDINARY if pool is None and shape is None else Needs(pool, shape)
 
 
-def _shape(spec: Any) -> Shape | None:
-    mark = getattr(getattr(spec, "func", None), SHAPE, None)
+def _shape(task: TaskState) -> Shape | None:
+    call = task_specs.call_of(task)
+    if call is None or (mark := getattr(call.function, SHAPE, None)) is None:
+        return None
     if isinstance(mark, Shape):
         return mark
     if not (isinstance(mark, str) and mark == IN_KEYWORDS):
         return None
     try:
-        return Shape.checked(**spec.kwargs)
+        return Shape.checked(**call.kwargs)
     except (InvalidRequest, TypeError):  # it is a future, or the task will raise this itself
         return None
 
@@ -48,6 +52,7 @@ class NeedsTable:
         #: The tasks that no worker can take now, by what they need.
         self.waiting: dict[Needs, set[TaskState]] = {}
         self._waits_as: dict[TaskState, Needs] = {}
+        self.on_change: Callable[[TaskState], None] = lambda _: None
 
     def of(self, task: TaskState) -> Needs:
         entry = self._entries.get(task.key)
@@ -69,6 +74,11 @@ class NeedsTable:
         entry = self.entry(task)
         entry.needs = replace(entry.needs, **changes)
         self._file(task, task.state)
+        self.on_change(task)
+
+    def hold(self, task: TaskState, is_held: bool = True) -> None:
+        self.entry(task).is_held = is_held
+        self.on_change(task)
 
     def require_rung(self, task: TaskState, pool: str, rung: int) -> None:
         """The first rung is any, so the task is then as free as it asked to be."""

@@ -47,7 +47,7 @@ class RetriedTasks:
     def add(self, task: TaskState) -> None:
         self._keys[task.key] = None
         self._former.add(task.key)
-        self._table.entry(task).is_held = True
+        self._table.hold(task)
         scheduling.go_first(task)
 
     def add_lost_results(self, worker: WorkerState) -> None:
@@ -64,7 +64,7 @@ class RetriedTasks:
         self._doomed.pop(key, None)
         task = self._scheduler.tasks.get(key)
         if task and task.state not in ("memory", "erred"):
-            self._table.entry(task).is_held = False
+            self._table.hold(task, False)
             self._table.require_rung(task, self._pool, 0)
 
     def are_waiting(self) -> bool:
@@ -102,7 +102,7 @@ class RetriedTasks:
             if rung == 0:
                 self.discard(task.key)
             else:
-                self._table.entry(task).is_held = one_at_a_time and task.key != self._alone
+                self._table.hold(task, one_at_a_time and task.key != self._alone)
                 self._table.require_rung(task, self._pool, rung)
         scheduling.start(self._scheduler, free)
 

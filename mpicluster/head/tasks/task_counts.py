@@ -32,9 +32,8 @@ class Progress:
             self.failed -= start == "erred"
             self._errors.pop(task.key, None)
 
-    def report(self, scheduler: Scheduler) -> TaskReport:
+    def report(self, scheduler: Scheduler, running: int) -> TaskReport:
         workers = scheduler.workers.values()
-        running = sum(min(len(w.processing), w.nthreads + len(w.long_running)) for w in workers)
         times = {t: s for w in workers for t, s in w.executing.items() if t in w.processing}
         report = TaskReport(self.done, running, self.unfinished - running, self.failed)
         report.errors = tuple((str(key), error) for key, (_, error) in self._errors.items())

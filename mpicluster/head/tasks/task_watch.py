@@ -105,7 +105,7 @@ class TaskWatch(SchedulerPlugin):
         for key in self._some(pool):
             task = self._scheduler.tasks.get(key)
             if task and task.state == "processing":
-                self._table.entry(task).is_held = True
+                self._table.hold(task)
                 scheduling.reschedule(self._scheduler, key)
             if task and task.state in ("no-worker", "queued"):
                 scheduling.fail_task(self._scheduler, key, error_for(task_specs.name(task)))

@@ -15,15 +15,6 @@ def _vendors_variable() -> str | None:
     return _VARIABLE_OF.get(next(loaded, ""))
 
 
-def divide(gpus: int | None, workers: int, env: Mapping[str, str]) -> list[dict[str, str]]:
-    """The variables of each worker."""
-    if not gpus:
-        return [{} for _ in range(workers)]
-    number = len(next(iter(_given(gpus, env).values())))
-    shares = (range(index, number, workers) or [index % number] for index in range(workers))
-    return [variables(gpus, env, places) for places in shares]
-
-
 def _given(gpus: int, env: Mapping[str, str]) -> dict[str, list[str]]:
     given = {name: env[name].split(",") for name in GPU_VARIABLES if env.get(name)}
     return given or {_vendors_variable() or _CUDA: list(map(str, range(gpus)))}

@@ -11,6 +11,7 @@ from typing import Any
 import dask
 from dask.system import CPU_COUNT
 from distributed import Scheduler
+from distributed.security import Security
 from distributed.system import MEMORY_LIMIT
 
 from ...base import preloads
@@ -20,11 +21,11 @@ from ...batch import mpi_library
 from ...batch.runner import RANK_VARIABLES
 from ...engine import dask_mpi, dask_worker, fork_server, preloading, setup, tls
 from ...errors import ClusterError, Unanswered
-from ...net import control, network
+from ...net import control, network, node_sizes
 from ...store.formats import Endpoint
 from ...store.record import Launch
 from ..job.job_main import KEPT_VARIABLES
-from . import programs, shares, spill
+from . import shares, spill, worker_site
 from .nannies import SIGNALLED_SECONDS, Nannies, Node
 
 _LEAST_TO_PRELOAD = 2**29
@@ -120,6 +121,23 @@ def _preloads(launch: Launch) -> list[str]:
     return context.default_preload if share >= _LEAST_TO_PRELOAD else []
 
 
+def _node(launch: Launch, rank: int, scratch: str, security: Security, meet: Any) -> Node:
+    system, job = launch.system, launch.job
+    claimed, memory = system.allocation(job)
+    claimed, memory, gpus = claimed or CPU_COUNT, memory or MEMORY_LIMIT, system.gpus(job) or 0
+    cpus = shares.count_cpus(
+        claimed, shares.usable_cores(), system.gives_one_thread_per_core(), system.cores
+    )
+    available = node_sizes.memory_for_workers(memory, launch.holds_head and rank == 0)
+    least = node_sizes.memory_for_workers(memory, launch.holds_head)  # so that all nodes agree
+    workers = node_sizes.workers(launch.group.processes, cpus.threads, least, gpus > 0)
+    if workers > cpus.threads:  # each gets a thread all the same
+        cpus = shares.Cpus(workers, workers)
+    divided = shares.divide(cpus, available, gpus, workers)
+    site = worker_site.of_node(launch, cpus, gpus, divided)
+    return Node(launch, rank, cpus.threads, memory, divided, site, scratch, security, meet)
+
+
 def run(launch: Launch) -> int:
     setup.in_job()
     dask_worker.warm_up()
@@ -149,23 +167,9 @@ def run(launch: Launch) -> int:
                 "node. Use an MPI that was built for this batch system, or set launcher"
             )
 
-    cpus, memory = launch.system.allocation(launch.job)
-    cpus, memory = cpus or CPU_COUNT, memory or MEMORY_LIMIT
-    available = shares.memory_for_workers(memory, launch.holds_head and rank == 0)
     heads: list[Any] = []
-    Nannies.node = Node(
-        launch,
-        rank,
-        cpus,
-        memory,
-        shares.divide(
-            cpus, available, launch.system.gpus(launch.job), launch.group.processes, os.environ
-        ),
-        scratch,
-        security,
-        partial(_meet, launch, library, nodes, heads),
-    )
-
+    meet = partial(_meet, launch, library, nodes, heads)
+    Nannies.node = _node(launch, rank, scratch, security, meet)
     _require_open_files(len(Nannies.node.shares))
 
     def make_head() -> Scheduler:
@@ -176,6 +180,6 @@ def run(launch: Launch) -> int:
 
     dask_mpi.run(Nannies, make_head if launch.holds_head else None)
     if Nannies.is_signalled:  # on the head's rank, whose loop ends with the head
-        asyncio.run(programs.await_end((), SIGNALLED_SECONDS))
+        asyncio.run(Nannies.table.await_end(SIGNALLED_SECONDS))
         return 143
     return int(heads[0].supervisor.status) if heads else 0

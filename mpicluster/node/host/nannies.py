@@ -5,20 +5,24 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
+import dask
 from distributed.comm import Comm, CommClosedError, connect
 from distributed.security import Security
+from msgspec.structs import replace
 
 from ...base import memory_kills, records
 from ...base.states import Cause, Verdict
 from ...engine import tls
 from ...engine.dask_worker import ReportingNanny
 from ...engine.detours import SECOND_HOST
+from ...hosting.cluster_worker import ClusterWorker
+from ...hosting.site import Site
 from ...jobs.faults import cut_off, declare_fault
-from ...mpi.worker_host import MpiWorker
 from ...net.messages import (
     STOP_SECONDS,
     EndPrograms,
@@ -27,17 +31,18 @@ from ...net.messages import (
     Hello,
     NodeUsage,
     ProgramKilled,
+    Team,
     ToRank,
     WorkerDied,
     WorkerOutOfMemory,
 )
+from ...net.reservation_messages import GPU_RESOURCE
 from ...store.record import Launch
-from . import programs
-from .meter import Meter
-from .rank_watch import RankWatch
+from .memory_watch import MemoryWatch
+from .process_table import ProcessTable
 from .shares import Share
 
-USAGE_PERIOD = 3.0
+USAGE_PERIOD, MEMORY_PERIOD = 3.0, 0.1
 #: For the workers to close well. One that is busy is then killed.
 CLOSE_SECONDS = 0.5
 JOIN_SECONDS = 600
@@ -52,6 +57,7 @@ class Node(NamedTuple):
     cpus: int
     memory: int
     shares: list[Share]
+    site: Site
     scratch: str
     security: Security
     #: Collective. Returns the scheduler's address, our workers', and any other for the head.
@@ -86,12 +92,13 @@ class MemoryKills:
 class Nannies:
     #: Set by the rank, since dask-mpi only passes on what fits in JSON.
     node: ClassVar[Node]
+    table: ClassVar[ProcessTable]
     is_signalled: ClassVar[bool] = False
 
     def __init__(self, **_: Any) -> None:
         self._nannies: dict[int, ReportingNanny] = {}
-        self._meter, self._memory_kills = Meter(), MemoryKills()
-        self._ranks = RankWatch(self.node.launch, self.node.cpus, self.node.memory)
+        self._memory_kills = MemoryKills()
+        self._table = Nannies.table = ProcessTable(self._worker_pids, self.node.site.cpus)
         self._outbox: asyncio.Queue[FromRank] = asyncio.Queue()
         self._leaving: asyncio.Future[None] | None = None
         self._comm: Comm
@@ -119,19 +126,24 @@ class Nannies:
         """The batch system has also signalled the programs, and will kill what stays too long."""
 
         async def leave() -> None:
-            await programs.await_end(self._worker_pids(), SIGNALLED_SECONDS, self._ranks)
+            await self._table.await_end(SIGNALLED_SECONDS)
             self._leave(143)
 
         self.node.launch.note("signalled")
         Nannies.is_signalled = True
+        # Not every batch system finds the ranks, and where it does, it is first.
+        asyncio.get_running_loop().call_later(0.2, self._table.terminate_ranks)
         self._comm.abort()  # or the head would take the workers' deaths for crashes
         for nanny in self._nannies.values():
             nanny.close_gracefully()  # or it would start another worker
         self._leaving = self._leaving or asyncio.ensure_future(leave())
 
+    def _clear_up(self) -> None:
+        self._table.kill_all()
+        shutil.rmtree(str(self.node.site.folder), ignore_errors=True)
+
     def _leave(self, status: int) -> None:
-        programs.kill(programs.below_rank())
-        self._ranks.close()
+        self._clear_up()
         shutil.rmtree(self.node.scratch, ignore_errors=True)  # a signal also ends the fork server
         sys.stdout.flush()
         os._exit(status)
@@ -151,9 +163,7 @@ class Nannies:
 
         keeping = [self._keep_worker(index, address, host) for index in range(len(node.shares))]
         orders = asyncio.ensure_future(self._obey())
-        routines = asyncio.gather(
-            self._send(), self._measure(), self._ranks.keep_looking(), *keeping
-        )
+        routines = asyncio.gather(self._send(), self._measure(), self._watch_memory(), *keeping)
         both: list[asyncio.Future[Any]] = [orders, routines]
         await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
         if not orders.done():
@@ -172,37 +182,48 @@ class Nannies:
         while not self._leaving:
             nanny = self._nannies[index] = self._nanny(index, address, host)
             await nanny.start()
+            self._table.add_worker()
             await nanny.finished()
             await asyncio.sleep(1)  # in which an order to exit would come
 
     def _nanny(self, index: int, address: str, host: str) -> ReportingNanny:
-        share = self.node.shares[index]
+        share, site = self.node.shares[index], self.node.site
+        env, resources = {SECOND_HOST: os.environ[SECOND_HOST]}, None
+        if site.gpu_variables:
+            env |= site.gpu_variables(share.gpus)
+            configured = dask.config.get("distributed.worker.resources", None) or {}
+            # A shared GPU is offered by the first of its workers.
+            resources = {GPU_RESOURCE: len(range(index, site.offer.gpus, len(self.node.shares)))}
+            resources |= configured
         nanny = ReportingNanny(
             address,
             host=host,
             name=worker_name(self.node.launch, self.node.rank, index),
             nthreads=share.threads,
             memory_limit=share.memory,
-            env=share.env | {SECOND_HOST: os.environ[SECOND_HOST]},
+            env=env,
+            resources=resources,
             local_directory=self.node.scratch,
             security=self.node.security,
-            worker_class=MpiWorker,
-            site=self._ranks.site,
+            worker_class=ClusterWorker,
+            site=site._replace(
+                offer=replace(site.offer, own_cores=share.cores), own_gpus=share.gpus
+            ),
             death_timeout=JOIN_SECONDS,
             dashboard=False,
         )
-        nanny.report = self._report
+        nanny.report, nanny.on_holdings = self._report, self._table.hear
         return nanny
 
     def _report(self, message: FromRank) -> None:
         if isinstance(message, WorkerDied):
             asyncio.get_running_loop().call_later(0.2, self._kill_left_programs)
-        for own in self._memory_kills.explain(message, self.node.shares[0].memory):
+        for own in self._memory_kills.explain(message, self._memory_of_workers()):
             self._outbox.put_nowait(own)
 
     def _kill_left_programs(self) -> None:
         if not self._leaving:  # which we may learn just after the worker
-            programs.kill(programs.left_by_workers())
+            self._table.kill_left_by_workers()
 
     async def _obey(self) -> int:
         """Until told to exit. A head on a lost node is noticed by TCP's keep-alive."""
@@ -210,11 +231,13 @@ class Nannies:
             while True:
                 order: ToRank = records.check(await self._comm.read(), ToRank, "The head's order")
                 if isinstance(order, ExitRank):
-                    await programs.end(self._worker_pids(), order.seconds, self._ranks)
+                    await self._table.end_programs(order.seconds)
                     return order.status
                 if isinstance(order, EndPrograms):
-                    frozen = await programs.end(self._worker_pids(), order.seconds, self._ranks)
-                    asyncio.get_running_loop().call_later(OVERRUN_SECONDS, programs.kill, frozen)
+                    frozen = await self._table.end_programs(order.seconds)
+                    asyncio.get_running_loop().call_later(
+                        OVERRUN_SECONDS, self._kill_workers, frozen
+                    )
                     continue
                 for nanny in self._nannies.values():
                     if nanny.worker_address == order.worker and nanny.pid:
@@ -226,7 +249,7 @@ class Nannies:
                 self.node.launch.declare(cut_off(os.uname().nodename))
             elif not self.node.launch.holds_head:
                 self.node.launch.declare(Verdict(Cause.HEAD_LOST, "exited, as its head was gone"))
-            await programs.end(self._worker_pids(), STOP_SECONDS, self._ranks)
+            await self._table.end_programs(STOP_SECONDS)
             return 1
 
     async def _send(self) -> None:
@@ -235,9 +258,40 @@ class Nannies:
                 await self._comm.write(records.plain(await self._outbox.get()))
 
     def _usage(self) -> NodeUsage:
-        self._meter.sample()
-        cpu_seconds = self._meter.cpu_seconds + self._ranks.cpu_seconds
-        return NodeUsage(cpu_seconds, max(self._meter.peak_memory, self._ranks.peak_memory))
+        return NodeUsage(*self._table.measure())
+
+    def _memory_of_workers(self) -> int:
+        return sum(share.memory for share in self.node.shares)
+
+    def _kill_workers(self, pids: list[int]) -> None:
+        for pid in self._worker_pids().intersection(pids):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    async def _watch_memory(self) -> None:
+        fraction = dask.config.get("distributed.worker.memory.terminate")
+        watch = MemoryWatch(self._table, self._memory_of_workers(), fraction)
+        told: dict[int, int] = {}
+        telling: dict[int, asyncio.Task[None]] = {}
+        while True:
+            began = time.thread_time()
+            nannies = {n.pid: n for n in self._nannies.values() if n.pid and n.worker_address}
+            limits, victim = watch.look(list(nannies))
+            for pid, limit in limits.items():
+                before = told.get(pid, self.node.shares[0].memory)
+                if abs(limit - before) > before / 20 and (
+                    pid not in telling or telling[pid].done()
+                ):
+                    told[pid] = limit
+                    telling[pid] = asyncio.ensure_future(nannies[pid].set_memory_limit(limit))
+            if victim and isinstance(victim.who, Team):
+                self._table.kill_for_memory(victim.who)
+            elif victim and isinstance(victim.who, int):
+                self._report(WorkerOutOfMemory(nannies[victim.who].worker_address, victim.memory))
+                self._kill_workers([victim.who])
+            await asyncio.sleep(max(MEMORY_PERIOD, 20 * (time.thread_time() - began)))
+            if victim and not victim.is_idle:  # its memory takes a while to come back
+                await self._table.await_gone(victim.pids)
 
     async def _measure(self) -> None:
         while True:
@@ -254,6 +308,5 @@ class Nannies:
             for nanny in self._nannies.values()
         ]
         await asyncio.wait(closing, timeout=CLOSE_SECONDS)
-        programs.kill(programs.below_rank())
-        self._ranks.close()
+        self._clear_up()
         self._comm.abort()

@@ -18,7 +18,7 @@ from ...base.processes import end_process, exit_status
 from ...base.states import Cause, JobState, Verdict
 from ...base.units import format_clock, parse_timeout
 from ...batch import mpi_library
-from ...batch.runner import RANK_VARIABLES
+from ...batch.runner import RANK_VARIABLES, STEP_PLUGIN
 from ...errors import ClusterError, Unanswered
 from ...jobs import causes
 from ...store.record import Launch
@@ -136,11 +136,16 @@ class JobMain:
         library = interpreter.detect_mpi(launch)
         kept = " ".join(name for name in os.environ if name.startswith(RANK_VARIABLES))
         env = mpi_library.environment(library) | dict(os.environ) | {KEPT_VARIABLES: kept}
-        if launch.group.launcher:
-            return [*launch.group.launcher, *command], env
-        os.environ.update(env)  # a launcher may have to name each variable that it passes on
-        launcher = launch.system.launcher(launch.job, library)
-        return [*launcher.command, *command], env | dict(launcher.env) | dict(launch.group.env)
+        env.pop(STEP_PLUGIN, None)  # of a cluster that has started this one
+        words = launch.group.launcher
+        if not words:
+            os.environ.update(env)  # a launcher may have to name each variable that it passes on
+            launcher = launch.system.launcher(launch.job, library)
+            words, env = tuple(launcher.command), env | dict(launcher.env) | dict(launch.group.env)
+        if os.path.basename(words[0]) == "srun":
+            plugins = [word.removeprefix("--mpi=") for word in words if word.startswith("--mpi=")]
+            env[STEP_PLUGIN] = plugins[-1] if plugins else ""
+        return [*words, *command], env
 
     def _end(self, patience: float = 0) -> None:
         if self._child:

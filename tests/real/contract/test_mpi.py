@@ -26,84 +26,132 @@ def saving(name):
     return [*shell, f"trap 'sleep {seconds} && touch saved-{name}-$$; exit 0' TERM; {script}"]
 
 
-#: Without a batch system, the suite would otherwise end waiting for this one.
-SYSTEMS = [pytest.param(n, marks=[pytest.mark.long] * (n == "local")) for n in systems.NAMES]
+#: Where the ranks' launcher makes no difference, each system takes one MPI.
+ONE_LIBRARY = pytest.mark.parametrize(
+    ("system", "library"),
+    [(name, "Open MPI" if name in ("gridengine", "flux") else "MPICH") for name in systems.NAMES],
+    indirect=["system"],
+)
+#: Without a batch system, MPICH stands for all.
+ALL = pytest.mark.parametrize(
+    ("system", "library"),
+    [
+        (name, library)
+        for name in systems.NAMES
+        for library in (["MPICH"] if name == "local" else mpi_libraries.COMPILERS)
+    ],
+    indirect=["system"],
+)
 
 
-@pytest.mark.parametrize("library", mpi_libraries.COMPILERS)
-@pytest.mark.parametrize("system", SYSTEMS, indirect=True)
-def test_programs_functions_and_blocks_run_and_a_failure_costs_one_task(system, library, need):
-    model, env = mpi_libraries.build_model(library, need), mpi_libraries.environment(library)
-    cluster = system.start(nworkers=2, cpus_per_task=2, memory="2G", env=env)
-    client = Client(cluster)
-    cluster.wait()
-    workers = client.run(os.getpid)
-    kept = client.scatter("data", broadcast=True)
+class Cluster:
+    """Of two nodes with two cores, and with the model built for its MPI."""
 
-    def result(function, *args, **kwargs):
-        return client.submit(function, *args, **kwargs, pure=False).result()
+    def __init__(self, system, library, need):
+        self.model, env = (
+            mpi_libraries.build_model(library, need),
+            mpi_libraries.environment(library),
+        )
+        self.cluster = system.start(nworkers=2, cpus_per_task=2, memory="2G", env=env)
+        self.client = Client(self.cluster)
+        self.cluster.wait()
+        self.hosts = 1 if system.name == "local" else 2
 
-    assert result(mpi.run, [model], ranks=3).stdout == "3 ranks, sum 3\n"
-    if library == "Open MPI":  # a program gets the launcher of its own MPI
-        foreign = mpi_libraries.build_model("MPICH", need)
-        assert result(mpi.run, [foreign], ranks=3).stdout == "3 ranks, sum 3\n"
-    assert result(subprocess.check_output, [model]) == b"1 ranks, sum 0\n"
-    mpirun = [mpi_libraries.MPIRUNS[library], "-n", "4", model]
-    assert result(subprocess.check_output, mpirun) == b"4 ranks, sum 6\n"
-    with pytest.raises(InvalidRequest, match=r"needs 5 cores .* has 4 cores"):
-        result(mpi.run, [model], ranks=5)
+    def result(self, function, *args, **kwargs):
+        return self.client.submit(function, *args, **kwargs, pure=False).result()
 
-    for how, status, words in [
-        ("segfault", -signal.SIGSEGV, "rank 1 was killed by SIGSEGV"),
-        ("abort", 5, "MPI_Abort with code 5|rank 1 exited with status 5"),
+
+@pytest.fixture
+def on(system, library, need):
+    return Cluster(system, library, need)
+
+
+@ALL
+def test_programs_and_functions_run_on_one_node_and_on_two(on, library):
+    for ranks in (1, 2, 3):
+        assert on.result(mpi.run, [on.model], ranks=ranks).stdout.startswith(f"{ranks} ranks")
+    if on.hosts == 2:
+        neighbours = on.result(mpi.run, [on.model, "count neighbours"], ranks=4)
+        assert neighbours.stdout.split() == ["2"] * 4
+    describe = mpi.function(mpi_tasks.describe, ranks=2, nodes=2)
+    ranks = on.result(describe)
+    assert [(one["rank"], one["sum"]) for one in ranks] == [(0, 1), (1, 1)]
+    assert len({one["host"] for one in ranks}) == on.hosts
+    assert on.result(lambda: describe()) == ranks  # the same processes
+    assert on.result(subprocess.check_output, [on.model]).endswith(b"1 ranks, sum 0\n")
+    mpirun = [mpi_libraries.MPIRUNS[library], "-n", "4", on.model]
+    assert on.result(subprocess.check_output, mpirun) == b"4 ranks, sum 6\n"
+
+
+@ALL
+def test_every_bad_end_of_a_rank_fails_its_task_and_no_other(on):
+    workers, kept = on.client.run(os.getpid), on.client.scatter("data", broadcast=True)
+    for how, ranks, status, words in [
+        ("segfault", 2, -signal.SIGSEGV, "rank 1 was killed by SIGSEGV"),
+        ("abort", 2, 5, "MPI_Abort with code 5|rank 1 exited with status 5"),
+        ("abort with 256", 2, None, "MPI_Abort|MPI_Finalize"),
+        ("stop", 2, 1, "rank 1 exited without calling MPI_Finalize"),
+        ("stop all", 2, 1, "exited without calling MPI_Finalize"),
+        ("stop", 1, 1, "it exited without calling MPI_Finalize"),
     ]:
         with pytest.raises(subprocess.CalledProcessError, match=words) as raised:
-            result(mpi.run, [model, how], ranks=2, nodes=2)
-        assert raised.value.returncode == status
-        assert how == "abort" or "the model is about to segfault" in raised.value.stderr
+            on.result(mpi.run, [on.model, how], ranks=ranks, nodes=ranks)
+        assert raised.value.returncode == status or (status is None and raised.value.returncode)
+        assert how == "stop all" or f"the model is about to {how}" in str(raised.value)
+    assert (on.client.run(os.getpid), kept.result()) == (workers, "data")
 
-    describe = mpi.function(mpi_tasks.describe, ranks=2, nodes=2)
-    ranks = result(describe)
-    assert [(one["rank"], one["sum"]) for one in ranks] == [(0, 1), (1, 1)]
-    assert len({one["host"] for one in ranks}) == (1 if system.name == "local" else 2)
-    assert result(lambda: describe()) == ranks  # the same processes
-    with pytest.raises(mpi_tasks.Diverged) as raised:
-        result(mpi.function(mpi_tasks.fail, ranks=2, nodes=2), "raise")
-    assert raised.value.rank == 1
-    until(lambda: are_gone(one["pid"] for one in ranks))
 
-    # The blocks lie on the nodes in turn, and neither they nor their results move.
-    homes = 2 * list(workers)
-    blocks = [client.scatter(numpy.full(3, 2.0 * k), workers=[homes[k]]) for k in range(4)]
+@ONE_LIBRARY
+def test_a_program_gets_the_launcher_of_its_own_mpi(on, library, need):
+    foreign = mpi_libraries.build_model("Open MPI" if library == "MPICH" else "MPICH", need)
+    assert on.result(mpi.run, [foreign], ranks=3).stdout == "3 ranks, sum 3\n"
+    with pytest.raises(InvalidRequest, match=r"needs 5 cores .* has 4 cores"):
+        on.result(mpi.run, [on.model], ranks=5)
+
+
+@ONE_LIBRARY
+def test_blocks_and_their_results_stay_on_their_nodes(on):
+    homes = 2 * list(on.client.run(os.getpid))
+    blocks = [on.client.scatter(numpy.full(3, 2.0 * k), workers=[homes[k]]) for k in range(4)]
     array = dask.array.concatenate([dask.array.from_delayed(b, (3,), float) for b in blocks])
     anomaly = mpi.map_blocks(mpi_tasks.anomaly, array).persist()
     assert anomaly[::3].compute().tolist() == [-3, -1, 1, 3]
-    holders = client.who_has(anomaly)
+    holders = on.client.who_has(anomaly)
     assert [holders[key] for key in anomaly.__dask_keys__()] == [(home,) for home in homes]
 
-    cancelled = client.submit(mpi.run, saving("cancelled"), ranks=4)
+
+@ONE_LIBRARY
+def test_a_cancel_and_the_clusters_end_leave_all_ranks_time_to_save(on):
+    cancelled = on.client.submit(mpi.run, saving("cancelled"), ranks=4)
     pids = until(lambda: started("cancelled", 4))
     cancelled.cancel()
     until(lambda: are_gone(pids))
     assert len(list(Path().glob("saved-cancelled-*"))) == 4
-    assert (client.run(os.getpid), kept.result()) == (workers, "data")
 
-    # A task is run again when a worker of its ranks is lost: its own, or the other.
-    survivor = client.submit(mpi.run, waiting("lost"), ranks=4)
-    pids = until(lambda: started("lost", 4))
-    (own,) = (address for address, keys in client.processing().items() if keys)
-    (other,) = workers.keys() - {own}
-    os.kill(workers[own if library == "MPICH" else other], signal.SIGKILL)
-    until(lambda: are_gone(pids) and set(started("lost", 4)).isdisjoint(pids))
-    let_go("lost")
-    assert survivor.result().returncode == 0
-
-    # The cluster's end leaves the ranks time to save their state, also the slowest.
-    last = client.submit(mpi.run, saving("last"), ranks=4)  # noqa: F841
+    last = on.client.submit(mpi.run, saving("last"), ranks=4)  # noqa: F841
     pids = until(lambda: started("last", 4))
-    cluster.close()
+    on.cluster.close()
     until(lambda: are_gone(pids))
     assert len(list(Path().glob("saved-last-*"))) == 4
+
+
+@ONE_LIBRARY
+def test_a_task_runs_again_when_any_of_its_workers_is_lost(on):
+    def member(name):
+        try:
+            return mpi.run(waiting(name), ranks=4).returncode
+        except Exception:
+            return "the fallback"
+
+    for name, is_own in (("own", True), ("other", False)):
+        on.client.wait_for_workers(2)
+        survivor, workers = on.client.submit(member, name), on.client.run(os.getpid)
+        pids = until(lambda: started(name, 4))  # noqa: B023
+        (address,) = (a for a, keys in on.client.processing().items() if bool(keys) == is_own)
+        os.kill(workers[address], signal.SIGKILL)
+        until(lambda: are_gone(pids) and set(started(name, 4)).isdisjoint(pids))  # noqa: B023
+        let_go(name)
+        assert survivor.result() == 0
 
 
 @pytest.mark.parametrize("system", ["flux", "gridengine", "pbs", "slurm"], indirect=True)

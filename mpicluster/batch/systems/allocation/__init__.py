@@ -23,7 +23,10 @@ from ..local import ID_PREFIX, LASTS_AS_LONG_AS, Local, read_entry
 from . import enclosing
 
 #: Those that describe the job. The others describe a step or its tasks, and srun would obey them.
-_SLURMS_TO_KEEP = r"SLURM_(JOB_?(ID|_\w+)|NODELIST|CONF\w*|JWT|MEM_PER_\w+|MPI_TYPE|TASKS_PER_NODE)"
+_SLURMS_TO_KEEP = (
+    r"SLURM_(JOB_?(ID|_\w+)|NODELIST|CONF\w*|JWT|MEM_PER_\w+|MPI_TYPE|TASKS_PER_NODE"
+    r"|THREADS_PER_CORE)"
+)
 
 
 class _Site(NamedTuple):
@@ -168,12 +171,21 @@ class Allocation(Local):
     def launcher(job: Job, mpi: Mpi) -> Launcher:
         own = enclosing_system(job).launcher(job, mpi)
         if own.command[0] == "srun":
-            return own._replace(command=[*own.command, f"--nodes={job.nodes}", "--whole"])
+            words = [*own.command, f"--nodes={job.nodes}", "--whole"]
+            if gpus := enclosing.slurm_gpus_per_node():  # or it gets those of one of its tasks
+                words.append(f"--gpus-per-node={gpus}")
+            return own._replace(command=words)
         return own
 
     def allocation(self, job: Job) -> tuple[int | None, int | None]:
         cpus, memory = enclosing_system(job).allocation(job)
         return job.cpus or cpus, memory
+
+    def gives_one_thread_per_core(self) -> bool:
+        return get("slurm").gives_one_thread_per_core()
+
+    def cores(self) -> int | None:
+        return get("slurm").cores()
 
     def gpus(self, job: Job) -> int | None:
         if job.gpus is not None:

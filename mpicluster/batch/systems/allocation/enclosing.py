@@ -75,6 +75,16 @@ def _slurm() -> Enclosing | None:
     raise _has_ended("SLURM_JOB_ID")
 
 
+def slurm_gpus_per_node() -> int:
+    """Of the enclosing job's node that has the fewest, however they were asked for."""
+    from ..slurm.slurm_replies import query
+
+    details = query("scontrol", "--details", "show", "job", os.environ["SLURM_JOB_ID"]).checked()
+    of_nodes = re.findall(r"^ +Nodes=.* GRES=(.*)$", details, re.M)
+    counts = [re.findall(r"\bgpu(?::[^:(,]+)?(?::|\(CNT:)([0-9]+)", gres) for gres in of_nodes]
+    return min((sum(map(int, own)) for own in counts), default=0)
+
+
 def _pbs() -> Enclosing | None:
     from ..pbs.pbs_replies import listed_jobs, parse_size, short_id
 

@@ -156,6 +156,18 @@ class Slurm(BatchSystem):
         cpus = number("SLURM_CPUS_PER_TASK") or on_node or job.cpus
         return cpus, min(filter(None, [job.memory, given * MIB]), default=None)
 
+    def gives_one_thread_per_core(self) -> bool:
+        hint, threads = os.environ.get("SLURM_HINT", ""), os.environ.get("SLURM_THREADS_PER_CORE")
+        return threads == "1" or hint in ("nomultithread", "compute_bound")
+
+    def cores(self) -> int | None:
+        node, cpus = os.environ.get("SLURMD_NODENAME"), os.environ.get("SLURM_CPUS_ON_NODE")
+        if not (node and cpus):
+            return None
+        reply = query("sinfo", "--noheader", "--all", f"--nodes={node}", "--format=%Z")
+        threads = re.match(r"[1-9][0-9]*", reply.out)
+        return max(1, int(cpus) // int(threads[0])) if threads else None
+
     def gpus(self, job: Job) -> int | None:
         """Also count those that the user's own directives asked for."""
         if job.gpus is not None:

@@ -3,7 +3,7 @@ the site's filter, and tells the partition, but heeds few limits: those are read
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ....base.units import GIB, MIB, clock_seconds, count
@@ -41,6 +41,11 @@ class _Answer(NamedTuple):
     @property
     def is_filtered_out(self) -> bool:
         return bool(self.refusal) and not re.search(_NO_NODES, self.refusal)
+
+
+def _gives_whole_nodes(partition: Mapping[str, str]) -> bool:
+    """Slurm says so in the second way from 26.05 on."""
+    return partition.get("OverSubscribe") == "EXCLUSIVE" or partition.get("Exclusive") == "NODE"
 
 
 class Fitting:
@@ -207,7 +212,7 @@ class Fitting:
 
     def takes_whole_node(self) -> bool:
         answer = self._routed()
-        is_exclusive = self._partition(answer).get("OverSubscribe") == "EXCLUSIVE"
+        is_exclusive = _gives_whole_nodes(self._partition(answer))
         return is_exclusive or answer.cpus > _THREADS * (self._job.cpus or 1)
 
     def submit_limits(self) -> list[Limit]:
@@ -237,7 +242,7 @@ class Fitting:
         if total >= nodes or partition.get("Nodes", "") != self._partition(own).get("Nodes"):
             return None
         name = partition["PartitionName"]
-        is_apart = waiting._job.whole_nodes or partition.get("OverSubscribe") == "EXCLUSIVE"
+        is_apart = waiting._job.whole_nodes or _gives_whole_nodes(partition)
         if is_apart or self._fills_node_with(waiting, name):
             return f"queue {name} has only {count(total, 'node')}"
         return None

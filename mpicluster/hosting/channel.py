@@ -1,13 +1,9 @@
 """Objects over the Unix socket between a rank and its worker."""
 
-import ctypes
-import fcntl
 import mmap
-import os
 import pickle
 import socket
 import struct
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -47,28 +43,8 @@ def send(channel: socket.socket, *messages: Frames) -> None:
             else:
                 channel.sendall(small)
                 small.clear()
-                channel.sendall(_lend_pages(channel, memoryview(frame)))
+                channel.sendall(frame)
     channel.sendall(small)
-
-
-def _lend_pages(channel: socket.socket, data: memoryview) -> memoryview:
-    """Linux lets the other side read our own pages, which halves the time. Returns the rest to be
-    sent: more than a socket holds, so that the pages have been read before they can change."""
-    sent, size = 0, len(data) - 4 * BUFFER
-    if sys.platform != "linux" or data.readonly or size <= 0:
-        return data
-    start = ctypes.addressof(ctypes.c_char.from_buffer(data))
-    vmsplice, (read, write) = ctypes.CDLL(None).vmsplice, os.pipe()
-    with open(read, "rb"), open(write, "wb"):
-        with suppress(PermissionError):
-            fcntl.fcntl(write, fcntl.F_SETPIPE_SZ, BUFFER)
-        while (
-            piped := vmsplice(write, (ctypes.c_size_t * 2)(start + sent, size - sent), 1, 0)
-        ) > 0:
-            sent += piped
-            while piped:
-                piped -= os.splice(read, channel.fileno(), piped)
-    return data[sent:]
 
 
 def receive(channel: socket.socket) -> Frames:

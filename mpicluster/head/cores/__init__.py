@@ -1,1 +1,0 @@
-"""Hands out cores and GPUs to the tasks that ask for them."""

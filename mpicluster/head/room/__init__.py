@@ -1,0 +1,1 @@
+"""Hands out cores, memory and GPUs to the tasks that have processes of their own."""

@@ -1,0 +1,109 @@
+"""The side of a process from which tasks call for processes of their own.
+
+Outside a cluster, the user's own process has one, which counts nothing.
+"""
+
+import asyncio
+import os
+import tempfile
+import threading
+from collections.abc import Awaitable, Callable
+from itertools import count
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from ..errors import ClusterError, Interrupted, InvalidRequest
+from ..net.needs import Limit, Shape
+from ..net.reservation_messages import Assignment, Part, Seat
+from .attempts import Unreachable
+from .host import OF_BLOCKS, Host, Use
+from .output import OUTPUT_LIMIT, OutputFile
+from .site import OWN_CORES, Site
+
+T = TypeVar("T")
+Work = Callable[[Assignment], Awaitable[T]]
+
+
+class LimitPassed(Exception):
+    def __init__(self, shape: Shape, limit: Limit, words: str, error: Exception) -> None:
+        """`error` is raised if there is no larger value."""
+        self.limit, self.words, self.error = limit, words, error
+        self.next_shape = shape.climbed(limit) if len(getattr(shape, limit)) > 1 else None
+
+
+class OutOfMemory(Exception):
+    """Holds a worker of the node that is."""
+
+
+class Unlaunched(ClusterError):
+    """No launcher could start a rank."""
+
+
+class Caller:
+    _of_process: ClassVar[dict[int, "Caller"]] = {}
+    _making = threading.Lock()
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, host: Host) -> None:
+        self.loop, self.host = loop, host
+        self._copies: set[int] = set()
+        Caller._of_process[os.getpid()] = self
+
+    @staticmethod
+    def current() -> "Caller":
+        with Caller._making:
+            if os.getpid() not in Caller._of_process:
+                loop = asyncio.new_event_loop()
+                threading.Thread(target=loop.run_forever, name="mpicluster", daemon=True).start()
+                Caller(loop, Host(Site()))
+        return Caller._of_process[os.getpid()]
+
+    async def perform(self, shape: Shape, kind: str, key: Any, work: Work[T]) -> T:
+        while True:
+            try:
+                return await self._with_room(shape, kind, key, work)
+            except LimitPassed as passed:
+                if passed.next_shape is None:
+                    raise passed.error from None
+                shape = passed.next_shape
+
+    def take_block(self, reservation: str, worker: str, rank: int) -> Any:
+        """From the worker that looked after that rank of `map_blocks`."""
+        asking = self.host.ask(worker, Host.block, Use(reservation, OF_BLOCKS), rank)
+        try:
+            return asyncio.run_coroutine_threadsafe(asking, self.loop).result()
+        except Unreachable:  # the head has all blocks computed again
+            raise Interrupted from None
+
+    # What a worker does otherwise
+
+    def calling_task(self) -> Any:
+        """Its key."""
+
+    def log_of(self, key: Any) -> OutputFile:
+        """Here it is only for what is too long to be kept."""
+        name = f"mpicluster-{os.urandom(8).hex()}.log"
+        return OutputFile(Path(tempfile.gettempdir(), name), least=OUTPUT_LIMIT)
+
+    def note(self, key: Any, **facts: Any) -> None:
+        """For the task's record."""
+
+    def learn(self, key: Any, kind: str, shape: Shape, peak_memory: int, seconds: float) -> None:
+        """For the rungs that later calls start on."""
+
+    async def _with_room(self, shape: Shape, kind: str, key: Any, work: Work[T]) -> T:
+        own = os.environ.get(OWN_CORES, "")
+        if own.isdigit() and shape.cores > int(own):
+            raise InvalidRequest(
+                f"{kind} needs {shape}, but is called in a task's own process, which has {own}. "
+                "Ask for more cores there, or call it from an ordinary task."
+            )
+        # Calls at the same time get other places, so that each finds its own warm world.
+        copy = next(number for number in count() if number not in self._copies)
+        self._copies.add(copy)
+        part = Part("", cores=(copy,), seats=tuple(map(Seat, range(shape.ranks))))
+        try:
+            return await work(Assignment(os.urandom(8).hex(), shape, (part,)))
+        except OutOfMemory:
+            raise ClusterError(f"{kind} was killed, as this machine ran out of memory.") from None
+        finally:
+            self._copies.remove(copy)

@@ -1,0 +1,48 @@
+"""A launcher, or its helper on another node. The ranks' output does not pass through it."""
+
+import asyncio
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..base import files
+from . import wrapper
+from .endings import LauncherEnd
+
+_SAID_BYTES = 4000
+
+
+class LauncherProcess:
+    def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], folder: Path) -> None:
+        self._loop, self._was_stopped = asyncio.get_running_loop(), False
+        self.end: asyncio.Future[LauncherEnd] = self._loop.create_future()
+        with tempfile.NamedTemporaryFile(dir=folder, prefix="said-", delete=False) as said:
+            self._said = Path(said.name)
+            self._process = subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=said, stderr=said, cwd=cwd, env=env
+            )
+        self.pid = self._process.pid
+        threading.Thread(target=self._wait, name="mpicluster-launcher", daemon=True).start()
+
+    def _wait(self) -> None:
+        status = self._process.wait()
+        said = "\n".join(files.tail(self._said, _SAID_BYTES))
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(
+                self.end.set_result, LauncherEnd(status, said, self._was_stopped)
+            )
+
+    async def stop(self, patience: float) -> None:
+        """Unless it ends by itself in that time."""
+        await asyncio.wait([self.end], timeout=patience)
+        if not self.end.done():
+            self._was_stopped, helpers = True, wrapper.descendants(self.pid)
+            self._process.terminate()
+            await asyncio.wait([self.end], timeout=1)
+            self._process.kill()
+            wrapper.send_signal(helpers, signal.SIGKILL)
+            await asyncio.wait([self.end], timeout=1)
