@@ -2,8 +2,9 @@
 
 import builtins
 import os
+import sys
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
@@ -14,11 +15,11 @@ from . import __version__, batch
 from .base import files, records
 from .base.notices import logger
 from .base.states import Verdict
-from .base.units import parse_timeout
+from .base.units import count, parse_timeout
 from .driver import awaiting, closing, dask_conventions, waiting, watcher
 from .engine import client_timeouts, clients
 from .errors import ClusterError, ClusterNotFound, InvalidRequest
-from .jobs import snapshot, task_records, tracker
+from .jobs import outcome, snapshot, task_records, tracker
 from .jobs.snapshot import Attempt, Info
 from .jobs.task_records import TaskRecord
 from .manage import selection, sizing, workflow
@@ -27,11 +28,14 @@ from .net import control, keys, needs
 from .net.messages import AwaitFlush
 from .request import options
 from .show import display
-from .store.formats import ClusterFile, Order
+from .store.formats import ClusterFile, Order, ScriptOrder
 from .store.record import SCHEDULER_FILE, SCRIPT, Record
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from concurrent.futures import Executor
+
+    from dask.typing import Key
+    from distributed import Client, Future
     from distributed.security import Security
     from typing_extensions import Unpack
 
@@ -289,8 +293,8 @@ class MPICluster:
         One that has failed still loads, so that you can ask it why.
 
         Args:
-            target: Its name, workdir or spec. By default the newest live cluster that was started
-                from this folder, else the only live one.
+            target: Its name, workdir or spec, or the id of any of its jobs. By default the newest
+                live cluster that was started from this folder, else the only live one.
 
         Raises:
             ClusterNotFound: There is none, it was closed, or several could be meant.
@@ -298,7 +302,13 @@ class MPICluster:
         Example:
             >>> client = Client(MPICluster.load("era5"))
         """
-        return cls._on(selection.find(target, settle=True), is_driver=True)
+        cluster = cls._on(selection.find(target, settle=True), is_driver=True)
+        if cluster._watcher and (kept := cluster._record.head().kept_futures):
+            logger.info(
+                f"{cluster.name} keeps {count(kept, 'future')} of a client that was lost: "
+                "cluster.recover(client) gives them by key."
+            )
+        return cluster
 
     @classmethod
     def list(cls, all: bool = False) -> "builtins.list[MPICluster]":
@@ -423,7 +433,7 @@ class MPICluster:
         Example:
             >>> print(cluster.logs())
         """
-        launches = self._record.launches()
+        launches = sorted(self._record.launches(), key=lambda launch: launch.number)
         texts = [files.read_text(launch.log) or "" for launch in launches]
         if len(launches) > 1:
             texts = [f"==> {job} <==\n{text}" for job, text in zip(launches, texts, strict=True)]
@@ -620,6 +630,44 @@ class MPICluster:
 
         return Client(self, **keywords)
 
+    def recover(self, client: "Client") -> "dict[Key, Future[Any]]":
+        """Return the futures of clients that were lost without closing, by their keys.
+
+        The head keeps those for `grace`, and goes on computing them. From now on they are
+        `client`'s, so any that you drop is released.
+
+        Raises:
+            InvalidRequest: `client` is not connected to this cluster.
+
+        Example:
+            >>> cluster = MPICluster.load()  # after the kernel has died
+            >>> client = Client(cluster)
+            >>> results = client.gather(cluster.recover(client))
+        """
+        from .engine import client_patches
+
+        if client not in clients.of(self._record):
+            raise InvalidRequest(f"recover needs an open client of {self.name}: Client(cluster).")
+        futures: dict[Key, Future[Any]] = client_patches.recover(client)
+        return futures
+
+    def executor(self) -> "Executor":
+        """Wait until the cluster runs, and return a `concurrent.futures.Executor` of it.
+
+        It runs every call, whereas Dask's own merges equal ones. Shutting it down does not end the
+        cluster.
+
+        Raises:
+            ClusterFailed: The job cannot run. The message has the cause.
+
+        Example:
+            >>> with cluster.executor() as executor:
+            ...     draws = list(executor.map(simulate, [config] * 100))
+        """
+        from .driver.executor import ClusterExecutor
+
+        return ClusterExecutor(self.get_client(set_as_default=False))
+
     # Size
 
     def _order(self, name: str, order: Order) -> Any:
@@ -750,9 +798,12 @@ class MPICluster:
         Example:
             >>> cluster.close(drain=True)
         """
+        # As in a `finally`. Before it has run, no work can have failed.
+        failure = outcome.of_error(sys.exc_info()[1], "its driver") if self._address else None
+        close = partial(self._close, dependents, drain=drain, as_told=failure)
         if self._loops.is_here():  # Client.shutdown() too
-            return awaiting.in_thread(lambda: self._close(dependents, drain=drain))
-        self._close(dependents, drain=drain)
+            return awaiting.in_thread(close)
+        close()
         return awaiting.Done()
 
     def _close(
@@ -761,6 +812,7 @@ class MPICluster:
         by: str = "close()",
         drain: bool = False,
         as_told: Verdict | None = None,
+        inside: bool = False,
     ) -> None:
         """`as_told` is how the driver's own work went, if it knows."""
         if self._is_closed or not self._record.launches():
@@ -769,7 +821,7 @@ class MPICluster:
             self._watcher.report_end()
             self._watcher.keep_quiet()
         observation = self._tracker.look().settle()
-        act = Stop(caller(by), drain=drain)
+        act = Stop(caller(by), drain=drain, inside=inside)
         # If this raises, the watcher goes on trying.
         closing.close(act, observation, dependents=dependents, as_told=as_told)
         self._is_closed = True
@@ -798,18 +850,29 @@ class MPICluster:
             control.call(self._record, AwaitFlush(marks), timeout=660)
         self._order("finish", Order(inside=workflow.runs_in(self._record)))
 
+    def _expect_verdict(self, what: str, failure: str | None = None) -> None:
+        """Should this process be killed, the cluster's own end is then no success."""
+        if self._watcher:
+            with suppress(OSError):  # the head reads it within a second
+                self._record.store_order("script", ScriptOrder(what, failure))
+
     def __enter__(self) -> "MPICluster":
+        self._expect_verdict("its with block")
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None = None, *_: object) -> None:
+        as_told = outcome.of_error(error, "its with block")
         if self._record.order("finish"):
+            if as_told:
+                self._expect_verdict(
+                    "its with block", f"its with block raised {type(error).__name__}"
+                )
             return
-        as_told = closing.verdict_on_block(error)
         self._close(dependents=False, by="the end of a with block", as_told=as_told)
 
     async def __aenter__(self) -> "MPICluster":
         try:
-            return await self
+            return await self.__enter__()
         except BaseException as error:  # the block's end will not come
             await self.__aexit__(type(error), error)
             raise

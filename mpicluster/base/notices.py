@@ -1,6 +1,7 @@
 """The logger for all that we tell users, and the handler that shows it unless they set another."""
 
 import logging
+import os
 import sys
 import threading
 from collections import Counter
@@ -8,6 +9,9 @@ from functools import lru_cache
 from typing import Literal
 
 from . import notebook
+
+#: Set for a script that writes to the same log as its head, where the notices stand already.
+IN_HEADS_LOG = "MPICLUSTER_IN_HEADS_LOG"
 
 
 class _ToStderr(logging.Handler):
@@ -50,7 +54,7 @@ def from_head(text: str, way: Literal["event", "report"]) -> None:
         shown = max(counts[text] for counts in _heard.values())
         _heard[way][text] += 1
         is_new = _heard[way][text] > shown
-    if is_new:
+    if is_new and IN_HEADS_LOG not in os.environ:
         logger.warning(text)
 
 

@@ -1,9 +1,11 @@
 """`run` and `start`."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,16 @@ from typing import Any
 import click
 
 from .. import batch
-from ..base import preloads
+from ..base import files, preloads
 from ..base.processes import exit_status
-from ..base.states import Cause
 from ..cluster import MPICluster
+from ..errors import InvalidRequest
 from ..jobs import outcome
-from ..manage import selection
+from ..manage import detaching, selection
 from ..net import keys
+from ..net.needs import Shape
+from ..store.record import SCRIPT_COPY
+from . import commands_script
 from .flags import cluster_flags, keywords
 
 
@@ -52,52 +57,122 @@ def _exit_on_signal(number: int, _: object) -> None:
     sys.exit(128 + number)
 
 
-def _run_here(cluster: MPICluster, script: list[str]) -> int:
+def _run_here(cluster: MPICluster, command: list[str], source: str | None) -> int:
     env = os.environ | keys.client_environment(cluster._record, cluster.scheduler_address)
     for name in ("MPICLUSTER_JOB_START", "MPICLUSTER_WORKER"):  # of a cluster that we run in
         env.pop(name, None)
-    with subprocess.Popen([sys.executable, *script], env=env) as process:
+    if source:
+        files.replace(copy := cluster._record.folder / SCRIPT_COPY, source)
+        command = [str(copy)]
+    with subprocess.Popen([sys.executable, *command], env=env) as process:
         try:
             assert cluster._watcher
             cluster._watcher.is_relaying = False  # the script's own client is told
             status = process.wait()
+        except KeyboardInterrupt:  # which it has had too
+            return 128 + signal.SIGINT
         except SystemExit as signalled:
             process.terminate()
             assert isinstance(signalled.code, int)
             return signalled.code
-    if status:
-        cluster._watcher.report_end(is_suspicious=True)
+    cluster._watcher.report_end(is_suspicious=True)
     return exit_status(status)
 
 
+def _run_attached(cluster: MPICluster, script: list[str], source: str | None) -> int:
+    name = os.path.basename(script[0])
+    cluster._expect_verdict(name)
+    try:
+        status = _run_here(cluster, script, source)
+    except BaseException as error:
+        cluster._close(
+            False, by=f"the end of {name}", as_told=outcome.of_error(error, "mpicluster run")
+        )
+        raise
+    if not status and cluster._record.order("finish"):
+        return 0
+    as_told = outcome.of_script(name, status)
+    cluster._close(dependents=False, by=f"the end of {name}", as_told=as_told, inside=True)
+    cause = cluster.info().cause
+    return status or int(cause is not None and cause.is_failure)
+
+
+def _script(words: Sequence[str]) -> list[str]:
+    if not words or not os.path.isfile(words[0]):
+        missing = (
+            f"There is no script {words[0]}" if words else "Name a script, or give --commands."
+        )
+        raise click.UsageError(missing)
+    return [os.path.abspath(words[0]), *words[1:]]
+
+
+def _task_needs(flags: dict[str, Any]) -> dict[str, Any]:
+    """Takes their flags out. The keys are those of `mpi.run`."""
+    given = {key: flags.pop(f"task_{key}") for key in ("cores", "memory", "gpus", "timeout")}
+    needs = {key: value for key, value in given.items() if value not in (None, ())}
+    for key in needs.keys() & {"memory", "timeout"}:
+        needs[key] = [value for values in needs[key] for value in values.split(",")]
+    if "cores" in needs:
+        needs["threads"] = needs.pop("cores")
+    try:
+        Shape.checked(1, **needs)
+    except InvalidRequest as error:
+        raise click.UsageError(f"--task-{error}") from None
+    return needs
+
+
 @click.command("run")
-@click.argument("words", nargs=-1, required=True, metavar="[SPEC] SCRIPT.py [-- ARGUMENTS]")
+@click.argument("words", nargs=-1, metavar="[SPEC] SCRIPT.py [-- ARGUMENTS]")
 @click.option("--detach", is_flag=True, help="Run the script inside the job, and return at once.")
 @click.option(
     "--resubmit", metavar="N", help="With --detach: after a walltime, run it again, up to N times."
 )
+@click.option(
+    "--dry-run", is_flag=True, help="Check all, print the job script, and submit nothing."
+)
+@click.option(
+    "--commands", metavar="FILE", help="Instead of a script: a shell command on each line."
+)
+@click.option("--task-cores", type=click.IntRange(1), metavar="N", help="For each command.")
+@click.option("--task-memory", multiple=True, help="For each command. Repeat it to retry on more.")
+@click.option("--task-gpus", type=float, metavar="N", help="For each command.")
+@click.option("--task-timeout", multiple=True, help="For each command. Repeat it to retry on more.")
 @cluster_flags
-def run_command(words: tuple[str, ...], detach: bool, **flags: Any) -> None:
+def run_command(
+    words: tuple[str, ...], detach: bool, dry_run: bool, commands: str | None, **flags: Any
+) -> None:
     """Start a cluster, run a script in which a bare Client() connects to it, and close it."""
-    spec = words[0] if words[0].lower().endswith(selection.SPEC_SUFFIXES) else None
-    script = list(words[1:] if spec else words)
-    if not script or not os.path.isfile(script[0]):
-        raise click.UsageError(f"There is no script {script[0]}" if script else "Name a script.")
-    script[0] = os.path.abspath(script[0])
+    spec = words[0] if words and words[0].lower().endswith(selection.SPEC_SUFFIXES) else None
+    rest, needs, source = words[1:] if spec else words, _task_needs(flags), None
+    imports: set[str] = set()
+    if commands:
+        if rest:
+            raise click.UsageError(f"Give either --commands or a script, but not {rest[0]} too.")
+        script = [os.path.abspath(commands)]
+        source = commands_script.script(commands, commands_script.read(commands), needs)
+    elif needs:
+        raise click.UsageError("--task-... goes with --commands. In a script, use mpicluster.task.")
+    else:
+        script = _script(rest)
+        detaching.copy_of(script if dry_run else ())
+        with suppress(OSError, SyntaxError, ValueError):  # which is told when it is compiled or run
+            imports = preloads.named_in(Path(script[0]).read_bytes())
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _exit_on_signal)
-    beside = [os.path.dirname(script[0])]  # from which the workers import, as the script does
-    imports: set[str] = set()
-    with suppress(OSError, SyntaxError, ValueError):  # which is told when it is compiled or run
-        imports = preloads.named_in(Path(script[0]).read_bytes())
-    cluster = _create(spec, flags, script=script if detach else (), modules=beside, imports=imports)
-    if detach:
+    cluster = _create(
+        spec,
+        flags,
+        script=script if detach else (),
+        source=source,
+        default_name=re.sub(r"[^\w.-]+", "_", Path(script[0]).stem, flags=re.ASCII)[:60],
+        modules=[os.path.dirname(script[0])],  # from which the workers import, as the script does
+        imports=imports,
+        shape=Shape.checked(1, **needs) if commands else None,
+        dry_run=dry_run,
+    )
+    if cluster.submit_time is None:
+        click.echo(cluster.job_script, nl=False)
+    elif detach:
         click.echo(_submitted(cluster))
-        return
-    with cluster:
-        status = _run_here(cluster, script)
-        name = os.path.basename(script[0])
-        if status or not cluster._record.order("finish"):
-            by = f"the end of {name}"
-            cluster._close(dependents=False, by=by, as_told=outcome.of_script(name, status))
-    sys.exit(status or int(cluster.info().cause is Cause.TASKS_FAILED))
+    else:
+        sys.exit(_run_attached(cluster, script, source))

@@ -30,16 +30,6 @@ def close(
     act.raise_problems()
 
 
-def verdict_on_block(error: BaseException | None) -> Verdict | None:
-    """Return the failure of a `with` block that ended by this exception, if it is one."""
-    if error is None:
-        return None
-    if isinstance(error, SystemExit) and not error.code:
-        return None
-    summary = f"was closed, as its with block raised {type(error).__name__}"
-    return Verdict(Cause.SCRIPT_FAILED, summary, tuple(str(error).splitlines()[:3]))
-
-
 def _judge_run(head: Launch, as_told: Verdict) -> None:
     is_script = as_told.cause is Cause.FINISHED
     patience = run_end.SCRIPT_PATIENCE if is_script else run_end.CLOSE_PATIENCE

@@ -1,9 +1,11 @@
 """What Dask's clients do differently when their scheduler is a head of ours.
 
-They tell it which errors their user has fetched, and once it has ended they raise the cause.
+They tell it which errors their user has fetched, keep their futures when the connection is cut, and
+once it has ended they raise the cause.
 """
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -15,17 +17,22 @@ from weakref import WeakKeyDictionary
 import dask
 import distributed.client
 from dask.typing import Key
-from distributed import Client, Future
+from distributed import Client, Future, as_completed
 from distributed.client import FutureCancelledError, futures_of
 
 from ..checkpoints.outcomes import MARK
 from ..errors import ClusterError, ClusterFailed
-from ..jobs import ends
-from ..net.messages import FETCHED, GREETING, HEAD_FOLDER
+from ..jobs import ends, outcome
+from ..net.messages import FETCHED, GRACE, GREETING, HEAD_FOLDER, KEPT_KEYS, TAKE_KEPT
+from ..store.record import Launch
 from .task_specs import IS_CALL
 
 #: For a head that does not answer to turn out to have ended, or to come back.
 CAUSE_SECONDS = 90.0
+_CONNECT_SECONDS = 10.0
+#: A call may notice a lost connection so long before its client does.
+_NOTICE_SECONDS = 0.1
+_UNKNOWN_CAUSE = "The head no longer answers, and why is not yet known. See `mpicluster status`."
 #: The folder of each client's head, as the head names it.
 _heads: "WeakKeyDictionary[Client, str]" = WeakKeyDictionary()
 _ends: "WeakKeyDictionary[Client, _EndedDefault]" = WeakKeyDictionary()
@@ -74,6 +81,8 @@ class _EndedDefault:
         raise ClusterEnded(self.cause)
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("loop", "scheduler"):
+            self.get()
         if not callable(getattr(Client, name, None)):
             raise AttributeError(name)
         return self.get
@@ -113,29 +122,66 @@ async def _ensure_connected(method: Any, client: Client, *args: Any, **kwargs: A
 
 
 async def _reconnect(method: Any, client: Client) -> None:
-    if client in _heads and (cause := await _cause_of_end(client)):
-        await end(client, cause)
-    elif client.status == "connecting":
+    """Dask would cancel all futures, but the head keeps them."""
+    if client not in _heads:
         await method(client)
-
-
-async def _cause_of_end(client: Client) -> str | None:
-    """None if the head is still there."""
-    began = time.monotonic()
+        return
+    client.scheduler_comm, began = None, time.monotonic()
+    patience = max(CAUSE_SECONDS, client._scheduler_identity.get(GRACE) or 0)
     while client.status == "connecting":
-        with suppress(ClusterError, OSError):  # the file system may come back
+        cause, answers = None, True  # as far as can be told with no sight of its files
+        with suppress(ClusterError, OSError):
             cause, answers = await asyncio.to_thread(ends.of_head, Path(_heads[client]))
-            if cause or answers:
-                return cause
-        if (waited := time.monotonic() - began) > CAUSE_SECONDS:
-            return "The head no longer answers, and why is not yet known. See `mpicluster status`."
-        await asyncio.sleep(0.1 + waited / 20)
-    return None
+        if not cause and answers and await _resume(client):
+            return
+        waited = time.monotonic() - began
+        if cause or waited > patience:
+            await end(client, cause or _UNKNOWN_CAUSE)
+        await asyncio.sleep(min(5.0, 0.1 + waited / 20))
+
+
+async def _resume(client: Client) -> bool:
+    try:
+        await client._ensure_connected(timeout=_CONNECT_SECONDS)
+    except (OSError, asyncio.TimeoutError):
+        return False
+    keys = [key for key, state in client.futures.items() if state.status != "cancelled"]
+    client._send_to_scheduler_safe({"op": TAKE_KEPT, "keys": keys, "is_back": True})
+    for topic in client._event_handlers:
+        client._send_to_scheduler_safe(
+            {"op": "subscribe-topic", "topic": topic, "client": client.id}
+        )
+    return True
+
+
+def recover(client: Client) -> Any:
+    async def take() -> "dict[Key, Future[Any]]":
+        keys = await getattr(client.scheduler, KEPT_KEYS)()
+        futures: dict[Key, Future[Any]] = {key: Future(key, client) for key in keys}
+        client._send_to_scheduler_safe({"op": TAKE_KEPT, "keys": list(keys), "is_back": False})
+        return futures
+
+    return client.sync(take)
+
+
+async def _gather_across_cuts(method: Any, client: Client, *args: Any, **kwargs: Any) -> Any:
+    while True:
+        connection = client.scheduler_comm
+        try:
+            return await method(client, *args, **kwargs)
+        except distributed.comm.CommClosedError:
+            if client not in _heads:
+                raise
+            await asyncio.sleep(_NOTICE_SECONDS)
+            while client.status == "connecting":
+                await asyncio.sleep(_NOTICE_SECONDS)
+            if client.status != "running" or client.scheduler_comm is connection:
+                raise
 
 
 async def _gather(method: Any, client: Client, futures: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        return await method(client, futures, *args, **kwargs)
+        return await _gather_across_cuts(method, client, futures, *args, **kwargs)
     finally:
         if client in _heads:
             given = [future for future in futures_of(futures) if future.status != "finished"]
@@ -143,9 +189,31 @@ async def _gather(method: Any, client: Client, futures: Any, *args: Any, **kwarg
                 _tell_fetched(client, (future.key for future in given))
 
 
+def _raise_if_ended(future: "Future[Any]") -> None:
+    if future.client in _ends and future.cancelled():
+        raise ClusterEnded(_ends[future.client].cause)
+
+
+def _next_completed(method: Any, completed: Any) -> Any:
+    """Or a loop over `as_completed` would end as if all had been done."""
+    found = method(completed)
+    _raise_if_ended(found[0] if completed.with_results else found)
+    return found
+
+
+def _shutdown(method: Any, client: Client) -> Any:
+    verdict = outcome.of_error(sys.exc_info()[1], "its driver")
+    if verdict and client in _heads and client.status == "running":
+        with suppress(ClusterError):  # its files cannot be seen from here
+            Launch.open(Path(_heads[client])).declare(verdict)
+    return method(client)
+
+
 async def _fetching(method: Any, future: "Future[Any]", *args: Any, **kwargs: Any) -> Any:
     try:
-        return await method(future, *args, **kwargs)
+        found = await method(future, *args, **kwargs)
+        _raise_if_ended(future)
+        return found
     finally:
         if future.status == "error":
             _tell_fetched(future.client, [future.key])
@@ -157,7 +225,7 @@ def _sync(method: Any, client: Client, /, *args: Any, **kwargs: Any) -> Any:
             return method(client, *args, **kwargs)
     except (OSError, RuntimeError, distributed.client.CancelledError) as error:
         if isinstance(error, distributed.comm.CommClosedError) and client in _heads:
-            time.sleep(0.1)  # a call may notice the head's end before the client does
+            time.sleep(_NOTICE_SECONDS)
             while client.status == "connecting":
                 time.sleep(0.1)
         if client not in _ends:
@@ -205,6 +273,8 @@ def install() -> None:
     _patch(Client, "_send_to_scheduler", _send)
     _patch(Client, "sync", _sync)
     _patch(Client, "close", _close)
+    _patch(Client, "shutdown", _shutdown)
+    _patch(as_completed, "_get_and_raise", _next_completed)
     for name in ("submit", "map"):
         _patch(Client, name, _submit)
     for name in ("_result", "_exception", "_traceback"):

@@ -1,9 +1,10 @@
 """Every override of Dask's scheduler. Each only hands a question or an event to the head."""
 
+import asyncio
 import math
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 import dask
@@ -15,14 +16,13 @@ from distributed.protocol.serialize import ToPickle
 from distributed.scheduler import TaskState, WorkerState
 
 from ..net.reservation_messages import ADMITTED
-from . import shuffles
+from . import scheduling, shuffles
 from .mpi_tasks import BlockKey, Collective
 
 
 class Placer(Protocol):
-    @property
-    def full(self) -> set[WorkerState]:
-        """Workers whose cores are all reserved."""
+    def takes_queued_tasks(self, worker: WorkerState) -> bool:
+        """Not if its cores are all reserved, for one."""
 
     def has_needs(self, task: TaskState) -> bool:
         """Whether some workers will not do for it."""
@@ -46,6 +46,7 @@ class HookedScheduler(Scheduler):
         self._scratch = tempfile.mkdtemp(prefix="mpicluster-head-")
         with dask.config.set({"temporary-directory": self._scratch}):
             super().__init__(**keywords)
+        self.stream_handlers["close-client"] = super().remove_client
 
     def remove_scratch(self) -> None:
         if self._workdir:
@@ -54,7 +55,7 @@ class HookedScheduler(Scheduler):
 
     # For the head to fill in
 
-    def own_identity(self) -> dict[str, str]:
+    def own_identity(self) -> dict[str, Any]:
         """What clients are told beside Dask's own account."""
         return {}
 
@@ -73,6 +74,12 @@ class HookedScheduler(Scheduler):
 
     def on_task_raised(self, task: TaskState, report: Mapping[str, Any]) -> None:
         """Before Dask retries or fails it."""
+
+    def on_client_lost(self, client: str) -> None:
+        """It has not closed, and its futures are about to be released."""
+
+    def on_fire_and_forget(self, keys: Collection[Key]) -> None:
+        """They are to run though nobody holds their futures."""
 
     def before_checking_workers(self) -> None:
         """Dask is about to drop those that have been silent."""
@@ -105,6 +112,25 @@ class HookedScheduler(Scheduler):
             self.remove_scratch()
         await super().close(timeout, reason)
 
+    # Clients
+
+    async def add_client(self, comm: Any, client: str, versions: dict[str, Any]) -> None:
+        """One may be back before its earlier connection is known to be dead."""
+        while earlier := self.client_comms.get(client):
+            earlier.abort()
+            await asyncio.sleep(0.02)
+        await super().add_client(comm, client, versions)
+
+    def remove_client(self, client: str, stimulus_id: str | None = None) -> None:
+        if self.status is Status.running and not scheduling.is_in_task(client):
+            self.on_client_lost(client)
+        super().remove_client(client, stimulus_id)
+
+    def client_desires_keys(self, keys: Collection[Key], client: str) -> None:
+        if client == scheduling.FIRE_AND_FORGET:
+            self.on_fire_and_forget(keys)
+        super().client_desires_keys(keys, client)
+
     # Workers
 
     async def remove_worker(
@@ -128,7 +154,7 @@ class HookedScheduler(Scheduler):
 
     def check_idle_saturated(self, ws: WorkerState, occ: float = -1.0) -> None:
         super().check_idle_saturated(ws, occ)
-        if ws in self.placer.full:
+        if not self.placer.takes_queued_tasks(ws):
             self.idle.pop(ws.address, None)
             self.idle_task_count.discard(ws)
 

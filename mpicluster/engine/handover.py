@@ -9,7 +9,7 @@ from contextlib import suppress
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.core import Status
-from distributed.scheduler import WorkerState
+from distributed.scheduler import TaskState, WorkerState
 
 from . import scheduling
 
@@ -53,6 +53,12 @@ async def drain(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
                 scheduling.reschedule(scheduler, key, worker.address)
 
     await asyncio.gather(*(drain_one(worker) for worker in workers if worker.processing))
+
+
+def take_off_queue(scheduler: Scheduler, tasks: Iterable[TaskState]) -> None:
+    """They are then placed one by one."""
+    queued = [task.key for task in tasks if task.state == "queued"]
+    scheduler.transitions(dict.fromkeys(queued, "released"), _STIMULUS)
 
 
 def _only_on(leaving: Collection[WorkerState]) -> dict[Key, tuple[int, list[str]]]:

@@ -1,5 +1,6 @@
 """What the head does to Dask's scheduler and its tasks, for which Dask has no public call."""
 
+import asyncio
 import math
 import pickle
 import time
@@ -16,7 +17,7 @@ __all__ = ["HeapSet"]
 
 _STIMULUS = "mpicluster"
 #: Dask's own client for tasks that nobody waits for.
-_FIRE_AND_FORGET = "fire-and-forget"
+FIRE_AND_FORGET = "fire-and-forget"
 #: So many tasks are moved off a full worker at a time.
 _MOVES = 100
 
@@ -44,11 +45,62 @@ def is_receiving_graph(scheduler: Scheduler) -> bool:
     return bool(scheduler._active_graph_updates)
 
 
+async def graphs_received(scheduler: Scheduler) -> None:
+    """Once all that clients have sent so far is known."""
+    while is_receiving_graph(scheduler):
+        await asyncio.sleep(0.02)
+
+
+def is_in_task(client: str) -> bool:
+    return client.startswith("Client-worker")
+
+
+def clients_in_tasks(scheduler: Scheduler) -> list[str]:
+    return list(filter(is_in_task, scheduler.clients))
+
+
+def wanted_by(scheduler: Scheduler, client: str) -> Collection[TaskState]:
+    state = scheduler.clients.get(client)
+    return state.wants_what if state else ()
+
+
+def unfinished_for(scheduler: Scheduler, clients: Iterable[str]) -> set[TaskState]:
+    """All that has yet to run for their futures."""
+    unvisited = [task for client in clients for task in wanted_by(scheduler, client)]
+    found: set[TaskState] = set()
+    while unvisited:
+        task = unvisited.pop()
+        if task.state not in ("memory", "erred") and task not in found:
+            found.add(task)
+            unvisited += task.waiting_on or ()
+    return found
+
+
+def want(scheduler: Scheduler, keys: Collection[Key], client: str) -> None:
+    scheduler.client_desires_keys(keys, client)
+
+
+def stop_wanting(scheduler: Scheduler, keys: Collection[Key], client: str) -> None:
+    scheduler.client_releases_keys(keys, client, _STIMULUS)
+
+
+def forget_client(scheduler: Scheduler, client: str) -> None:
+    Scheduler.remove_client(scheduler, client, _STIMULUS)
+
+
+def tell_cancelled(
+    scheduler: Scheduler, client: str, keys: Collection[Key], reason: str, why: str
+) -> None:
+    if keys:
+        message = {"op": "cancelled-keys", "keys": list(keys), "reason": reason, "msg": why}
+        scheduler.client_send(client, message)
+
+
 def has_live_client(scheduler: Scheduler) -> bool:
     """Dask never drops a frozen client, so one counts only while its heartbeats come."""
     clients = scheduler.clients
     heard_since = time.time() - 2.5 * 10 * heartbeat_interval(len(clients))
-    own = [name for name in scheduler.client_comms if not name.startswith("Client-worker")]
+    own = [name for name in scheduler.client_comms if not is_in_task(name)]
     return any(name in clients and clients[name].last_seen > heard_since for name in own)
 
 
@@ -59,7 +111,7 @@ def connected_clients_of(scheduler: Scheduler, task: TaskState) -> list[str]:
 
 
 def keep_until_done(scheduler: Scheduler, keys: Collection[Key]) -> None:
-    scheduler.client_desires_keys(keys, _FIRE_AND_FORGET)
+    scheduler.client_desires_keys(keys, FIRE_AND_FORGET)
 
 
 def cancel_futures(scheduler: Scheduler, tasks: Iterable[TaskState], reason: str, why: str) -> None:
@@ -75,9 +127,8 @@ def cancel_futures(scheduler: Scheduler, tasks: Iterable[TaskState], reason: str
         for client in task.who_wants or ():
             wanted.setdefault(client.client_key, []).append(task.key)
     for client_key, keys in wanted.items():
-        message = {"op": "cancelled-keys", "keys": keys, "reason": reason, "msg": why}
-        scheduler.client_send(client_key, message)
-        scheduler.client_releases_keys(keys, client_key, _STIMULUS)
+        tell_cancelled(scheduler, client_key, keys, reason, why)
+        stop_wanting(scheduler, keys, client_key)
 
 
 # Tasks

@@ -12,6 +12,7 @@ from distributed.scheduler import TaskState
 from ..engine import scheduling, task_specs
 from ..errors import ClusterError
 from ..request import Request
+from ..store.formats import ScriptOrder
 from ..store.record import lease_period
 from . import lifetime
 
@@ -28,6 +29,7 @@ class Ending:
         self._lease: str | None = None
         self._lease_until = 0.0
         self._flushed: dict[str, asyncio.Event] = {}
+        self.script: ScriptOrder | None = None
         self.close_when_done = self.is_draining = False
         #: Who asked from inside a task, the tasks still to finish, and the results to be fetched.
         self.stopped_by: str | None = None
@@ -47,21 +49,18 @@ class Ending:
         self._driver_at += pause
         self._used_at += pause
 
-    def _has_driver(self, now: float) -> bool:
+    def has_driver(self, now: float) -> bool:
         return now < self._lease_until or scheduling.has_live_client(self._scheduler)
 
     def next_end(
-        self, now: float, runnable: int, is_ready: bool, has_blocked: bool
+        self, now: float, runnable: int, is_ready: bool, has_blocked: bool, has_kept: bool
     ) -> lifetime.End | None:
         """`has_blocked`: tasks wait that cannot run. They are no work, but `scale` may help."""
         scheduler = self._scheduler
-        if self._has_driver(now):
+        if self.has_driver(now):
             self._driver_at = now
-        if (
-            runnable
-            or scheduler.n_tasks != self._tasks_done
-            or scheduling.is_receiving_graph(scheduler)
-        ):
+        has_run_any = scheduler.n_tasks != self._tasks_done and not has_kept
+        if runnable or has_run_any or scheduling.is_receiving_graph(scheduler):
             self._work_at = now
         self._tasks_done = scheduler.n_tasks
         self._used_at = max(self._used_at, self._work_at) if is_ready else now
@@ -78,10 +77,8 @@ class Ending:
 
     async def hold(self, client: str, mark: str) -> None:
         """Comes on the client's own stream, so after all that it has submitted."""
-        while scheduling.is_receiving_graph(self._scheduler):
-            await asyncio.sleep(0.02)
-        state = self._scheduler.clients.get(client)
-        wanted = list(state.wants_what) if state else []
+        await scheduling.graphs_received(self._scheduler)
+        wanted = scheduling.wanted_by(self._scheduler, client)
         unfinished = [task.key for task in wanted if task.state not in ("memory", "erred")]
         scheduling.keep_until_done(self._scheduler, unfinished)
         self._flushed.setdefault(mark, asyncio.Event()).set()
@@ -125,14 +122,7 @@ class Ending:
             )
 
     def _has_running(self) -> bool:
-        """A task that has seceded may be waiting for tasks that will now never start."""
-        scheduler = self._scheduler
-        is_stuck = bool(scheduler.unrunnable or scheduler.queued)
-        for worker in scheduler.workers.values():
-            ignored = len(worker.long_running) if is_stuck else 0
-            if len(worker.processing) > ignored:
-                return True
-        return False
+        return any(worker.processing for worker in self._scheduler.workers.values())
 
     def stop_is_due(self, now: float) -> bool:
         if self.stopped_by is None or self._callers or (self.is_draining and self._has_running()):

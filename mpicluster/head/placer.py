@@ -12,18 +12,29 @@ from .groups.group_state import GroupState
 from .pools.pool import Pool
 from .room.reservations import Reservations
 from .tasks.needs_table import ORDINARY, NeedsTable
+from .tasks.subtasks import Subtasks
 
 
 class Placer:
     def __init__(self, scheduler: Scheduler, table: NeedsTable, pools: Mapping[str, Pool]) -> None:
         self._scheduler, self._table, self._pools = scheduler, table, pools
         self.reservations: Reservations
+        self.subtasks = Subtasks(scheduler)
 
     @property
     def full(self) -> set[WorkerState]:
         return self.reservations.ledger.full
 
+    def takes_queued_tasks(self, worker: WorkerState) -> bool:
+        return self.subtasks.allowed is None and worker not in self.full
+
+    def _is_held(self, task: TaskState) -> bool:
+        only = self.subtasks.allowed
+        return self._table.is_held(task) or (only is not None and task not in only)
+
     def has_needs(self, task: TaskState) -> bool:
+        if self.subtasks.allowed is not None:
+            return True
         if isinstance(task.run_spec, TakeBlock) or self._table.is_held(task):
             return True
         return self._table.of(task) != ORDINARY
@@ -37,7 +48,7 @@ class Placer:
 
     def narrow(self, task: TaskState, valid: set[WorkerState] | None) -> set[WorkerState] | None:
         """`valid` are those that Dask allows, and None is all."""
-        if self._table.is_held(task):
+        if self._is_held(task):
             return set()
         needs = self._table.of(task)
         if (reserved := self.reservations.worker_for(task, needs)) is not None:
@@ -51,7 +62,7 @@ class Placer:
 
     def allowed(self, task: TaskState) -> set[WorkerState]:
         """Where room may be reserved for it."""
-        if self._table.is_held(task):
+        if self._is_held(task) and task.state != "processing":
             return set()
         valid = dask_scheduler.allowed_by_user(self._scheduler, task)
         return self._able(task, self._table.of(task), valid)

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
@@ -15,7 +16,7 @@ from .. import batch
 from ..engine import setup, tls
 from ..engine.dask_scheduler import HookedScheduler
 from ..net import keys, network
-from ..net.messages import HEAD_FOLDER
+from ..net.messages import GRACE, HEAD_FOLDER
 from ..store.formats import Endpoint
 from ..store.record import Launch
 from .report.http_app import HttpApp
@@ -47,8 +48,8 @@ class Head(HookedScheduler):
             dashboard=False,
         )
 
-    def own_identity(self) -> dict[str, str]:
-        return {HEAD_FOLDER: str(self._launch.folder)}
+    def own_identity(self) -> dict[str, Any]:
+        return {HEAD_FOLDER: str(self._launch.folder), GRACE: self._launch.record.request.grace}
 
     def serve_http(self) -> None:
         record = self._launch.record
@@ -74,11 +75,17 @@ class Head(HookedScheduler):
         await self.supervisor.wind_up("a client's shutdown()")
 
     def on_worker_leaving(self, worker: WorkerState, is_expected: bool) -> bool:
-        self.supervisor.workers.note_leaving(worker)
+        self.supervisor.note_leaving(worker)
         return is_expected or self.supervisor.workers.takes_over_loss(worker)
 
     def on_task_raised(self, task: TaskState, report: Mapping[str, Any]) -> None:
         self.supervisor.history.fail(task, report)
+
+    def on_client_lost(self, client: str) -> None:
+        self.supervisor.kept.keep(client)
+
+    def on_fire_and_forget(self, keys: Collection[Key]) -> None:
+        self.supervisor.unheard.expect(keys)
 
     def before_checking_workers(self) -> None:
         self.supervisor.notice_pause()

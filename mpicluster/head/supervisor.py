@@ -11,7 +11,7 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.core import Status
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from .. import __version__
 from ..base import files, records
@@ -30,6 +30,7 @@ from ..store.formats import (
     Endpoint,
     HeadReport,
     Order,
+    ScriptOrder,
     SizeOrder,
     StopOrder,
     TaskReport,
@@ -48,13 +49,15 @@ from .pools.stalls import StallWatch
 from .report.reporter import Reporter
 from .room.reservations import Reservations
 from .tasks import announcements
-from .tasks.blocked import BlockedTasks, Waiting
+from .tasks.blocked import BlockedTasks
 from .tasks.checkpoint_watch import CheckpointWatch
 from .tasks.history import TaskHistory
+from .tasks.kept_futures import KeptFutures
 from .tasks.long_tasks import LongTasks, running_for
 from .tasks.needs_table import NeedsTable
 from .tasks.task_watch import TaskWatch
 from .tasks.unheard import UnheardFailures
+from .work import Work
 from .workers import Workers
 
 STEP_SECONDS = 0.25
@@ -115,10 +118,11 @@ class Supervisor:
         )
         self.pools |= {name: Pool(name, group, context) for name, group in request.pools.items()}
         self.unheard = UnheardFailures(scheduler)
+        self.kept = KeptFutures(scheduler, request.grace, self._announce)
         self._blocked = BlockedTasks(scheduler, table, self.pools, self.reservations.pools_for)
         watchers = self.reservations, long_tasks, self.unheard, self._blocked
         self.tasks.hooks += [watcher.transition for watcher in watchers]
-        self.tasks.on_graph.append(self._note_new_work)
+        self.tasks.on_graph += [self._note_new_work, self.kept.note_change]
         self.tasks.on_restart.append(self._blocked.clear)
         if any(rung.tasks_max for pool in request.pools.values() for rung in pool.ladder):
             self.tasks.hooks.append(workers.count_assignment)
@@ -149,6 +153,7 @@ class Supervisor:
             calls={
                 "mpicluster_rank": self._serve_rank,
                 OPERATION: self.reservations.answer,
+                messages.KEPT_KEYS: self.kept.keys,
                 messages.PROGRAM_KILLED: self.workers.hear_program_killed,
             },
             streams={
@@ -156,6 +161,7 @@ class Supervisor:
                 messages.TOO_LONG: self.workers.hand_back,
                 OPERATION: self.reservations.hear_used,
                 messages.TASK_NOTE: self.history.hear,
+                messages.TAKE_KEPT: self.kept.take,
                 messages.GREETING: self.unheard.greet,
                 messages.FETCHED: self.unheard.hear_fetched,
             },
@@ -186,6 +192,11 @@ class Supervisor:
     def _note_new_work(self) -> None:
         for pool in self.pools.values():
             pool.has_new_work = True
+
+    def note_leaving(self, worker: WorkerState) -> None:
+        self.workers.note_leaving(worker)
+        for task in worker.processing if self.ending.is_draining else ():
+            self.unheard.add(task, "it was cut short during the drain")
 
     async def _serve_rank(self, comm: Comm, hello: Fields) -> Status:
         rank: Hello = records.check(hello, Hello, "A rank's hello")
@@ -241,6 +252,8 @@ class Supervisor:
             await self.ending.stop_after_task(order.by, order.worker, order.thread)
         elif isinstance(order, StopOrder):
             self._end(Verdict(Cause.STOPPED, f"was stopped by {order.by}"))
+        elif isinstance(order, ScriptOrder):
+            self.ending.script = order
         elif name == "finish":
             self.ending.close_when_done = True
         elif isinstance(order, SizeOrder):
@@ -288,12 +301,18 @@ class Supervisor:
         """Linear in the workers, and independent of the number of tasks."""
         self.notice_pause()
         self._mark_groups_up()
-        self.reservations.step()
-        waiting, runnable = list(self._blocked.waiting()), self.tasks.runnable() + self.scatters
-        blocked = sum(len(alike.tasks) for alike in waiting if not alike.able)
+        has_driver = self.ending.has_driver(now)
+        self.kept.step(now, has_driver)
+        awaited = self.kept.work_of_others()
+        if self.ending.is_draining and self.placer.subtasks.step():
+            self.workers.take_subtasks()
+        if self.placer.subtasks.allowed:
+            scheduling.start(self._scheduler, self.placer.subtasks.allowed)
+        self.reservations.step(awaited)
+        work = Work(self.tasks, self.pools, list(self._blocked.waiting()), awaited, self.scatters)
         self.checkpoints.step(now, self.tasks.progress, self.reservations.running_tasks)
         if self.ending.stopped_by is None:
-            self._step_pools(now, runnable, waiting)
+            self._step_pools(now, work, may_buy=has_driver or not self.kept or work.total > 0)
         for pool in self.pools.values():
             pool.watch_walltimes(now, self.group_jobs.own.deadline)
             if self.ending.is_draining:
@@ -302,9 +321,9 @@ class Supervisor:
         self._is_ready = (
             self._is_ready or idle_pools or any(p.staying() for p in self.pools.values())
         )
-        self._consider_ending(now, runnable - blocked, has_blocked=blocked > 0)
+        self._consider_ending(now, work)
         self._watch_own_walltime(now)
-        self._stalls.step(now, 0 if self.ending.stopped_by else runnable)
+        self._stalls.step(now, 0 if self.ending.stopped_by else work.total + work.blocked)
         pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
         groups = [group for pool in self.pools.values() for group in pool.groups.values()]
         queue = [group.view and group.view.seen for group in groups if not group.ranks]
@@ -312,7 +331,9 @@ class Supervisor:
         kept_for = [group.reason for group in groups]
         because = self._next_end and self._next_end.because
         gist = pools, queue, because, dict(self._stamps), self._stalls.trouble
-        self.reporter.note(gist, (progress.done, progress.failed, progress.unfinished, kept_for))
+        self.reporter.note(
+            gist, (progress.done, progress.failed, progress.unfinished, kept_for, self.kept.count())
+        )
 
     def _mark_groups_up(self) -> None:
         for pool in self.pools.values():
@@ -326,32 +347,24 @@ class Supervisor:
                         pool.place_retried_tasks()
                         handover.unfence(self._scheduler, group.workers.values())
 
-    def _step_pools(self, now: float, runnable: int, waiting: list[Waiting]) -> None:
+    def _step_pools(self, now: float, work: Work, may_buy: bool) -> None:
         pools = self.pools.values()
-        for_any = self.tasks.for_any_pool(runnable)
         adapts = any(pool.target.minimum < pool.target.maximum for pool in pools)
         workers_wanted = self._scheduler.adaptive_target() if adapts else 0
         for pool in pools:
-            unable = Counter[str | None]()
-            for alike in waiting:
-                if pool.name not in alike.able:
-                    unable[alike.pool] += len(alike.tasks)
-            own_tasks = self.tasks.for_pool(pool.name) - unable[pool.name]
-            tasks = own_tasks + for_any - unable[None]
-            own_work, has_work = own_tasks > 0, tasks > 0
+            own = work.of_pool(pool.name)
+            demand = nodes_for(pool, pools, workers_wanted, own) if adapts else 0
             others = any(other.staying() for other in pools if other is not pool)
-            demand = nodes_for(pool, pools, workers_wanted, own_work, has_work) if adapts else 0
-            if has_work and unable[None]:  # Dask's target counts those too
-                demand = min(demand, tasks)
             pool.step(
                 now,
-                has_work,
-                demand,
-                self.group_jobs.own.deadline - now,
-                others or self._launch.pool is not None,
+                has_work=own.all > 0,
+                demand=demand,
+                head_time_left=self.group_jobs.own.deadline - now,
+                recipient_elsewhere=others or self._launch.pool is not None,
+                may_buy=may_buy,
             )
             self._reject_tasks(pool.name, [pool])
-        if for_any:
+        if work.has_any_for_any_pool:
             self._reject_tasks(None, list(pools))
 
     def _reject_tasks(self, name: str | None, pools: list[Pool]) -> None:
@@ -363,16 +376,19 @@ class Supervisor:
         else:
             self.tasks.cancel(name, f"Its pool was stopped by {pools[0].stopped_by}.")
 
-    def _consider_ending(self, now: float, runnable: int, has_blocked: bool) -> None:
+    def _consider_ending(self, now: float, work: Work) -> None:
         own = self.group_jobs.groups.get(self._launch.number)
         if own and not own.is_up:
             self.ending.restart_grace()
-        self._next_end = self.ending.next_end(now, runnable, self._is_ready, has_blocked)
+        self._next_end = self.ending.next_end(
+            now, work.total, self._is_ready, has_blocked=work.blocked > 0, has_kept=bool(self.kept)
+        )
         failures = [pool.failure for pool in self.pools.values() if pool.is_stranded]
         if own and own.silent_since:
             self._end(None)  # the job's log or the batch system knows why
         elif self.ending.stop_is_due(now):
-            self._end(Verdict(Cause.STOPPED, f"was stopped by {self.ending.stopped_by}"))
+            verdict = Verdict(Cause.STOPPED, f"was stopped by {self.ending.stopped_by}")
+            self._end(self._judged(verdict) if self.ending.is_draining else verdict)
         elif self._next_end and self._next_end.seconds <= 0 and not self.ending.stopped_by:
             self._end_by_itself(self._next_end.because)
         elif len(failures) == len(self.pools) and not self._is_ready:
@@ -404,8 +420,15 @@ class Supervisor:
     def _end_by_itself(self, because: str) -> None:
         for task in self._blocked.tasks():
             self.unheard.add(task, "it never started, as no job could run it")
-        as_told = Verdict(Cause.FINISHED, f"ended by itself: {because}")
-        self._end(outcomes.of_run(self._launch, as_told, self.unheard.report()))
+        ending = self.ending
+        for task in [] if ending.has_driver(time.monotonic()) else self.kept.unfinished():
+            self.kept.abandoned.append(task)
+        for task in self.kept.abandoned:
+            self.unheard.add(task, "its client was lost, and it had not finished in time")
+        self._end(self._judged(outcomes.of_own_end(because, ending.script, ending.close_when_done)))
+
+    def _judged(self, as_told: Verdict) -> Verdict | None:
+        return outcomes.of_run(self._launch, as_told, self.unheard.report())
 
     def _end(self, outcome: Verdict | None) -> None:
         if self._winding_up is None:
@@ -414,7 +437,8 @@ class Supervisor:
 
     async def wind_up(self, by: str) -> None:
         if self._winding_up is None:
-            outcome = Verdict(Cause.STOPPED, f"was stopped by {by}")
+            outcome = self._judged(Verdict(Cause.STOPPED, f"was stopped by {by}"))
+            self.ending.stopped_by = self.ending.stopped_by or by
             self._winding_up = asyncio.ensure_future(self._wind_up(outcome))
         await self._winding_up
 
@@ -459,6 +483,7 @@ class Supervisor:
             ends_for_grace=isinstance(end, lifetime.GraceEnd),
             failed_tasks=list(unheard.errors),
             unheard=unheard,
+            kept_futures=self.kept.count(),
             trouble=self._stalls.trouble,
             tasks=self._last_tasks or self._task_report(),
         )

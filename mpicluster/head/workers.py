@@ -84,6 +84,12 @@ class Workers:
             handover.fence(self._scheduler, workers)
             self._group_jobs.spawn(handover.drain(self._scheduler, workers))
 
+    def take_subtasks(self) -> None:
+        """Undoes the halt, as only those can be placed now."""
+        self._is_halted = False
+        workers = [w for w in self._scheduler.workers.values() if not self.is_fenced(w)]
+        handover.resume(self._scheduler, workers)
+
     def count_assignment(self, task: TaskState, state: str) -> None:
         worker = task.processing_on if state == "processing" else None
         if isinstance(task.run_spec, TakeBlock):  # it is only the end of its Collective

@@ -347,7 +347,8 @@ def _advice(observation: Observation) -> tuple[str, ...]:
 def _ended(info: Info, observation: Observation, verdict: Verdict) -> Info:
     """A cluster that failed and was then closed is closed, but keeps its cause."""
     launch, failed = observation.jobs[0].launch, verdict.cause.is_failure
-    if verdict.cause in OF_THE_WORK or (failed and not observation.record.stop_order()):
+    order = observation.record.stop_order()
+    if verdict.cause in OF_THE_WORK or (failed and (order is None or order.inside)):
         info = replace(info, state=State.FAILED, status="F", job_id=info.jobs[0].job)
     error = causes.explain(launch, verdict) if failed else None
     reason = f"{launch} {verdict.summary}"

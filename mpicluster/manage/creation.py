@@ -14,13 +14,14 @@ from .. import batch, request
 from ..base import files, preloads, records
 from ..base.notices import logger
 from ..batch.runner import SUBMIT_TIMEOUT
-from ..errors import ClusterError, InvalidOption, SubmissionRefused
+from ..errors import ClusterError, InvalidOption, InvalidRequest, SubmissionRefused
 from ..jobs import scripts, submission, tracker
-from ..request import Request, defaults, options, surprises
+from ..net.needs import Shape
+from ..request import GroupRequest, Request, Resources, defaults, options, surprises
 from ..request.spec import Spec
 from ..store import registry
 from ..store.formats import FORMAT, ClusterFile, Plan, SpecSource
-from ..store.record import RECORD, Launch, Record
+from ..store.record import RECORD, SCRIPT_COPY, Launch, Record
 from . import after, context, detaching, site_rules, workdirs
 
 
@@ -151,6 +152,25 @@ def _check_reuse(values: Mapping[str, Any], script: Sequence[str]) -> None:
         raise InvalidOption.of("reuse", "cannot go with --detach, which needs a new job")
 
 
+def _check_room(wanted: Request, shape: Shape) -> None:
+    """Refuse what plainly fits no job. The head knows the rest once it has seen a node."""
+
+    def may_hold(pool: GroupRequest, rung: Resources) -> bool:
+        if rung.cpus_per_task and shape.cores > rung.cpus_per_task:
+            return False
+        if rung.memory and shape.memory and shape.memory[0] >= rung.memory:
+            return False
+        is_unknown = wanted.system == batch.ALLOCATION or any("gpu" in line for line in pool.extra)
+        return shape.gpus <= (rung.gpus or 0) or is_unknown
+
+    rungs = [(pool, rung) for pool in wanted.pools.values() for rung in pool.ladder]
+    if not any(may_hold(pool, rung) for pool, rung in rungs):
+        raise InvalidRequest(
+            f"Each command needs {shape}, which does not fit on a node with {rungs[-1][1]}. Some "
+            "of a node's memory is for its workers."
+        )
+
+
 def _description(launch: Launch) -> str:
     return records.to_json(_Description(launch.record.stored, launch.plan)._asdict()).strip()
 
@@ -161,8 +181,11 @@ def create(
     *,
     spec: Spec | None = None,
     script: Sequence[str] = (),
+    source: str | None = None,
+    default_name: str | None = None,
     modules: Sequence[str] = (),
     imports: Iterable[str] = (),
+    shape: Shape | None = None,
     parents: Sequence[Record] = (),
     dry_run: bool = False,
 ) -> Created:
@@ -170,14 +193,19 @@ def create(
 
     Args:
         script: A file and its arguments, to be run inside the head's job.
+        source: The script's text, if it is not that of its file.
+        default_name: Unless the user has given one, also in their defaults.
         modules: Folders to import from, beside this process's own.
         imports: What a script is going to import.
+        shape: What each of its tasks is going to ask for.
         parents: Clusters to wait for.
     """
     batch.get(system)
     given = _given(system, keywords, parents)
     values = _with_defaults(system, given)
-    wanted = request.build(system, values)
+    wanted = request.build(system, {"name": default_name, **values} if default_name else values)
+    if shape:
+        _check_room(wanted, shape)
     defaults.point_out_unread(system)
     notices = spec.notices if spec else []
     for notice in [*notices, *surprises.unexpanded(wanted)]:
@@ -187,7 +215,9 @@ def create(
 
     if values.get("reuse"):
         _check_reuse(values, script)
-    documents = detaching.copy_of(script)
+    documents: dict[str, str | bytes] = (
+        {SCRIPT_COPY: source} if source and script else detaching.copy_of(script)
+    )
     with ExitStack() as stack:
         if is_real and values.get("reuse"):
             stack.enter_context(registry.starting(wanted.name, longest=2 * SUBMIT_TIMEOUT))

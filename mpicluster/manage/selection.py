@@ -48,7 +48,16 @@ def _at_path(target: Target, candidates: Callable[[], Sequence[Record]]) -> list
 def _named(name: str, records: Sequence[Record]) -> list[Record]:
     """Return the clusters of exactly this name, or if there are none, those that it globs."""
     exact = [record for record in records if record.request.name == name]
-    return exact or [record for record in records if fnmatchcase(record.request.name, name)]
+    globbed = [record for record in records if fnmatchcase(record.request.name, name)]
+    return exact or globbed or _with_job(name, records)
+
+
+def _with_job(job_id: str, records: Sequence[Record]) -> list[Record]:
+    """Return the newest cluster with a job of this id, since ids are used again."""
+    for record in reversed(records):
+        if any(launch.plain_id() == job_id for launch in record.launches()):
+            return [record]
+    return []
 
 
 def _choose(live: Sequence[Observation]) -> Record:
@@ -77,7 +86,8 @@ def find(target: Target | None = None, *, closed_too: bool = False, settle: bool
             return _at_path(target, lambda: registry.records(ended_too=ended_too))
         records = registry.records(ended_too=ended_too)
         if target is not None:
-            return [record for record in records if record.request.name == target]
+            named = [record for record in records if record.request.name == target]
+            return named or _with_job(str(target), records)
         return records
 
     observations = tracker.survey(candidates(ended_too=False), settle=settle)
@@ -104,6 +114,8 @@ def _nothing_found(target: Target | None) -> str:
     if is_path(target):
         return f"{os.fspath(target)} is no cluster's workdir or spec."
     names = {record.request.name for record in registry.records(ended_too=True)}
+    if str(target).isdigit():
+        return f"None has a job {target}, or that name."
     return f"None is named {target!r}{did_you_mean(str(target), names) or '.'}"
 
 

@@ -37,7 +37,13 @@ class Stop:
     """One act of stopping. A job that cannot be cancelled does not spare the rest."""
 
     def __init__(
-        self, by: str, *, pool: str | None = None, dry_run: bool = False, drain: bool = False
+        self,
+        by: str,
+        *,
+        pool: str | None = None,
+        dry_run: bool = False,
+        drain: bool = False,
+        inside: bool = False,
     ) -> None:
         if drain and pool:
             raise InvalidRequest(
@@ -47,6 +53,8 @@ class Stop:
         self.pool = pool
         self.dry_run = dry_run
         self.drain = drain
+        #: It is the end of the cluster's own script.
+        self.inside = inside
         self.dependents_cancelled: list[str] = []
         self.dependents_left: list[str] = []
         self.problems: list[str] = []
@@ -178,7 +186,7 @@ class Stop:
 
     def _order(self) -> tuple[str, Order]:
         if self.pool is None:
-            return "stop", StopOrder(self.by)
+            return "stop", StopOrder(self.by, inside=self.inside)
         return f"size-{self.pool}", SizeOrder(0, 0, self.by)
 
     def _store(self, observation: tracker.Observation, name: str, order: Order) -> None:

@@ -14,6 +14,10 @@ STOP_SECONDS = 3.0
 TIME_BUDGET, TOO_LONG = "mpicluster-time", "mpicluster-too-long"
 #: In the scheduler's identity: the folder of the head's job, by which a client knows it as ours.
 HEAD_FOLDER = "mpicluster"
+#: There too: for how long a lost client's futures are kept.
+GRACE = "mpicluster-grace"
+#: The operations by which a client asks for the keys of kept futures, and takes them.
+KEPT_KEYS, TAKE_KEPT = "mpicluster_kept_keys", "mpicluster-take"
 #: The operations by which a client says that it is ours, and which errors its user has fetched.
 GREETING, FETCHED = "mpicluster-client", "mpicluster-fetched"
 #: The operation by which a worker says that the kernel has killed a task's program for memory.

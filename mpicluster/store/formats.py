@@ -153,7 +153,9 @@ class Unheard(Struct):
     """Tasks that have failed for good, and whose errors nobody has fetched."""
 
     count: int = 0
-    #: Of the first of them, by key.
+    #: Beside those: the tasks of `fire_and_forget` that have not ended.
+    unfinished: int = 0
+    #: Of the first that have failed, by key.
     errors: dict[str, str] = {}
     calls: dict[str, str] = {}
 
@@ -183,6 +185,8 @@ class HeadReport(Struct):
     #: When each was given, by its number.
     notice_times: dict[int, float] = {}
     failed_tasks: list[str] = []
+    #: Of clients that were lost.
+    kept_futures: int = 0
     unheard: Unheard = field(default_factory=Unheard)
     #: Why work makes no progress just now.
     trouble: str | None = None
@@ -232,7 +236,17 @@ class SizeOrder(Order):
     idle: float | None = None
 
 
+class ScriptOrder(Order):
+    """A script or a `with` block is to say how the run went. Until then it has not succeeded."""
+
+    what: str
+    #: It has failed, after it had handed over its tasks.
+    failure: str | None = None
+
+
 def order_kind(name: str) -> type[Order]:
+    if name == "script":
+        return ScriptOrder
     if name in ("stop", "drain"):
         return StopOrder
     return SizeOrder if name.startswith("size-") else Order

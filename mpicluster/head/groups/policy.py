@@ -262,7 +262,7 @@ class _Step:
         return lead_time(self.request.rung(group.rung).walltime)
 
     def prepare_succession(self, group: Group) -> None:
-        if not outlives(self.seen.head_time_left, group.time_left):
+        if not self.seen.may_buy or not outlives(self.seen.head_time_left, group.time_left):
             return
         if not self.seen.has_work:
             if not group.holds_results:
@@ -290,7 +290,7 @@ class _Step:
         self.keep_group_on_rung()
         self.make_way_for_large()
         self.make_way_for_widest()
-        missing = self.wanted() - _nodes(self.staying())
+        missing = self.wanted() - _nodes(self.staying()) if self.seen.may_buy else 0
         if (large := min(missing, self.large_nodes_lacking())) > 0:
             self.actions.append(Submit(self.rung, large, is_for_size=True))
             missing -= large
@@ -420,6 +420,8 @@ class _Step:
                 self.actions.append(Retire(group.number, force=True))
             elif not group.busy and (has_recipient or not group.holds_results):
                 self.actions.append(Retire(group.number))
+            elif group in keepers and is_last_moment:
+                self.actions.append(DropResults(group.number))
             elif keepers and group not in keepers and not group.busy:
                 self.actions.append(Retire(group.number, into=tuple(k.number for k in keepers)))
             elif is_stalled and is_overdue:

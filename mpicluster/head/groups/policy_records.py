@@ -106,6 +106,8 @@ class Observed:
     is_retrying: bool = False
     #: A client has submitted tasks since the last decision.
     has_new_work: bool = False
+    #: Not while all that is left are the futures of a lost client.
+    may_buy: bool = True
 
 
 @dataclass(frozen=True)

@@ -147,7 +147,14 @@ class Pool:
         return sum(group.launch.nodes for group in complete) >= self.wanted and not self.failure
 
     def step(
-        self, now: float, has_work: bool, demand: int, head_time_left: float, others: bool
+        self,
+        now: float,
+        *,
+        has_work: bool,
+        demand: int,
+        head_time_left: float,
+        recipient_elsewhere: bool,
+        may_buy: bool,
     ) -> None:
         self._lost.clear()
         present = [group for group in self.groups.values() if not group.released_at]
@@ -168,10 +175,11 @@ class Pool:
             needed_rung=needed,
             is_retrying=len(self.retried_tasks) > 0,
             has_new_work=self.has_new_work,
+            may_buy=may_buy,
         )
         self.has_new_work = False
         self.history, actions = policy.decide(
-            self.target, self.history, seen, recipient_elsewhere=others
+            self.target, self.history, seen, recipient_elsewhere=recipient_elsewhere
         )
         self.wanted = policy.wanted_nodes(self.target, self.history, seen)
         submits = [action for action in actions if isinstance(action, Submit)]

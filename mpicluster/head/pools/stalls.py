@@ -74,24 +74,27 @@ class StallWatch:
         return text
 
     def _why_not(self, task: TaskState | None) -> str:
-        workers = list(self._scheduler.workers.values())
         needs = (task and task.resource_restrictions) or {}
         own = [pool for pool in self._pools.values() if task and asked_by(task).pool == pool.name]
-        for pool in own:
-            workers = [w for group in pool.groups.values() for w in group.workers.values()]
+        pools = own or list(self._pools.values())
+        for resource, amount in needs.items():
+            offers = [pool.resources for pool in pools]
+            if task and all(o is not None and o.get(resource, 0) < amount for o in offers):
+                return f"{name(task)} needs the resource {resource}={amount}, which no worker has"
+        groups = [g for pool in pools for g in pool.groups.values() if not g.is_draining]
+        workers = [worker for group in groups for worker in group.workers.values()]
         if not workers:
             where = f"pool {own[0].name}" if own else "the cluster"
-            if any(pool.groups for pool in own or self._pools.values()):
+            if groups:
                 return f"the workers of {where} have not come back; see cluster.logs()"
-            return f"{where} has no nodes; ask for some with scale() or adapt()"
+            return f"{where} has no nodes for tasks; ask for some with scale() or adapt()"
+        if task and (shape := asked_by(task).shape):
+            empty = [pool.name for pool in pools if not pool.can_have_workers]
+            if empty:
+                return f"{name(task)} needs {shape}; ask for nodes of pool {empty[0]} with scale()"
         if all(worker.status is Status.paused for worker in workers):
             return "all workers are paused, as their memory is full"
         if task and any(worker.status is Status.running for worker in workers):
-            for resource, amount in needs.items():
-                if all(worker.resources.get(resource, 0) < amount for worker in workers):
-                    return (
-                        f"{name(task)} needs the resource {resource}={amount}, which no worker has"
-                    )
             if places := task.worker_restrictions or task.host_restrictions:
                 shown = ", ".join(sorted(map(str, places))[:3])
                 return f"{name(task)} may only run on {shown}, which takes no tasks"

@@ -258,8 +258,9 @@ class Reservations:
 
     # Deciding
 
-    def step(self) -> None:
-        """Tells the pools what is needed, and catches up with workers that came or resumed."""
+    def step(self, awaited: set[TaskState] | None) -> None:
+        """Tells the pools what is needed, and catches up with workers that came or resumed. With
+        `awaited`, other tasks are no reason for a job."""
         for queue in self.ledger.queues:
             if not self.assigner.send_back_if_late(queue):
                 self._route(queue)
@@ -267,6 +268,8 @@ class Reservations:
             self._decide()
             scheduling.move_unstarted(self._scheduler, self.ledger.full)
         queues = [q for q in self.ledger.queues if q.first.was_asked or not self.assigner.is_halted]
+        if awaited is not None:
+            queues = [q for q in queues if any(each.task in awaited for each in q.waiting)]
         holding_blocks = {each.group for each in self._blocks.values() if each.group}
         for name, pool in self._pools.items():
             waiting = [

@@ -69,8 +69,8 @@ def renewal(old: Launch, how: str, new: Launch) -> str:
 
 def results_dropped(launch: Launch, results: int) -> str:
     return (
-        f"{launch} reaches its walltime, and no task has been submitted since it was bought to "
-        f"hold results. So {count(results, 'result')} had to go: submit again what you need."
+        f"{launch} reaches its walltime, and was kept only to hold results. So "
+        f"{count(results, 'result')} had to go: submit again what you need."
     )
 
 

@@ -15,7 +15,7 @@ from .history import TaskHistory
 from .needs_table import NeedsTable
 from .task_counts import Progress
 
-_RUNNABLE = frozenset(["no-worker", "queued", "processing"])
+RUNNABLE = frozenset(["no-worker", "queued", "processing"])
 #: So many are failed or cancelled in one step, which keeps the step short.
 BATCH = 2000
 Hook = Callable[[TaskState, str], None]
@@ -74,7 +74,7 @@ class TaskWatch(SchedulerPlugin):
 
     def _note(self, task: TaskState, finish: str) -> None:
         if task.annotations and (pool := task.annotations.get(POOL)) in self._runnable:
-            if finish in _RUNNABLE:
+            if finish in RUNNABLE:
                 self._runnable[pool].add(task.key)
             else:
                 self._runnable[pool].discard(task.key)
@@ -90,9 +90,6 @@ class TaskWatch(SchedulerPlugin):
 
     def for_pool(self, pool: str) -> int:
         return len(self._runnable[pool])
-
-    def for_any_pool(self, runnable: int) -> int:
-        return runnable - sum(map(len, self._runnable.values()))
 
     def _some(self, pool: str | None) -> list[Key]:
         if pool is not None:

@@ -21,19 +21,30 @@ class UnheardFailures:
         self._errors: dict[Key, tuple[str, str]] = {}
         #: Unfinished tasks of a computation whose error has been fetched already.
         self._excused: set[Key] = set()
+        #: The unfinished ones that nobody waits for but that are to run, with their names.
+        self._expected: dict[Key, str] = {}
         #: The clients that tell what they fetch. Any other is given the benefit of the doubt.
         self._telling: set[str] = set()
 
     def greet(self, client: str) -> None:
         self._telling.add(client)
 
+    def expect(self, keys: Iterable[Key]) -> None:
+        for task in filter(None, map(self._scheduler.tasks.get, keys)):
+            if task.state not in ("memory", "erred"):
+                self._expected[task.key] = task_specs.name(task)
+
     def transition(self, task: TaskState, state: str) -> None:
+        if self._expected and state in ("memory", "erred", "forgotten"):
+            name = self._expected.pop(task.key, None)
+            if name and state == "forgotten":
+                self._errors[task.key] = name, "it was cancelled, or its input was lost"
         if state == "erred":
             self._note(task)
         elif state == "memory" and (self._errors or self._excused):  # it was retried
             self._errors.pop(task.key, None)
             self._excused.discard(task.key)
-        elif state == "forgotten" and self._excused:
+        elif state in ("released", "forgotten") and self._excused:  # a retry's error is new
             self._excused.discard(task.key)
 
     def _note(self, task: TaskState) -> None:
@@ -62,6 +73,7 @@ class UnheardFailures:
     def report(self) -> Unheard:
         first = list(islice(self._errors.items(), NAMED_FAILURES))
         return Unheard(
+            unfinished=len(self._expected),
             count=len(self._errors),
             errors={str(key): error for key, (_, error) in first},
             calls={str(key): name for key, (name, _) in first},

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ...base import files
+from ...base.notices import IN_HEADS_LOG
 from ...base.processes import end_process, exit_status
 from ...jobs import causes, outcome
 from ...manage import run_end
@@ -14,9 +15,6 @@ from ...net import control, keys
 from ...store.record import SCRIPT_COPY, Launch, Record, lease_period
 from .. import driver_context
 from . import interpreter
-
-#: For a script that has stopped its own cluster to finish what it was doing.
-SCRIPT_EXIT_TIMEOUT = 10.0
 
 
 def _hold_lease(record: Record, renewed_at: float) -> float:
@@ -29,7 +27,20 @@ def _hold_lease(record: Record, renewed_at: float) -> float:
     return time.monotonic()
 
 
-def run_script(launch: Launch, head_has_ended: Callable[[float], bool]) -> int:
+def _after_head(
+    launch: Launch, script: "subprocess.Popen[bytes]", is_signalled: Callable[[], bool]
+) -> int:
+    """A script that has stopped its own cluster goes on to its end."""
+    is_own_doing = any(order.inside for order in launch.record.orders().values())
+    while is_own_doing and script.poll() is None and not is_signalled():
+        time.sleep(0.1)
+    end_process(script)
+    return exit_status(script.returncode or 0) if is_own_doing else 0
+
+
+def run_script(
+    launch: Launch, head_has_ended: Callable[[float], bool], is_signalled: Callable[[], bool]
+) -> int:
     """Returns once the script or the head has ended: the script's status, if that counts."""
     record, renewed_at = launch.record, 0.0
     while not (head := record.head()).ready:
@@ -40,14 +51,14 @@ def run_script(launch: Launch, head_has_ended: Callable[[float], bool]) -> int:
     runner = ["-m", f"{__package__}.run_script", str(record.folder / SCRIPT_COPY)]
     script = subprocess.Popen(
         [*interpreter.command(launch), *runner, *record.stored.script],
-        env=os.environ | keys.client_environment(record, head.endpoints[0].address),
+        env=os.environ
+        | keys.client_environment(record, head.endpoints[0].address)
+        | {IN_HEADS_LOG: "1"},
     )
     while script.poll() is None:
         renewed_at = _hold_lease(record, renewed_at)
         if head_has_ended(0.2):
-            is_own_doing = any(order.inside for order in record.orders().values())
-            end_process(script, patience=SCRIPT_EXIT_TIMEOUT if is_own_doing else 0)
-            return max(0, script.returncode or 0) if is_own_doing else 0
+            return _after_head(launch, script, is_signalled)
 
     status = exit_status(script.returncode)
     if status == 0 and record.order("finish"):

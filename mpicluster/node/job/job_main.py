@@ -67,7 +67,11 @@ class JobMain:
             return 0
         from .detached import run_script
 
-        return run_script(self._launch, lambda wait: self._has_ended(wait) or self._is_signalled)
+        return run_script(
+            self._launch,
+            head_has_ended=lambda wait: self._has_ended(wait) or self._is_signalled,
+            is_signalled=lambda: self._is_signalled,
+        )
 
     def _note_preemption(self) -> None:
         """A job that ends within its grace time looks as if it had failed, and the batch system

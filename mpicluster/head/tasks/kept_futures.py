@@ -1,0 +1,113 @@
+"""The futures of clients that vanished without closing. They are kept for `grace`, and computed on
+the nodes that there are, but they are no reason to keep or buy any."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import TaskState
+
+from ...base.units import count, format_time_of_day
+from ...engine import scheduling
+
+#: Before a lost client's id: the name under which the head wants its futures.
+_PREFIX = "mpicluster-kept-"
+#: A client that is back so soon is not worth a notice.
+_NOTICE_SECONDS = 10.0
+#: A look at the whole graph takes at most about one part in so many of the time.
+_SHARE_OF_TIME = 20
+_UNKNOWN = "The head does not know it: it was lost with the connection, or kept for too long."
+
+
+class KeptFutures:
+    def __init__(
+        self, scheduler: Scheduler, grace: float | None, announce: Callable[[str], None]
+    ) -> None:
+        self._scheduler, self._announce = scheduler, announce
+        self._grace = math.inf if grace is None else grace
+        self._lost_at: dict[str, float] = {}
+        self._unannounced: set[str] = set()
+        self._look_at = 0.0
+        self._for_others: set[TaskState] = set()
+        #: Those that were unfinished at the end of their time, since a driver was last there.
+        self.abandoned: list[TaskState] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._lost_at)
+
+    def keep(self, client: str) -> None:
+        """It is about to be removed."""
+        if keys := [task.key for task in scheduling.wanted_by(self._scheduler, client)]:
+            scheduling.want(self._scheduler, keys, _PREFIX + client)
+            self._lost_at[_PREFIX + client], self._look_at = time.monotonic(), 0
+            self._unannounced.add(_PREFIX + client)
+
+    def _tasks(self) -> set[TaskState]:
+        return {
+            task for name in self._lost_at for task in scheduling.wanted_by(self._scheduler, name)
+        }
+
+    def count(self) -> int:
+        return sum(len(scheduling.wanted_by(self._scheduler, name)) for name in self._lost_at)
+
+    def keys(self) -> list[Key]:
+        return [task.key for task in self._tasks()]
+
+    def unfinished(self) -> list[TaskState]:
+        return [task for task in self._tasks() if task.state not in ("memory", "erred")]
+
+    async def take(self, keys: Iterable[Key], client: str, is_back: bool) -> None:
+        """For a client that recovers them; or that is back, and names all that it holds."""
+        scheduler = self._scheduler
+        await scheduling.graphs_received(scheduler)
+        known = [key for key in keys if key in scheduler.tasks]
+        scheduling.want(scheduler, known, client)
+        scheduling.tell_cancelled(scheduler, client, set(keys).difference(known), "lost", _UNKNOWN)
+        if is_back:
+            self._release(_PREFIX + client)
+        for name in [] if is_back else list(self._lost_at):
+            scheduling.stop_wanting(scheduler, known, name)
+            if not scheduling.wanted_by(scheduler, name):
+                self._release(name)
+        self.note_change()
+
+    def _release(self, name: str) -> None:
+        if self._lost_at.pop(name, None) is not None:
+            self._unannounced.discard(name)
+            scheduling.forget_client(self._scheduler, name)
+
+    def note_change(self) -> None:
+        self._look_at = 0
+
+    def step(self, now: float, has_driver: bool) -> None:
+        for name, lost_at in list(self._lost_at.items()):
+            tasks = scheduling.wanted_by(self._scheduler, name)
+            if now - lost_at >= self._grace:
+                self.abandoned += [task for task in tasks if task.state not in ("memory", "erred")]
+                self._release(name)
+            elif name in self._unannounced and now - lost_at > _NOTICE_SECONDS:
+                self._unannounced.remove(name)
+                self._announce(self._notice(len(tasks), lost_at + self._grace - now))
+        if has_driver:
+            self.abandoned.clear()
+        if not self._lost_at:
+            self._for_others.clear()
+        elif now >= self._look_at:
+            began = time.thread_time()
+            others = [name for name in self._scheduler.clients if name not in self._lost_at]
+            self._for_others = scheduling.unfinished_for(self._scheduler, others)
+            self._look_at = now + max(1.0, _SHARE_OF_TIME * (time.thread_time() - began))
+
+    @staticmethod
+    def _notice(futures: int, seconds: float) -> str:
+        until = f" until {format_time_of_day(time.time() + seconds)}" if seconds < math.inf else ""
+        return (
+            f"A client was lost, and its {count(futures, 'future')} can be had{until} with "
+            "cluster.recover(client)."
+        )
+
+    def work_of_others(self) -> set[TaskState] | None:
+        """The unfinished tasks that anybody else needs. None is all, as nothing is kept."""
+        return self._for_others if self._lost_at else None
