@@ -79,6 +79,8 @@ class Attempt(_Event, tag="attempt"):
     log: str | None = None
     error: str | None = None
     traceback: str | None = None
+    #: Whether another attempt is to follow. If None, one follows only an attempt that is cut short.
+    runs_again: bool | None = None
 
 
 class GivenUp(_Event, tag="given up"):
@@ -117,14 +119,21 @@ class Writer:
         self._size += len(data)
 
 
-def read(folder: Path) -> Iterator[Event]:
-    """A last line with no end is still being written, or its head was killed."""
-    if EVENTS not in files.names(folder):
-        return
-    with open(folder / EVENTS, "rb") as file:
-        for line in file:
-            try:
-                yield _decoder.decode(line)
-            except ValueError:
-                if line.endswith(b"\n"):
-                    warn_once(f"skipped: {folder / EVENTS} has damaged lines")
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self._path, self._offset = folder / EVENTS, 0
+
+    def new_events(self) -> Iterator[Event]:
+        """Yield the events that were stored since the last call."""
+        if EVENTS not in files.names(self._path.parent):
+            return
+        with open(self._path, "rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):  # it is still being written, or its head was killed
+                    return
+                self._offset += len(line)
+                try:
+                    yield _decoder.decode(line)
+                except ValueError:
+                    warn_once(f"skipped: {self._path} has damaged lines")
