@@ -9,9 +9,11 @@ from ..base.states import JobState
 from ..base.units import count
 from ..cluster import MPICluster
 from ..jobs import tracker
+from ..jobs.tracker import Observation
 from ..manage import after, selection, unreadable, workdirs, workflow
 from ..manage.stopping import Stop, caller
 from ..store import registry
+from .output import say
 
 
 @click.command("scale")
@@ -38,7 +40,9 @@ def scale_command(
     cluster = MPICluster._on(selection.find(*names), is_driver=False)
     cluster.adapt(minimum or 0, maximum, pool=pool, idle=idle)
     size = count(maximum or 0, "node")
-    click.echo(f"{cluster.name}: {size if minimum == maximum else f'{minimum or 0} to {size}'}")
+    if minimum != maximum:
+        size = f"{minimum or 0} to {size}"
+    say(f"{cluster.name}: {size}")
     if cluster.info().nodes > (maximum or 0):
         click.echo(
             "A job stays while it runs tasks, or holds the head or the only copy of results. "
@@ -73,27 +77,44 @@ def stop_command(
     own = [workflow.current().folder] if here else []
     observations = selection.select([*targets, *own], tags, everything, pool, dry_run)
     act = Stop(caller("`mpicluster stop`"), pool=pool, dry_run=dry_run, drain=drain)
-    verb, has_matched = "Would stop" if dry_run else "Stopped", bool(observations)
-    for cluster in selection.select_unreadable(targets, tags, everything) if pool is None else ():
-        if (found := act.run_unreadable(cluster, dependents)) and cluster.id not in act.unfinished:
-            has_matched, name = True, unreadable.info(cluster).name
-            click.echo(f"{verb} {name} (job {', job '.join(found)}). {cluster.problem}")
-    if not (has_matched or act.problems):
-        click.echo("Nothing matched.")
+    lost = selection.select_unreadable(targets, tags, everything) if pool is None else []
+    has_stopped_lost = _stop_unreadable(act, lost, dependents)
+    if not (observations or has_stopped_lost or act.problems):
+        say("Nothing matched.")
     workflow.run_stop(act, observations, dependents)
     for job_id in act.dependents_cancelled:
-        click.echo(f"{'Would cancel' if dry_run else 'Cancelled'} the dependent job {job_id}")
+        say(f"{'Would cancel' if dry_run else 'Cancelled'} the dependent job {job_id}")
     for job_id in act.dependents_left:
-        click.echo(f"Left job {job_id}, which can still run through another branch")
-    for record, views, *_ in observations:
-        if record.id not in act.unfinished:
-            jobs = [
-                v.launch for v in views if v.state is not JobState.ENDED and act.concerns(v.launch)
-            ]
-            what = record.request.name if pool is None else f"pool {pool} of {record.request.name}"
-            ids = ", ".join(map(str, jobs)) or "no job"
-            click.echo(f"{verb} {what} ({ids}) in {record.workdir}")
+        say(f"Left job {job_id}, which can still run through another branch")
+    for observation in observations:
+        if observation.record.id not in act.unfinished:
+            _say_stopped(act, observation)
     act.raise_problems()
+
+
+def _stopped(act: Stop) -> str:
+    return "Would stop" if act.dry_run else "Stopped"
+
+
+def _stop_unreadable(act: Stop, clusters: list[registry.Unreadable], dependents: bool) -> bool:
+    """Stop the clusters whose files are gone, and return whether any of them had a job."""
+    has_stopped = False
+    for cluster in clusters:
+        job_ids = act.run_unreadable(cluster, dependents)
+        if job_ids and cluster.id not in act.unfinished:
+            has_stopped = True
+            jobs = ", ".join(f"job {job_id}" for job_id in job_ids)
+            say(f"{_stopped(act)} {unreadable.info(cluster).name} ({jobs}). {cluster.problem}")
+    return has_stopped
+
+
+def _say_stopped(act: Stop, observation: Observation) -> None:
+    live = [view.launch for view in observation.jobs if view.state is not JobState.ENDED]
+    jobs = ", ".join(str(launch) for launch in live if act.concerns(launch))
+    what = observation.record.request.name
+    if act.pool is not None:
+        what = f"pool {act.pool} of {what}"
+    say(f"{_stopped(act)} {what} ({jobs or 'no job'}) in {observation.record.workdir}")
 
 
 @click.command("clean")
@@ -105,18 +126,26 @@ def clean_command(dry_run: bool) -> None:
     waiting = [seen.record for seen in observations if seen.has_jobs]
     ended = [record for record in ended if not after.is_awaited(record, waiting)]
     for record in ended:
-        if not dry_run:
-            workdirs.remove(record)
-        kept = " (the folder stays)" if not dry_run and record.workdir.exists() else ""
-        verb = "Would remove" if dry_run else "Removed"
-        click.echo(f"{verb} {record.request.name} in {record.workdir}{kept}")
+        what = f"{record.request.name} in {record.workdir}"
+        if dry_run:
+            say(f"Would remove {what}")
+            continue
+        workdirs.remove(record)
+        kept = " (the folder stays)" if record.workdir.exists() else ""
+        say(f"Removed {what}{kept}")
+    if not dry_run:
+        _forget_deleted()
+    if not ended:
+        say("Nothing to clean.")
+
+
+def _forget_deleted() -> None:
+    """Take the clusters off the list that have neither a folder nor a job."""
     running = [cluster.id for cluster in registry.read_all()[1] if unreadable.jobs_of(cluster)]
     for cluster_id, entry in registry.entries(ended_too=True).items():
         folder = Path(entry.folder)
+        if folder.exists() or cluster_id in running:
+            continue
         # With no sign of the folder's parent, its file system may just not be mounted here.
-        if not (dry_run or folder.exists() or cluster_id in running) and files.names(
-            folder.parent.parent
-        ):
+        if files.names(folder.parent.parent):
             registry.forget(cluster_id)
-    if not ended:
-        click.echo("Nothing to clean.")

@@ -44,9 +44,11 @@ def _request(spec_path: str | None, given: dict[str, Any]) -> Iterator[tuple[str
             stack.enter_context(spec.citing(given))
             merged = {"system": spec.system, **spec.keywords, **given}
         system = merged.pop("system", None)
-        for name in () if system else other_systems():
-            _say(f"testing {batch.LOCAL}, but {name} answers here: test it with --system {name}")
-        yield system or batch.LOCAL, merged
+        if not system:
+            system = batch.LOCAL
+            for name in other_systems():
+                _say(f"testing {system}, but {name} answers here: test it with --system {name}")
+        yield system, merged
 
 
 def _print_report(examination: "Examination") -> None:
@@ -59,24 +61,25 @@ def _print_report(examination: "Examination") -> None:
         if check.remedy:
             click.echo(_INDENT + click.style(check.remedy, bold=True))
     results = [str(check.result) for check in report.values()]
-    if examination.is_healthy():
-        warnings = results.count("warning")
-        click.echo(
-            "\nA cluster can run" + (f"; {count(warnings, 'warning')}." if warnings else ".")
-        )
-    else:
+    if not examination.is_healthy():
         click.echo(f"\n{results.count('FAILED')} failed, {results.count('skipped')} not checked.")
+    elif "warning" in results:
+        click.echo(f"\nA cluster can run; {count(results.count('warning'), 'warning')}.")
+    else:
+        click.echo("\nA cluster can run.")
 
 
 def _save(system: str, examined: list["Examination"], taken_over: dict[str, Any]) -> bool:
-    """Of several pools, what they have in common."""
+    """Store the settings that worked for every pool, and return whether there were any."""
     from ..doctor import saving
 
-    first, *others = worked = [examination.what_worked() or {} for examination in examined]
+    worked = [examination.what_worked() or {} for examination in examined]
     if not all(worked):
         click.echo("Nothing was saved. Mend what failed, and run this again.")
         return False
-    settings = taken_over | {k: v for k, v in first.items() if all(own[k] == v for own in others)}
+    first, *others = worked
+    common = {key: first[key] for key in first if all(own[key] == first[key] for own in others)}
+    settings = taken_over | common
     path = saving.save(system, settings)
     click.echo(f"\nSaved in {path}, so that MPICluster.{system}() needs no arguments:\n")
     click.echo(saving.updated("", system, settings), nl=False)
@@ -110,13 +113,18 @@ def doctor_command(spec: str | None, timeout: float, save: bool, **flags: Any) -
         taken_over = defaults.take_over_jobqueue(system) if save else {}
         pools = examinations(system, taken_over | merged, given.get("nworkers"))
         for index, (pool, examination) in enumerate(pools.items()):
+            is_first = index == 0
             try:
-                examination.run(deadline - time.monotonic() if index else timeout, _say)
+                examination.run(timeout if is_first else deadline - time.monotonic(), _say)
             finally:
+                if not is_first:
+                    click.echo()
                 if len(pools) > 1:
-                    click.echo(click.style("\n" * bool(index) + f"Pool {pool}", bold=True))
+                    click.echo(click.style(f"Pool {pool}", bold=True))
                 if examination.has_findings():
                     _print_report(examination)
     if save:
-        sys.exit(0 if _save(system, list(pools.values()), taken_over) else 1)
-    sys.exit(0 if all(examination.is_healthy() for examination in pools.values()) else 1)
+        is_well = _save(system, list(pools.values()), taken_over)
+    else:
+        is_well = all(examination.is_healthy() for examination in pools.values())
+    sys.exit(0 if is_well else 1)

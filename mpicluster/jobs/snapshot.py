@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
 from datetime import datetime
@@ -137,6 +137,12 @@ class Info:
     tasks: Tasks = Tasks()
     #: At most two lines on what the request has wasted.
     advice: tuple[str, ...] = ()
+    #: For each of `notices`, when it was given.
+    notice_times: tuple[datetime | None, ...] = ()
+    #: The host and the folder from which it was started.
+    submit_host: str | None = None
+    submit_folder: Path | None = None
+    end_time: datetime | None = None
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
@@ -162,6 +168,15 @@ def submit_time(record: Record) -> datetime | None:
     with suppress(ValueError):
         return datetime.fromisoformat(record.stored.datetime)
     return None
+
+
+def in_order(views: Iterable[JobView]) -> list[JobView]:
+    """Return each head's job and then its groups, from the first head to the last."""
+    return sorted(views, key=lambda view: (view.launch.plan.head, view.launch.number))
+
+
+def _local_time(moment: float | None) -> datetime | None:
+    return None if moment is None else datetime.fromtimestamp(moment)
 
 
 def _reported(view: JobView, head: HeadReport) -> GroupReport:
@@ -220,20 +235,43 @@ def _tasks(head: HeadReport, is_over: bool) -> Tasks:
     return replace(tasks, running=0, waiting=unfinished, longest=None) if is_over else tasks
 
 
-def _seconds_run(view: JobView, head: HeadReport) -> float | None:
+def seconds_run(view: JobView, head: HeadReport) -> float | None:
+    """Return for how long a job has run, or None if it has not started."""
     if exit := view.launch.exit():
         return exit.seconds
     if started := view.launch.started():
-        until = head.time if view.state is JobState.ENDED else time.time()
+        until = _last_heard(view, head) if view.state is JobState.ENDED else time.time()
         return max(0.0, (_reported(view, head).ended_at or until) - started.time)
     return None
 
 
-def _usage(observation: Observation) -> Usage | None:
+def _last_heard(view: JobView, head: HeadReport) -> float:
+    """Return the latest time at which a job that left no exit record may have run."""
+    record, next_head = view.launch.record, view.launch.plan.head + 1
+    if next_head > record.stored.resubmit:
+        return head.time
+    # The report is then a later head's.
+    starts = [launch.started() for launch in record.launches() if launch.number == next_head]
+    return min([head.time, *(started.time for started in starts if started)])
+
+
+def end_of(view: JobView, head: HeadReport) -> float | None:
+    """Return when a job ended, if it has and that is known."""
+    if not (view.verdict or view.state is JobState.ENDED):
+        return None
+    if started := view.launch.started():
+        return started.time + (seconds_run(view, head) or 0)
+    with suppress(OSError):  # it was ended while it was queued
+        return (view.launch.folder / "outcome.json").stat().st_mtime
+    return None
+
+
+def usage_of(views: Iterable[JobView], observation: Observation) -> Usage | None:
+    """Return what these jobs of the cluster have used together."""
     node_seconds = cpu_seconds = offered = 0.0
     fullest = (0, 0)
-    for view in observation.jobs:
-        seconds = _seconds_run(view, observation.head) or 0
+    for view in views:
+        seconds = seconds_run(view, observation.head) or 0
         if view.launch.plan.system == observation.record.request.system:
             node_seconds += seconds * view.launch.nodes
         used = _reported(view, observation.head)
@@ -255,9 +293,7 @@ def _advice(observation: Observation) -> tuple[str, ...]:
     pools = {name: (pool, list[advice.Run]()) for name, pool in record.request.pools.items()}
     for view in views:
         if view.launch.pool is not None:
-            run = advice.Run(
-                _reported(view, head), _seconds_run(view, head) or 0, view.launch.nodes
-            )
+            run = advice.Run(_reported(view, head), seconds_run(view, head) or 0, view.launch.nodes)
             pools[view.launch.pool][1].append(run)
     return advice.lines(pools)
 
@@ -354,10 +390,14 @@ def take(observation: Observation) -> Info:
         nodes=sum(pool.nodes for pool in pools),
         nodes_wanted=sum(pool.nodes_wanted for pool in pools),
         submit_time=submit_time(record),
-        time_used=_seconds_run(views[0], head) if views else None,
+        time_used=seconds_run(views[0], head) if views else None,
         notices=tuple(text for _, text in head.notices),
+        notice_times=tuple(_local_time(head.notice_times.get(n)) for n, _ in head.notices),
+        submit_host=_submit_host(views),
+        submit_folder=Path(record.stored.cwd) if record.stored.cwd else None,
+        end_time=_local_time(end_of(views[0], head)) if verdict else None,
         failed_tasks=tuple(head.failed_tasks),
-        usage=_usage(observation),
+        usage=usage_of(views, observation),
         advice=_advice(observation),
         tasks=_tasks(head, is_over=bool(verdict) or not head.beat),
     )
@@ -368,6 +408,13 @@ def take(observation: Observation) -> Info:
             command = shlex.join(["mpicluster", "stop", str(record.workdir)])
             return replace(info, reason=f"{view.launch} {why.summary}; end it with `{command}`")
     return info
+
+
+def _submit_host(views: Iterable[JobView]) -> str | None:
+    for view in views:
+        if view.launch.number == 0:
+            return view.launch.plan.host or None
+    return None
 
 
 def _workers_wanted(record: Record, pools: tuple[PoolInfo, ...]) -> int | None:

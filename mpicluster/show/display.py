@@ -2,19 +2,54 @@
 
 import math
 from collections.abc import Callable, Iterable
+from datetime import datetime
 
+from ..base import call_text
 from ..base.states import Cause
-from ..base.units import count, format_clock, format_memory
+from ..base.units import count, format_clock, format_memory, format_time_of_day
 from ..jobs.snapshot import Attempt, Info, PoolInfo, State, Tasks, Usage
 from ..request import DEFAULT_POOL
+from . import terminal
 
 NO_CLUSTER = "No cluster running"
 COLUMNS = ("NAME", "JOB", "STATE", "NODES", "TIME", "TASKS", "WORKDIR", "REASON")
+#: A label, and its value.
+Row = tuple[str, str]
+
+printable = call_text.one_line
 
 
-def printable(text: str) -> str:
-    """On one line, with nothing that a terminal would obey."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
+def joined(separator: str, *parts: str | None) -> str:
+    """Join those of the parts that are not empty."""
+    return separator.join(part for part in parts if part)
+
+
+def amount(number: int, noun: str) -> str:
+    """Return `1 task` or `12,000 tasks`."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def duration(seconds: float | None) -> str:
+    """Return `4 ms`, `2.5 s`, `3:07` or, as for a sum, `1,200 h`."""
+    if seconds is None:
+        return ""
+    if seconds < 0.0005:
+        return "<1 ms"
+    if seconds < 0.9995:
+        return f"{1000 * seconds:.0f} ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    if seconds < 100 * 3600:
+        return format_clock(round(seconds))
+    return f"{seconds / 3600:,.0f} h"
+
+
+def date_and_time(moment: datetime | None) -> str:
+    return "" if moment is None else moment.isoformat(" ", "seconds")
+
+
+def is_live(info: Info) -> bool:
+    return info.status in ("Q", "R")
 
 
 def _workers(info: Info) -> str:
@@ -23,18 +58,17 @@ def _workers(info: Info) -> str:
 
 
 def progress_line(info: Info) -> str:
-    job = f"job {info.job_id}" if info.job_id else "the job"
+    details = [info.reason]
     if info.state in (State.STARTING, State.RUNNING):
-        details = [_workers(info), info.reason]
-    else:
-        details = [info.reason]
+        details.insert(0, _workers(info))
     if info.expected_start:
         details.append(f"expected to start at {info.expected_start}")
-    state = "in an unknown state" if info.state is State.UNKNOWN else info.state
-    told = "; ".join(filter(None, details))
+    told = joined("; ", *details)
     if info.state is State.QUEUED and info.time_used is not None and info.reason:
         return told  # the head runs, and the reason names the job that it waits for
-    return ": ".join(filter(None, [f"{job} is {state}", told]))
+    job = f"job {info.job_id}" if info.job_id else "the job"
+    state = "in an unknown state" if info.state is State.UNKNOWN else info.state
+    return joined(": ", f"{job} is {state}", told)
 
 
 def one_line(info: Info) -> str:
@@ -47,8 +81,9 @@ def one_line(info: Info) -> str:
     line = f"Running: time: {format_clock(info.time_used or 0)} nodes: {info.nodes}"
     if info.time_left is not None:
         line += f" left: {format_clock(info.time_left)}"
-    is_retrying = info.notices and any(pool.retries for pool in info.pools)
-    remark = info.notices[-1].splitlines()[0] if is_retrying else info.reason
+    remark = info.reason
+    if info.notices and any(pool.retries for pool in info.pools):
+        remark = info.notices[-1].splitlines()[0]
     return f"{line} ({remark})" if remark else line
 
 
@@ -60,13 +95,14 @@ def time_label(info: Info) -> str:
 def role(job: Attempt) -> str:
     if job.pool is None:
         return "head"
-    return count(job.nodes, "node") + ("" if job.pool == DEFAULT_POOL else f" of {job.pool}")
+    nodes = count(job.nodes, "node")
+    return nodes if job.pool == DEFAULT_POOL else f"{nodes} of {job.pool}"
 
 
 def job_state(job: Attempt) -> str:
     if job.cause and job.cause in job.reason:  # "was stopped by ..."
         return job.reason
-    return ": ".join(filter(None, [job.cause or job.state, job.reason]))
+    return joined(": ", job.cause or job.state, job.reason)
 
 
 def _job_line(job: Attempt) -> str:
@@ -80,22 +116,29 @@ def notable_pools(info: Info) -> tuple[PoolInfo, ...]:
 
 
 def pool_size(pool: PoolInfo) -> str:
-    adapts = f" (adapts from {pool.minimum} to {pool.maximum})" * (pool.minimum < pool.maximum)
     if pool.nodes > pool.nodes_wanted:
-        return f"{count(pool.nodes, 'node')}, {pool.nodes_wanted} wanted{adapts}"
-    short = f"{pool.nodes} of " if pool.nodes < pool.nodes_wanted else ""
-    return short + count(pool.nodes_wanted, "node") + adapts
+        size = f"{count(pool.nodes, 'node')}, {pool.nodes_wanted} wanted"
+    elif pool.nodes < pool.nodes_wanted:
+        size = f"{pool.nodes} of {count(pool.nodes_wanted, 'node')}"
+    else:
+        size = count(pool.nodes, "node")
+    if pool.minimum < pool.maximum:
+        size += f" (adapts from {pool.minimum} to {pool.maximum})"
+    return size
 
 
 def _pool_line(pool: PoolInfo) -> str:
     retries = f"retry {pool.retries} of {pool.max_retries}" if pool.retries else ""
     failure = (pool.failure or "").partition("\n")[0]
-    return "; ".join(filter(None, [f"{pool.name}: {pool_size(pool)}", retries, failure]))
+    return joined("; ", f"{pool.name}: {pool_size(pool)}", retries, failure)
 
 
 def node_hours(usage: Usage) -> str:
-    hours = usage.node_hours
-    return "< 0.01" if hours < 0.005 else f"{hours:.2f}" if hours < 10 else f"{hours:,.1f}"
+    if usage.node_hours < 0.005:
+        return "< 0.01"
+    if usage.node_hours < 10:
+        return f"{usage.node_hours:.2f}"
+    return f"{usage.node_hours:,.1f}"
 
 
 def memory_share(usage: Usage) -> float | None:
@@ -104,14 +147,21 @@ def memory_share(usage: Usage) -> float | None:
     return None
 
 
-def usage_rows(usage: Usage, *, briefly: bool = False) -> list[tuple[str, str]]:
+def memory_use(peak: int | None, given: int | None) -> str:
+    """Return `3.1G of 4G`, or as much of that as is known."""
+    if not peak:
+        return ""
+    if not given:
+        return format_memory(peak)
+    return f"{format_memory(peak)} of {format_memory(given)}"
+
+
+def usage_rows(usage: Usage, *, briefly: bool = False) -> list[Row]:
     rows = [("node-hours", node_hours(usage), "")]
     if usage.peak_memory:
-        peak, more = format_memory(usage.peak_memory), " on the fullest node"
-        if usage.memory_per_node:
-            peak += f" of {format_memory(usage.memory_per_node)}"
-            more = f" ({memory_share(usage):.0%}){more}"
-        rows.append(("peak memory", peak, more))
+        share = f" ({memory_share(usage):.0%})" if usage.memory_per_node else ""
+        peak = memory_use(usage.peak_memory, usage.memory_per_node)
+        rows.append(("peak memory", peak, f"{share} on the fullest node"))
     if usage.cpu_use is not None and usage.cpu_seconds:
         spent = f" ({format_clock(usage.cpu_seconds)} of CPU time)"
         rows.append(("CPU use", f"{usage.cpu_use:.0%}", spent))
@@ -132,7 +182,7 @@ def task_counts(tasks: Tasks) -> str:
     )
 
 
-def _call(tasks: Tasks, key: str) -> str:
+def call_of(tasks: Tasks, key: str) -> str:
     return dict(tasks.calls).get(key, key)
 
 
@@ -140,35 +190,50 @@ def longest_task(tasks: Tasks) -> str:
     if tasks.longest is None:
         return ""
     key, seconds = tasks.longest
-    return f"{_call(tasks, key)}, for {format_clock(seconds)}"
+    return f"{call_of(tasks, key)}, for {format_clock(seconds)}"
 
 
 def cut_short(info: Info) -> list[str]:
-    tasks = info.tasks.cut_short if info.cause is Cause.WALLTIME else ()
-    return [f"{_call(info.tasks, key)}, after {format_clock(seconds)}" for key, seconds in tasks]
+    if info.cause is not Cause.WALLTIME:
+        return []
+    return [
+        f"{call_of(info.tasks, key)}, after {format_clock(seconds)}"
+        for key, seconds in info.tasks.cut_short
+    ]
+
+
+def errors_by_key(info: Info) -> dict[str, str]:
+    """Return the failed tasks that the head has named. An error that is not known is empty."""
+    return dict.fromkeys(info.failed_tasks, "") | dict(info.tasks.errors)
 
 
 def task_errors(info: Info) -> list[str]:
-    errors = dict.fromkeys(info.failed_tasks, "") | dict(info.tasks.errors)
-    return [
-        f"{_call(info.tasks, key)}: {error}".removesuffix(": ") for key, error in errors.items()
-    ]
+    errors = errors_by_key(info)
+    return [joined(": ", call_of(info.tasks, key), error) for key, error in errors.items()]
 
 
-def details(info: Info) -> str:
-    """For `mpicluster status`."""
-    rows: list[tuple[str, object]] = [
-        ("name", info.name),
-        ("state", ": ".join(filter(None, [info.state, info.reason]))),
-        ("system", info.system),
-        ("tags", ", ".join(info.tags)),
-        ("workdir", info.workdir),
-        ("submitted", info.submit_time and f"{info.submit_time:%Y-%m-%d %H:%M:%S}"),
-        ("expected", info.expected_start),
-    ]
-    if info.status in ("Q", "R"):
-        size = f", with {count(info.cores, 'core')} and {format_memory(info.memory)} for tasks"
-        rows.append(("workers", _workers(info) + size * bool(info.cores)))
+def origin(info: Info) -> str:
+    """Return from where the cluster was started, as `login1:/work/run`."""
+    return joined(":", info.submit_host, str(info.submit_folder or ""))
+
+
+def notices(info: Info) -> list[str]:
+    times = dict(enumerate(info.notice_times))
+    lines = []
+    for place, notice in enumerate(info.notices):
+        given = times.get(place)
+        lines.append(f"[{format_time_of_day(given.timestamp())}] {notice}" if given else notice)
+    return lines
+
+
+def _progress_rows(info: Info) -> list[Row]:
+    rows = []
+    if is_live(info):
+        workers = _workers(info)
+        if info.cores:
+            cores, memory = count(info.cores, "core"), format_memory(info.memory)
+            workers += f", with {cores} and {memory} for tasks"
+        rows.append(("workers", workers))
     if info.time_used is not None:
         left = "" if info.time_left is None else f", {format_clock(info.time_left)} left"
         rows.append((time_label(info), f"{format_clock(info.time_used)} used{left}"))
@@ -179,30 +244,58 @@ def details(info: Info) -> str:
     rows += [("checkpoint", line) for line in info.tasks.checkpoints]
     if info.ends_in is not None:
         rows.append(("ends", f"in {format_clock(info.ends_in)}: {info.ends_because}"))
+    return rows
+
+
+def details(info: Info) -> str:
+    """Return the text of `mpicluster status`."""
+    rows = [
+        ("name", info.name),
+        ("state", joined(": ", info.state, info.reason)),
+        ("system", info.system),
+        ("tags", ", ".join(info.tags)),
+        ("workdir", str(info.workdir)),
+        ("submitted", date_and_time(info.submit_time)),
+        ("from", origin(info)),
+        ("expected", info.expected_start or ""),
+        ("ended", date_and_time(info.end_time)),
+        *_progress_rows(info),
+    ]
     if info.usage:
         rows += usage_rows(info.usage)
     rows += [("advice", line) for line in info.advice]
-    if info.status in ("Q", "R"):
+    if is_live(info):
         rows += [("pool", _pool_line(pool)) for pool in notable_pools(info)]
     rows += [("job", _job_line(job)) for job in info.jobs]
-    rows += [("notice", notice) for notice in info.notices]
+    rows += [("notice", line) for line in notices(info)]
     rows += [("failed task", line) for line in task_errors(info)]
-    lines = [f"{label + ':':<13}{printable(str(value))}" for label, value in rows if value]
-    return "\n".join([*lines, *(["", info.error] if info.error else [])])
+    lines = terminal.labelled(rows)
+    if info.error:
+        lines += ["", *terminal.inert_lines(info.error)]
+    return "\n".join(lines)
+
+
+def _tasks_cell(tasks: Tasks) -> str:
+    if not tasks.total:
+        return "-"
+    cell = f"{bar(tasks, 10)} {tasks.done}/{tasks.total}"
+    return f"{cell}, {tasks.failed} failed" if tasks.failed else cell
 
 
 def row(info: Info) -> tuple[str, ...]:
-    """One cell for each of COLUMNS."""
+    """Return one cell for each of COLUMNS."""
     job = info.jobs[0].job if info.jobs else None
-    used = "-" if info.time_used is None else format_clock(info.time_used)
-    nodes = f"{info.nodes}/{info.nodes_wanted}" if info.status in ("Q", "R") else "-"
-    reason = info.reason.partition("\n")[0]
-    tasks = "-"
-    if info.tasks.total:
-        tasks = f"{bar(info.tasks, 10)} {info.tasks.done}/{info.tasks.total}"
-        tasks += f", {info.tasks.failed} failed" * bool(info.tasks.failed)
-    cells = info.name, job or "-", info.state, nodes, used, tasks, str(info.workdir), reason
-    return tuple(map(printable, cells))
+    cells = (
+        info.name,
+        job or "-",
+        info.state,
+        f"{info.nodes}/{info.nodes_wanted}" if is_live(info) else "-",
+        "-" if info.time_used is None else format_clock(info.time_used),
+        _tasks_cell(info.tasks),
+        str(info.workdir),
+        info.reason.partition("\n")[0],
+    )
+    return tuple(map(call_text.one_line, cells))
 
 
 def table(infos: Iterable[Info], paint_state: Callable[[str], str] = str) -> str:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TextIO
 
-from ..base import notebook
+from ..base import call_text, notebook
 from ..base.notices import go_to_stderr, logger
 from ..base.units import format_clock
 from ..jobs.snapshot import Info
@@ -112,7 +112,7 @@ class Progress:
             sys.stderr = self._line = _Line(sys.stderr)
 
     def show(self, info: Info, waited: float) -> None:
-        text = display.printable(display.progress_line(info))
+        text = call_text.one_line(display.progress_line(info))
         if self._last is None:
             self._take_line()
         if self._line:
