@@ -1,5 +1,6 @@
 """The command line. A command's module is imported only when it is run, as `list` must be quick."""
 
+import io
 import sys
 from importlib import import_module
 from typing import Any
@@ -8,6 +9,7 @@ import click
 
 from .. import __version__
 from ..errors import ClusterError, did_you_mean
+from ..show import terminal
 
 #: Each command and its module, in which it is the function `<name>_command`.
 _COMMANDS = {
@@ -15,13 +17,19 @@ _COMMANDS = {
     "start": "starting",
     "list": "showing",
     "status": "showing",
-    "logs": "showing",
+    "logs": "job_logs",
+    "tasks": "task_listing",
+    "report": "reporting",
     "dashboard": "dashboard_link",
     "scale": "changing",
     "stop": "changing",
     "doctor": "examining",
     "clean": "changing",
 }
+
+
+def _for_terminal(message: str) -> click.ClickException:
+    return click.ClickException("\n".join(terminal.inert_lines(message)))
 
 
 class _Commands(click.Group):
@@ -41,10 +49,10 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except ClusterError as error:
-            raise click.ClickException(str(error)) from None
+            raise _for_terminal(str(error)) from None
         except PermissionError as error:
             message = f"{error.filename}: {error.strerror}. It may be another user's."
-            raise click.ClickException(message) from None
+            raise _for_terminal(message) from None
         except KeyboardInterrupt:
             sys.exit(130)
 
@@ -53,3 +61,5 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="mpicluster")
 def main() -> None:
     """Dask clusters as MPI batch jobs."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # a locale may lack the letters of a task's call

@@ -43,3 +43,11 @@ def test_its_specs_still_ask_for_the_same():
         keywords = spec.read(path).keywords | {"python": "/usr/bin/python3"}
         wanted = request.build("slurm", options.parse(keywords, options.CLUSTER_OPTIONS, "slurm"))
         assert wanted == record.request
+
+
+def test_a_cluster_with_no_log_of_tasks_has_a_report():
+    assert "No record of its tasks was stored" in cli("tasks", "ens-r1").stderr
+    text = cli("report", "ens-r1").stdout
+    assert "out of memory" in text and "1 failed: bad" in text
+    cli("report", "ens-r1", "--html", "report.html")
+    assert "Timeline" in Path("report.html").read_text()
