@@ -12,6 +12,7 @@ from . import (
     mixes,
     mpi,
     queries,
+    records,
     scale,
     soak,
     start,
@@ -24,6 +25,7 @@ MEASURES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
         *(start, work, commands, closing, throughput, transfer, scale, queries, mpi, checkpoint),
+        records,
         soak,
         mixes,
     )
@@ -37,7 +39,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - MEASURES.keys():
         parser.error(f"there is no measure {', '.join(unknown)}")
-    if "SLURM_SITE_INSIDE" not in os.environ:
+    if "SLURM_SITE_INSIDE" not in os.environ and arguments.names != ["records"]:
         parser.error("these submit many jobs, so they only run inside tests/site/slurm-site")
 
     # Every contender gets compiled modules, as an installation has.
