@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypedDict, TypeVar
 from .. import batch
 from ..base import units
 from ..errors import InvalidOption, did_you_mean
-from . import foreign_keywords, values
+from . import foreign_keywords, keyword_help, values
 from .frozen import GroupRequest, Request, Resources
 from .values import Ladder, Parser, line, optional, whole
 
@@ -35,7 +35,7 @@ class _PoolKeywords(TypedDict, total=False):
     gpus: Annotated[int | str | Sequence[int | str | None] | None, Ladder(optional(values.gpus))]
     tasks_max: Annotated[_Counts, Ladder(optional(whole(1)))]
     max_retries: Annotated[int | None, optional(whole(0))]
-    processes: Annotated[int | str, values.processes]
+    processes: Annotated[int | str | None, values.processes]
     exclusive: Annotated[bool | None, optional(values.flag)]
     skip_directives: _Lines
     job_extra: Annotated[_Texts, values.shell_lines]
@@ -88,7 +88,8 @@ def _parsers(keywords: type) -> dict[str, Parser]:
 
 
 #: In these, `extra` stands for `<system>_extra`.
-CLUSTER_OPTIONS, GROUP_OPTIONS = _parsers(Keywords), _parsers(_PoolKeywords)
+CLUSTER_OPTIONS = _parsers(Keywords)
+GROUP_OPTIONS = _parsers(_PoolKeywords)
 CLUSTER_OPTIONS["resubmit"] = whole(0)  # for `run --detach`, so no constructor shows it
 LADDERS = {key: parse for key, parse in GROUP_OPTIONS.items() if isinstance(parse, Ladder)}
 HEAD_OPTIONS = {
@@ -97,16 +98,18 @@ HEAD_OPTIONS = {
     if key not in ("nworkers", "processes", "launcher", "max_retries", "tasks_max")
 }
 #: None means nothing for these, so it leaves them at their default.
-_NEVER_NONE = {"walltime", "nworkers", "processes", "name", "reuse", "submit", "tls", "resubmit"}
+_NEVER_NONE = {"walltime", "nworkers", "name", "reuse", "submit", "tls", "resubmit"}
 
 
 def _unknown(key: str, keywords: Iterable[str], system: str) -> str:
-    if advice := foreign_keywords.advice(key, system):
+    advice = foreign_keywords.advice(key, system)
+    if advice:
         return f"{key} is not our keyword: {advice}"
     if key in CLUSTER_OPTIONS and key != "extra":
         scope = "workers" if key in GROUP_OPTIONS else "the whole cluster"
         return f"{key} cannot be set here, only for {scope}"
-    if (other := key.removesuffix("_extra")) in batch.names() and other != key:
+    other = key.removesuffix("_extra")
+    if other != key and other in batch.names():
         return f"{key} is for system {other}, and this is {system}, which has {system}_extra"
     return f"unknown keyword {key}{did_you_mean(key, keywords)}"
 
@@ -114,6 +117,7 @@ def _unknown(key: str, keywords: Iterable[str], system: str) -> str:
 def parse(
     given: Mapping[Any, Any], parsers: Mapping[str, Parser], system: str, path: tuple[str, ...] = ()
 ) -> dict[str, Any]:
+    """Check and convert each keyword. `path` is their place among nested ones, for errors."""
     keywords = {f"{system}_extra" if name == "extra" else name: name for name in parsers}
     parsed = {}
     for typed, value in given.items():
@@ -131,25 +135,39 @@ def parse(
     return parsed
 
 
-def spelled_out(keywords: type, **own_defaults: object) -> Callable[[F], F]:
-    """Shows a constructor's `**keywords` one by one, in help() and in Jupyter."""
-    defaults = Request._field_defaults | GroupRequest._field_defaults | Resources._field_defaults
-    defaults = {key: value for key, value in defaults.items() if isinstance(value, int) and value}
-    defaults |= {"name": Request._field_defaults["name"], "reuse": False, "submit": True}
-    defaults |= {
+def without_blanks(parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out an account or queue of None, so that the configured one counts."""
+    blanks = [("account", None), ("queue", (None,))]
+    return {key: value for key, value in parsed.items() if (key, value) not in blanks}
+
+
+def _shown_defaults() -> dict[str, object]:
+    """Return the defaults that are not None, as a user would type them."""
+    request = Request._field_defaults
+    return {
+        "nworkers": GroupRequest().nworkers,
+        "processes": GroupRequest().processes,
         "walltime": f"{Resources().walltime // 60}m",
-        "grace": f"{defaults['grace'] // 60}m",
+        "name": request["name"],
+        "reuse": False,
+        "submit": True,
+        "tls": request["tls"],
+        "grace": f"{request['grace'] // 60}m",
     }
 
-    defaults |= own_defaults
+
+def spelled_out(keywords: type, **own_defaults: object) -> Callable[[F], F]:
+    """Show a constructor's `**keywords` one by one, in help() and in Jupyter."""
+    defaults = _shown_defaults() | own_defaults
 
     def decorate(constructor: F) -> F:
         signature = inspect.signature(constructor)
         *named, _ = signature.parameters.values()
+        kind = inspect.Parameter.KEYWORD_ONLY
         for name in keywords.__annotations__:
-            kind, default = inspect.Parameter.KEYWORD_ONLY, defaults.get(name)
-            named.append(inspect.Parameter(name, kind, default=default))
+            named.append(inspect.Parameter(name, kind, default=defaults.get(name)))
         constructor.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+        constructor.__doc__ = f"{inspect.getdoc(constructor)}\n\n{keyword_help.KEYWORDS}"
         return constructor
 
     return decorate
