@@ -13,7 +13,7 @@ from ..jobs.tracker import Observation
 from ..manage import after, selection, unreadable, workdirs, workflow
 from ..manage.stopping import Stop, caller
 from ..store import registry
-from .output import say
+from .printing import say
 
 
 @click.command("scale")

@@ -9,7 +9,7 @@ from ..manage import selection
 from ..show import display
 from ..store.record import Launch
 from . import task_logs
-from .output import GrowingFile, LogPrinter, remark
+from .printing import GrowingFile, LogPrinter, remark
 
 
 def _print_job_logs(watched: tracker.Tracker, follow: bool) -> None:

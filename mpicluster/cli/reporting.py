@@ -8,7 +8,7 @@ from ..errors import ClusterError
 from ..jobs import tracker
 from ..manage import selection
 from .collector import paused_collector
-from .output import remark
+from .printing import remark
 
 #: A page has its signature within so many bytes of its start.
 _START = 1000

@@ -8,7 +8,7 @@ from ..manage import selection
 from ..show import display, task_table
 from ..store.task_log import AttemptState
 from .collector import paused_collector
-from .output import remark
+from .printing import remark
 
 
 def _left_out(history: History, only_failed: bool) -> list[str]:

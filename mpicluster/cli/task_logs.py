@@ -10,7 +10,7 @@ from ..jobs.task_records import TaskRecord
 from ..jobs.tracker import Observation, Tracker
 from ..show import display, terminal
 from ..store.task_log import AttemptState
-from .output import GrowingFile, LogPrinter
+from .printing import GrowingFile, LogPrinter
 from .task_choice import Found, TaskChoice
 
 #: Between two looks at a log that is followed.
