@@ -185,7 +185,8 @@ def _other_jobs(jobs: list[JobRun]) -> str:
 def _other_failures(number: int) -> str:
     if not number:
         return ""
-    return f"And {display.amount(number, 'attempt')} of other kinds; `mpicluster tasks` lists all."
+    attempts = display.amount(number, "more attempt")
+    return f"And {attempts} that ended badly, which `mpicluster tasks` lists."
 
 
 def _request(resources: Resources) -> str:
