@@ -433,7 +433,7 @@ class MPICluster:
         Example:
             >>> print(cluster.logs())
         """
-        launches = sorted(self._record.launches(), key=lambda launch: launch.number)
+        launches = sorted(self._record.launches(), key=lambda job: (job.plan.head, job.number))
         texts = [files.read_text(launch.log) or "" for launch in launches]
         if len(launches) > 1:
             texts = [f"==> {job} <==\n{text}" for job, text in zip(launches, texts, strict=True)]

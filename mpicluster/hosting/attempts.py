@@ -16,8 +16,8 @@ from .host import FailedLaunch, Host, Use
 from .launching import Route
 from .output import Output
 from .programs import Program
-from .ranks import Event, Started, Uses, Wrote
 from .servers import Call, RankGone
+from .wrapped_ranks import Event, Started, Uses, Wrote
 
 T = TypeVar("T")
 START_SECONDS = 600.0

@@ -62,9 +62,10 @@ class Caller:
             try:
                 return await self._with_room(shape, kind, key, work)
             except LimitPassed as passed:
-                if passed.next_shape is None:
-                    raise passed.error from None
-                shape = passed.next_shape
+                error, next_shape = passed.error, passed.next_shape
+            if next_shape is None:
+                raise error
+            shape = next_shape
 
     def take_block(self, reservation: str, worker: str, rank: int) -> Any:
         """From the worker that looked after that rank of `map_blocks`."""

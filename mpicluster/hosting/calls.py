@@ -20,8 +20,8 @@ from .function_messages import Reply
 from .host import FailedLaunch
 from .output import Output
 from .programs import Program
-from .ranks import STDERR, STDOUT
 from .servers import Call
+from .wrapped_ranks import STDERR, STDOUT
 
 T = TypeVar("T")
 #: Before each further try, after a launcher has started no rank.
@@ -152,6 +152,8 @@ def _perform(shape: Shape, kind: str, work: Callable[[Any, Assignment], Awaitabl
         outcome = asyncio.run_coroutine_threadsafe(routine, caller.loop)
     try:
         return outcome.result()
+    except (ClusterError, subprocess.SubprocessError) as error:
+        raise error.with_traceback(None) from None  # our own frames would only hide the cause
     except Interrupted:
         if trace:
             trace.is_interrupted = True

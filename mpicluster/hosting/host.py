@@ -20,11 +20,11 @@ from .endings import LauncherEnd
 from .function_messages import Reply
 from .launching import Place, Route
 from .programs import Program
-from .ranks import Event
 from .servers import Call, Servers
 from .site import Site
 from .warm import Warm
 from .worlds import World
+from .wrapped_ranks import Event
 
 T = TypeVar("T")
 #: The number of the use that only fetches what `map_blocks` has left.

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..batch import Job, Launcher, Mpi, launchers, mpi_library
-from .ranks import WRAPPER
 from .site import Site
+from .wrapped_ranks import WRAPPER
 
 #: Stands in for ssh: leaves the command where the worker finds it, and waits until it has been run.
 AGENT = "agent"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..base import files
 from ..base.units import MIB, format_memory
-from .ranks import STDERR, STDOUT, Wrote
+from .wrapped_ranks import STDERR, STDOUT, Wrote
 
 #: Of longer output, half as much is kept of its start and of its end.
 OUTPUT_LIMIT = MIB

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..net.needs import Shape
 from ..net.reservation_messages import Part
-from .ranks import Wrapper
 from .servers import Servers
 from .worlds import World
+from .wrapped_ranks import Wrapper
 
 #: A process ends after having no task for so long.
 IDLE_SECONDS = 30.0

@@ -20,8 +20,8 @@ from .endings import RankEnd
 from .launcher_process import LauncherProcess
 from .launching import Place
 from .programs import Program
-from .ranks import Event, Rank, Uses, Wrapper, Wrote
 from .site import Site
+from .wrapped_ranks import Event, Rank, Uses, Wrapper, Wrote
 
 #: Between two looks at a rank's memory: if it has a limit, and otherwise.
 _STRICT_PERIOD, _LAX_PERIOD = 0.1, 2.0

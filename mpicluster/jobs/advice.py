@@ -35,10 +35,10 @@ def _of_pool(request: GroupRequest, runs: Sequence[Run]) -> Iterator[str]:
             f"Each node spilled up to {format_memory(spill)} to disk, which is slow: ask for more "
             "memory or more nodes."
         )
-    if request.processes != "auto" and sum(run.used.gil_seconds for run in runs) > seconds / 2:
+    if sum(run.used.gil_seconds for run in runs) > seconds / 2:
         yield (
-            f"Python's GIL held each worker to about one of its node's {cpus} CPUs: try "
-            'processes="auto".'
+            "Python's GIL, or a lock such as NetCDF's, held each worker to about one CPU: give "
+            f"each of the node's CPUs its own with processes={cpus}."
         )
     elif use < 0.2 and cpus > 1 and not any(rung.gpus for rung in request.ladder):
         yield (

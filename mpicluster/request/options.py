@@ -98,7 +98,7 @@ HEAD_OPTIONS = {
     if key not in ("nworkers", "processes", "launcher", "max_retries", "tasks_max")
 }
 #: None means nothing for these, so it leaves them at their default.
-_NEVER_NONE = {"walltime", "nworkers", "name", "reuse", "submit", "tls", "resubmit"}
+_NEVER_NONE = {"walltime", "nworkers", "processes", "name", "reuse", "submit", "tls", "resubmit"}
 
 
 def _unknown(key: str, keywords: Iterable[str], system: str) -> str:

@@ -123,4 +123,4 @@ def test_a_drain_finishes_the_running_task_starts_no_other_and_keeps_the_counts(
     assert (world.starts.total(), world.finishes.total()) == (3, 3)
     assert (info.tasks.done, info.tasks.running, info.tasks.waiting) == (2, 0, 2)
     assert info.tasks.errors == ((next(iter(world.work)), "ValueError('bad')"),)
-    assert info.reason.endswith("after its running tasks; 1 of 5 tasks failed")
+    assert info.reason.endswith("running tasks, but 1 task failed and no error was fetched")

@@ -7,6 +7,7 @@ import pytest
 from head.test_supervisor import SEEDS
 from head.world import Work
 
+from mpicluster.net.needs import Shape
 from mpicluster.store.formats import Order, StopOrder
 
 NOWHERE = {"licence": 1}
@@ -86,6 +87,7 @@ def test_idle_nodes_are_bounded_and_the_outcome_is_that_of_the_tasks(world, seed
         keywords["pools"] = {name: {} for name in pools}
     nodes, walltime = dice.randint(1, 3), 300
     world = world(nworkers=nodes, walltime="5m", grace="20m", **keywords)
+    is_disturbed = dice.random() < 0.5
     ending = dice.choice(["lost driver", "close_when_done", "drain"])
 
     async def story():
@@ -93,13 +95,14 @@ def test_idle_nodes_are_bounded_and_the_outcome_is_that_of_the_tasks(world, seed
             if dice.random() < 0.4:
                 await world.scale(0, nodes, pool=pool or "default")
         for _ in range(dice.randint(3, 10)):
-            work = Work(dice.choice([5, 40]), fails=dice.random() < 0.1)
+            shape, is_nested = dice.choice([None, Shape(1), Shape(nodes)]), dice.random() < 0.5
+            work = Work(dice.choice([5, 40]), 1, dice.random() < 0.1, shape, is_nested=is_nested)
             client = dice.choice(["driver", "fire-and-forget"])
             world.submit(work, pool=dice.choice(pools), client=client)
         if dice.random() < 0.3:
             world.submit(Work(), resources=NOWHERE, client="fire-and-forget")
         await asyncio.sleep(dice.choice([10, 60]))
-        if world.running() and dice.random() < 0.5:
+        if world.running() and is_disturbed:
             dice.choice(world.running()).end("preempted", status=143, signal="TERM")
         if ending == "close_when_done":
             await world.order("finish", Order())
@@ -113,5 +116,9 @@ def test_idle_nodes_are_bounded_and_the_outcome_is_that_of_the_tasks(world, seed
     most = len(pools) * (nodes * (busy + 2 * walltime) + walltime)
     assert world.node_seconds <= most, world.notices()
     went_well = all(world.finishes[key] and not work.fails for key, work in world.work.items())
-    expected = "stopped" if ending == "drain" else "finished" if went_well else "tasks failed"
-    assert info.cause == expected
+    if ending == "drain":  # which leaves tasks that have not started
+        went_well = all(world.finishes[key] and not world.work[key].fails for key in +world.starts)
+        assert info.cause == "tasks failed" or went_well or is_disturbed
+        assert info.cause == "stopped" or not went_well or is_disturbed
+    else:
+        assert info.cause == ("finished" if went_well else "tasks failed")

@@ -56,7 +56,7 @@ def test_whatever_befalls_a_cluster_every_future_ends_and_no_job_is_left(world, 
         if not stops_early:
             await world.finish_work()
             assert world.errors() == {}, world.notices()
-            assert world.head.supervisor.tasks.progress.report(world.head) == TaskReport(done=15)
+            assert world.head.supervisor.tasks.progress.report(world.head, 0) == TaskReport(done=15)
 
     world.run(story)
 

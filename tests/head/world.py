@@ -17,7 +17,7 @@ from distributed.comm import CommClosedError
 from distributed.core import Status
 from tornado.iostream import StreamClosedError
 
-from mpicluster.base import files
+from mpicluster.base import files, records
 from mpicluster.base.states import JobState
 from mpicluster.engine.dask_worker import QuietWorker
 from mpicluster.errors import ClusterError, SubmissionDeferred, Unanswered
@@ -25,9 +25,20 @@ from mpicluster.head import scheduler as head_module
 from mpicluster.head import supervisor
 from mpicluster.jobs import faults
 from mpicluster.jobs.tracker import Tracker
-from mpicluster.net import network
+from mpicluster.net import network, node_sizes
 from mpicluster.net.messages import Hello
-from mpicluster.net.needs import POOL
+from mpicluster.net.needs import POOL, SHAPE, Shape
+from mpicluster.net.reservation_messages import (
+    ADMITTED,
+    OFFER,
+    OPERATION,
+    Ask,
+    Assignment,
+    Drop,
+    Offer,
+    Release,
+    ToWorker,
+)
 from mpicluster.store.formats import Endpoint, SizeOrder, StopOrder
 from mpicluster.store.record import Launch
 
@@ -97,18 +108,25 @@ class Work:
     #: GiB that a node must have, or its worker is killed.
     memory: int = 1
     fails: bool = False
+    #: With a shape it has processes of its own, which use so many MiB. If it is nested, it asks for
+    #: them once it runs.
+    shape: Shape | None = None
+    uses: int = 0
+    is_nested: bool = False
 
 
-def _named(name):
+def _named(name, work):
     def function(number):
         """Never called."""
 
     function.__name__ = name
+    if work.shape and not work.is_nested:
+        setattr(function, SHAPE, work.shape)
     return function
 
 
 class Worker:
-    """It has one thread."""
+    """It has one thread, which a task does not need while it calls for processes of its own."""
 
     def __init__(self, job, rank):
         self.job, self.world, self.rank = job, job.world, rank
@@ -116,7 +134,12 @@ class Worker:
         self.pipe, self._queue, self._running = Pipe(self._hear), {}, None
         self.is_draining, self._budget, self._last_durations, self.began = False, None, {}, {}
         self.world.workers[self.address] = self
-        launch = job.launch
+        launch, self._calls, self._inboxes = job.launch, {}, {}
+        cores = launch.job.cpus
+        memory = node_sizes.memory_for_tasks(
+            node_sizes.memory_for_workers(launch.job.memory, False), 1
+        )
+        offer = records.plain(Offer(cores, launch.job.gpus or 0, memory, tuple(range(cores))))
         joining = self.world.head.add_worker(
             self.pipe,
             address=self.address,
@@ -127,12 +150,17 @@ class Worker:
             versions={},
             **dict(status="running", server_id=self.address, nthreads=1, memory_limit=2**30),  # noqa: C408
             **dict(now=self.world.clock.time(), services={}, local_directory="", nanny=""),  # noqa: C408
-            **dict(extra={}, stimulus_id="join", resolve_address=False),  # noqa: C408
+            **dict(extra={OFFER: offer}, stimulus_id="join", resolve_address=False),  # noqa: C408
         )
         self.world.spawn(joining)
 
     def _hear(self, message):
-        if message.get("op") == "compute-task":
+        if message.get("op") == OPERATION:
+            self._hear_of_room(records.check(message["message"], ToWorker, "the head"))
+        elif message.get("op") == "compute-task" and message["annotations"].get(ADMITTED):
+            given = records.check(message["annotations"][ADMITTED], Assignment, "the head")
+            self._begin_call(message["key"], message["run_id"], given)
+        elif message.get("op") == "compute-task":
             self._queue[message["key"]] = message
         elif message.get("op") == "mpicluster-time":
             QuietWorker._hear_budget(self, message["budget"])
@@ -150,10 +178,9 @@ class Worker:
 
     async def _run(self, key, run_id):
         work, began = self.world.work[key], self.world.clock.time()
-        kind = key_split(key)
-        if seconds := QuietWorker._time_lacking_for(self, key, kind):
-            self.pipe.put({"op": "mpicluster-too-long", "key": key, "seconds": seconds})
-            self.pipe.put({"op": "reschedule", "key": key, "stimulus_id": "late"})
+        if (is_refused := self._is_too_long(key)) or work.shape:
+            if not is_refused:
+                self._begin_call(key, run_id)
             self._running = None
             return self._next()
         self.world.starts[key] += 1
@@ -163,9 +190,24 @@ class Worker:
             self.job.ranks[self.rank].put({"op": "memory", "worker": self.address, "used": 1})
             return self.crash()
         await asyncio.sleep(work.seconds)
+        await self._finish(key, run_id, began)
+        self.began, self._running = {}, None
+        self._next()
+
+    def _is_too_long(self, key):
+        if seconds := QuietWorker._time_lacking_for(self, key, key_split(key)):
+            self.pipe.put({"op": "mpicluster-too-long", "key": key, "seconds": seconds})
+            self._reschedule(key)
+        return seconds
+
+    def _reschedule(self, key):
+        self.pipe.put({"op": "reschedule", "key": key, "stimulus_id": "again"})
+
+    async def _finish(self, key, run_id, began):
+        work = self.world.work[key]
         await self.job.network.wait()
         self.world.finishes[key] += 1
-        self.began, self._last_durations[kind] = {}, work.seconds
+        self._last_durations[key_split(key)] = work.seconds
         stopped = {"action": "compute", "start": began, "stop": self.world.clock.time()}
         report = {"key": key, "run_id": run_id, "stimulus_id": "done", "startstops": [stopped]}
         if work.fails:
@@ -176,14 +218,70 @@ class Worker:
         else:
             sizes = {"nbytes": 8, "type": b"", "typename": "int", "metadata": {}}
             self.pipe.put(report | sizes | {"op": "task-finished", "status": "OK"})
-        self._running = None
-        self._next()
+
+    # As a worker's caller does
+
+    def _hear_of_room(self, said):
+        if inbox := self._inboxes.get(said.reservation):
+            inbox.put_nowait(said)
+        elif not isinstance(said, Drop):
+            self.world.spawn(self._ask(Release(said.reservation)))
+
+    async def _ask(self, message):
+        await self.job.network.wait()
+        await self.world.head.supervisor.reservations.answer(records.plain(message))
+
+    def _begin_call(self, key, run_id, given=None):
+        self._calls[key] = self.world.spawn(self._call(key, run_id, given))
+
+    async def _call(self, key, run_id, given):
+        shape, outcome = self.world.work[key].shape, "memory"
+        if given and self._is_too_long(key):
+            return
+        while outcome == "memory":
+            name = given.reservation if given else f"asked-{next(self.world.ports)}"
+            inbox = self._inboxes[name] = asyncio.Queue()
+            if not given:
+                await self._ask(Ask(name, shape, self.address, key, key_split(key)))
+            outcome = said = given or await inbox.get()
+            began = self.world.clock.time()
+            if isinstance(said, Assignment):
+                outcome = await self._run_ranks(key, said, inbox)
+                shape = said.shape.climbed("memory")
+            del self._inboxes[name]
+            if not given or outcome != "done":
+                await self._ask(Release(name, "memory" if outcome == "memory" else None))
+            if given:
+                break
+        if outcome == "done":
+            await self._finish(key, run_id, began)
+        elif getattr(outcome, "error", None):
+            report = {"op": "task-erred", "key": key, "run_id": run_id, "stimulus_id": "refused"}
+            self.pipe.put(
+                report | {"exception": b"", "exception_text": outcome.error, "startstops": []}
+            )
+        else:
+            self._reschedule(key)
+
+    async def _run_ranks(self, key, given, inbox):
+        work, taken = self.world.work[key], self.world.cores_taken
+        own = {(part.worker, core) for part in given.parts for core in part.cores}
+        assert len(own) == given.shape.cores and taken.isdisjoint(own), "a core is shared"
+        is_too_large = given.shape.memory and work.uses * 2**20 > given.shape.memory[0]
+        self.world.starts[key] += not is_too_large
+        taken |= own
+        try:
+            return await asyncio.wait_for(inbox.get(), 1 if is_too_large else work.seconds)
+        except asyncio.TimeoutError:
+            return "memory" if is_too_large else "done"
+        finally:
+            taken -= own
 
     def leave(self, error=None):
         self.is_draining = True
         self.pipe.cut(error)
-        if self._running:
-            self._running.cancel()
+        for routine in filter(None, [self._running, *self._calls.values()]):
+            routine.cancel()
 
     def crash(self):
         self.leave()
@@ -301,7 +399,7 @@ class World:
         self.record, self._began = self.cluster._record, self.clock.monotonic()
         self.jobs, self.workers, self.work = {}, {}, {}
         self.starts, self.finishes, self.ports = Counter(), Counter(), iter(range(1, 60_000))
-        self._too_many = Counter()
+        self._too_many, self.cores_taken = Counter(), set()
         self.has_ended, self._routines, self._faults = False, [], []
         self._disk_fault, self._lost_replies, self._unlisted = None, 0, set()
         self._patch(monkeypatch)
@@ -367,7 +465,9 @@ class World:
         keys = [f"{kind}-{len(self.work) + number:032x}" for number in range(len(work))]
         for key, item in zip(keys, work, strict=True):
             self.work[key] = item
-            task = self.head.new_task(key, Task(key, _named(kind), len(self.work) - 1), "released")
+            task = self.head.new_task(
+                key, Task(key, _named(kind, item), len(self.work) - 1), "released"
+            )
             task.priority, task.resource_restrictions = (0, len(self.work)), resources
             task.annotations = {POOL: pool} if pool else None
         self.head.client_desires_keys(keys, client)

@@ -12,9 +12,9 @@ from mpicluster.base import memory_kills
 from mpicluster.base.units import GIB, MIB
 from mpicluster.batch import Job
 from mpicluster.errors import ClusterError
-from mpicluster.net import network
-from mpicluster.net.messages import WorkerDied, WorkerOutOfMemory
-from mpicluster.node.host import gpus, shares, spill
+from mpicluster.net import network, node_sizes
+from mpicluster.net.messages import Team, WorkerDied, WorkerOutOfMemory
+from mpicluster.node.host import gpus, memory_watch, shares, spill
 from mpicluster.node.host.nannies import MemoryKills
 
 NODE = {
@@ -30,30 +30,75 @@ NODE = {
 
 @given(st.integers(1, 256), st.integers(1, 64), st.integers(100 * MIB, 2**42), st.booleans())
 def test_workers_share_all_cpus_and_leave_memory_for_the_rank_and_head(cpus, count, memory, head):
-    parts = shares.divide(cpus, shares.memory_for_workers(memory, head), None, count, {})
+    available = node_sizes.memory_for_workers(memory, head)
+    parts = shares.divide(shares.Cpus(cpus, cpus), available, 0, count)
     threads = [part.threads for part in parts]
     assert (len(parts), sum(threads)) == (count, max(cpus, count))
     assert max(threads) - min(threads) <= 1
+    assert [core for part in parts for core in part.cores] == list(range(cpus))
     assert 0.69 * memory < sum(part.memory for part in parts) < memory
-    assert shares.memory_for_workers(memory, True) < shares.memory_for_workers(memory, False)
-
-
-def test_auto_is_dasks_own_split():
-    assert [part.threads for part in shares.divide(16, GIB, None, "auto", {})] == [4] * 4
 
 
 @pytest.mark.parametrize(
-    ("gpus", "given_to_job", "devices"),
+    ("processes", "cpus", "memory", "has_gpus", "workers"),
     [
-        (4, "4,5,6,7", ["4,6", "5,7"]),
-        (1, "3", ["3", "3"]),
-        (2, "", ["0", "1"]),
-        (0, "0", [None] * 2),
+        (None, 128, 240, False, 16),
+        (None, 128, 9, False, 4),
+        (None, 2, 1, False, 1),
+        (None, 128, 240, True, 1),
+        ("auto", 16, 1, True, 4),
+        (3, 128, 1, False, 3),
     ],
 )
-def test_the_jobs_gpus_are_divided_among_its_workers(gpus, given_to_job, devices):
-    parts = shares.divide(2, GIB, gpus, 2, {"CUDA_VISIBLE_DEVICES": given_to_job})
-    assert [part.env.get("CUDA_VISIBLE_DEVICES") for part in parts] == devices
+def test_the_default_is_dasks_split_as_far_as_memory_allows(
+    processes, cpus, memory, has_gpus, workers
+):
+    assert node_sizes.workers(processes, cpus, memory * GIB, has_gpus) == workers
+
+
+TWO_THREADS = [[0, 4], [1, 5], [2, 6], [3, 7]]
+
+
+@pytest.mark.parametrize(
+    ("claimed", "usable", "one_thread", "counted"),
+    [
+        (8, TWO_THREADS, False, (8, 4, TWO_THREADS)),
+        (8, TWO_THREADS, True, (4, 4, [[0], [1], [2], [3]])),
+        (4, [[0], [1], [2], [3]], False, (4, 4, [[0], [1], [2], [3]])),
+        (2, TWO_THREADS, False, (2, 2, ())),  # it shares them with other jobs
+        (16, TWO_THREADS, False, (16, 8, ())),  # the node has fewer than it claims
+    ],
+)
+def test_cores_are_physical_and_bound_only_if_they_are_the_jobs(
+    claimed, usable, one_thread, counted
+):
+    assert shares.count_cpus(claimed, usable, one_thread, lambda: claimed // 2) == counted
+
+
+def test_a_worker_may_pass_its_share_while_the_node_has_room():
+    limits = memory_watch.limits({1: 9 * GIB, 2: GIB}, 20 * GIB)
+    assert limits == {1: 18 * GIB, 2: 10 * GIB}
+
+
+def test_a_full_node_ends_what_is_idle_and_then_what_is_furthest_beyond_its_reservation():
+    within = memory_watch.User(Team(memory=9 * GIB), [1], 8 * GIB)
+    worker, idle = memory_watch.User(2, [2], GIB), memory_watch.User(Team(is_idle=True), [3], MIB)
+    assert memory_watch.victim([within, worker, idle]) is idle
+    assert memory_watch.victim([within, worker]) is worker
+
+
+def divided(number, workers, env):
+    parts = shares.divide(shares.Cpus(workers, workers), GIB, number, workers)
+    return [gpus.variables(number, env, part.gpus) for part in parts]
+
+
+@pytest.mark.parametrize(
+    ("number", "given_to_job", "devices"),
+    [(4, "4,5,6,7", ["4,6", "5,7"]), (1, "3", ["3", "3"]), (2, "", ["0", "1"])],
+)
+def test_the_jobs_gpus_are_divided_among_its_workers(number, given_to_job, devices):
+    parts = divided(number, 2, {"CUDA_VISIBLE_DEVICES": given_to_job})
+    assert [part["CUDA_VISIBLE_DEVICES"] for part in parts] == devices
 
 
 CUDA, ROCR, ZE = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
@@ -72,7 +117,7 @@ def seen_by(vendor, env):
 def test_each_worker_sees_its_own_gpus_whatever_their_vendor(monkeypatch, vendor, given_to_job):
     monkeypatch.setattr(gpus, "_vendors_variable", lambda: vendor)
     names = {"all three": [CUDA, ROCR, ZE], "its own": [vendor], "none": []}[given_to_job]
-    parts = gpus.divide(4, 2, dict.fromkeys(names, "0,1,2,3"))
+    parts = divided(4, 2, dict.fromkeys(names, "0,1,2,3"))
     whole = dict.fromkeys(names, "0,1,2,3")
     assert [seen_by(vendor, whole | part) for part in parts] == [["0", "2"], ["1", "3"]]
 
@@ -81,7 +126,7 @@ def test_each_worker_sees_its_own_gpus_whatever_their_vendor(monkeypatch, vendor
 def test_where_the_vendor_cannot_be_told_the_division_suits_all(monkeypatch, vendor):
     monkeypatch.setattr(gpus, "_vendors_variable", lambda: None)
     whole = dict.fromkeys([CUDA, ROCR, ZE], "0,1")
-    assert [seen_by(vendor, whole | part) for part in gpus.divide(2, 2, whole)] == [["0"], ["1"]]
+    assert [seen_by(vendor, whole | part) for part in divided(2, 2, whole)] == [["0"], ["1"]]
 
 
 @pytest.mark.parametrize(
@@ -126,9 +171,10 @@ def test_a_configured_place_for_spill_may_name_a_variable_of_the_node(folder, mo
 def test_a_sigkill_is_for_memory_only_if_the_cgroup_counted_it(
     folder, monkeypatch, membership, counter
 ):
-    monkeypatch.setattr(memory_kills, "_MEMBERSHIP", folder / "cgroup")
+    monkeypatch.setattr(memory_kills, "_PROCESSES", folder)
     monkeypatch.setattr(memory_kills, "_ROOT", folder)
-    Path("cgroup").write_text(membership)
+    Path("self").mkdir()
+    Path("self/cgroup").write_text(membership)
     Path(counter).parent.mkdir(parents=True)
     Path(counter).write_text("oom_kill_disable 0\noom_kill 2\n")
     kills, killed, crashed = MemoryKills(), WorkerDied("a", -9), WorkerDied("b", -11)

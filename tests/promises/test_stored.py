@@ -40,7 +40,7 @@ def test_the_list_of_format_1_opens_and_is_cleaned_whole():
 def test_its_specs_still_ask_for_the_same():
     record = MPICluster.load("ens-r1")._record
     for path in (Path("r1/my.yaml"), record.folder / "spec.resolved.yaml"):
-        keywords = spec.read(path).keywords | {"python": "/usr/bin/python3"}
+        keywords = spec.read(path).keywords | {"python": "/usr/bin/python3", "processes": 1}
         wanted = request.build("slurm", options.parse(keywords, options.CLUSTER_OPTIONS, "slurm"))
         assert wanted == record.request
 

@@ -51,7 +51,7 @@ def test_usage_counts_the_programs_that_tasks_run_and_is_shown_after_the_end(sys
 
 def test_a_worker_that_the_gil_holds_back_gets_that_advice(slurm, monkeypatch, capfd):
     monkeypatch.setattr(advice, "LEAST_SECONDS", 0)
-    cluster = slurm.start(cpus_per_task=8, memory="16G")
+    cluster = slurm.start(cpus_per_task=8, memory="16G", processes=1)
     client = Client(cluster)
 
     def look_busy(dask_worker):
@@ -63,7 +63,7 @@ def test_a_worker_that_the_gil_holds_back_gets_that_advice(slurm, monkeypatch, c
     client.submit(abs, -1).result()
     waiting = client.map(lambda _: tasks.wait_for("go"), range(8))
     # The two lines rest on separate measurements, which arrive in either order.
-    until(lambda: 'processes="auto"' in "".join(cluster.info().advice))
+    until(lambda: "processes=8" in "".join(cluster.info().advice))
     until(lambda: 'memory="1G" would do' in "".join(cluster.info().advice))
     until(lambda: "GIL" in display.details(cluster.info()) and "GIL" in cluster._repr_html_())
     client.cancel(waiting)

@@ -94,9 +94,9 @@ class StallWatch:
                 return f"{name(task)} needs {shape}; ask for nodes of pool {empty[0]} with scale()"
         if all(worker.status is Status.paused for worker in workers):
             return "all workers are paused, as their memory is full"
-        if task and any(worker.status is Status.running for worker in workers):
-            if places := task.worker_restrictions or task.host_restrictions:
-                shown = ", ".join(sorted(map(str, places))[:3])
-                return f"{name(task)} may only run on {shown}, which takes no tasks"
+        places = task and (task.worker_restrictions or task.host_restrictions)
+        if task and places and any(worker.status is Status.running for worker in workers):
+            shown = ", ".join(sorted(map(str, places))[:3])
+            return f"{name(task)} may only run on {shown}, which takes no tasks"
         states = ", ".join(sorted({worker.status.name for worker in workers}))
         return f"no worker takes them (the workers are {states})"

@@ -70,7 +70,7 @@ class TaskHistory:
         if finish == "memory" and start == "processing":
             self._succeed(task, told)
         elif finish != "processing" and task in self._running:
-            is_wanted = task.who_wants or task.waiters
+            is_wanted = self._running[task].runs_again = bool(task.who_wants or task.waiters)
             self.cut_short(task, "it had to start again" if is_wanted else "it was cancelled")
         if finish == "erred" and task.exception_blame is task and "startstops" not in told:
             kind = _kind(task, task_specs.users_call_of(task))
@@ -93,7 +93,7 @@ class TaskHistory:
     def fail(self, task: TaskState, told: Mapping[str, Any]) -> None:
         """Its worker says that it has raised. Dask may retry it."""
         attempt = self._attempt_of(task)
-        attempt.state = AttemptState.FAILED
+        attempt.state, attempt.runs_again = AttemptState.FAILED, task.retries > 0
         attempt.error = call_text.shortened(told["exception_text"], _LONGEST_ERROR)
         self._failures += 1
         if self._failures <= _TRACEBACKS:
