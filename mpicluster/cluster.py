@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import __version__, batch
-from .base import files, records
+from .base import files, notebook, records
 from .base.notices import logger
 from .base.states import Verdict
 from .base.units import parse_timeout
@@ -480,10 +481,11 @@ class MPICluster:
 
     def _ipython_display_(self) -> None:
         """Raises NotImplementedError, to have the plain card shown."""
-        from .show.cards import show_live
+        if not (notebook.shell() and find_spec("ipywidgets")):
+            raise NotImplementedError
+        from .show import live_card
 
-        spare = MPICluster._on(self._record, is_driver=False)
-        show_live(self, spare, lambda: self._snapshot(ask=False))
+        live_card.show(self, spare=MPICluster._on(self._record, is_driver=False))
 
     # Connecting
 
@@ -596,7 +598,10 @@ class MPICluster:
 
     @property
     def dashboard_link(self) -> str | None:
-        """A link to Dask's dashboard on this host, with a secret token. None unless it runs."""
+        """A link to Dask's dashboard on this host, with a token. None unless it runs.
+
+        In a notebook, which may be saved with it, the link opens only from your own account.
+        """
         from .dashboard import link
 
         return None if self._is_closed else link(self._record)

@@ -12,10 +12,12 @@ from . import batch, dashboard
 from .base.notices import logger
 from .cluster import MPICluster
 from .driver.by_address import NO_ADDRESS
+from .engine import sidebar_titles
 from .errors import ClusterError, InvalidRequest
+from .jobs.snapshot import Info
 from .request import defaults
 from .request.values import whole
-from .show import display
+from .show import cards, display
 
 __all__ = ["Cluster"]
 PERIOD = 1.0
@@ -27,11 +29,26 @@ class _Adaptive(NamedTuple):
 
 
 def _link_template() -> str:
-    """The sidebar's own proxy would drop the link's token; jupyter-server-proxy comes with it."""
+    """Return a link through jupyter-server-proxy. The sidebar's own proxy would drop the token."""
     from jupyter_server.serverapp import ServerApp
 
     base = ServerApp.instance().base_url if ServerApp.initialized() else "/"
     return base.replace("{", "{{").replace("}", "}}") + "proxy/{port}/status"
+
+
+def _in_place_of_address(info: Info) -> str:
+    state = display.printable(": ".join(filter(None, [info.state, info.reason])))
+    # It is pasted between quotes into a cell.
+    words = "".join(c for c in state if c not in "\"'\\")
+    return f"{words} {NO_ADDRESS}"
+
+
+def _workers(info: Info) -> dict[int, dict[str, int]]:
+    """Return an entry for each worker. The sidebar only adds them up, so the first has all."""
+    workers = {number: {"nthreads": 0, "memory_limit": 0} for number in range(info.workers)}
+    if workers:
+        workers[0] = {"nthreads": info.cores, "memory_limit": info.memory}
+    return workers
 
 
 class Cluster:
@@ -39,12 +56,16 @@ class Cluster:
     the job, and does not wait for the queue. As the sidebar does, it counts workers, not nodes."""
 
     def __init__(self, spec: str | None = None, *, asynchronous: bool = True, **keywords: Any):
-        self._spec, self._keywords = spec, keywords
+        self._spec = spec
+        self._keywords = keywords
         #: One thread, so that the sidebar's orders take effect in their order.
         self._thread = ThreadPoolExecutor(1, "mpicluster")
         self._cluster: MPICluster
         self._following: asyncio.Task[None] | None = None
         self._workers_per_node = 1
+        #: Why the last order was not taken, and why the cluster has fewer nodes than were ordered.
+        self._refusal = ""
+        self._shortfall = ""
         self.scheduler_address = NO_ADDRESS
         self.scheduler_info: dict[str, Any] = {"workers": {}}
         self.dashboard_link = ""
@@ -65,61 +86,60 @@ class Cluster:
         self._look()
 
     def _look(self) -> bool:
-        """Whether it is still there."""
+        """Bring what the sidebar reads up to date, and return whether the cluster is live."""
         record = self._cluster._record
         try:
             info = self._cluster.info()
             is_live = info.status in ("Q", "R")
             if is_live:  # also while it is queued, as the sidebar reads the link only once
-                port = dashboard.relay_port(record)
-                self.dashboard_link = dashboard.address(record, port, _link_template())
+                self.dashboard_link = dashboard.address(
+                    record, dashboard.relay_port(record), _link_template(), owner_only=True
+                )
             if info.status == "R":
                 self.scheduler_address = self._cluster._address or self._cluster.scheduler_address
             else:
-                state = ": ".join(filter(None, [info.state, info.reason]))
-                # It is pasted between quotes into a cell.
-                words = "".join(c for c in display.printable(state) if c not in "\"'\\")
-                self.scheduler_address = f"{words} {NO_ADDRESS}"
+                self.scheduler_address = _in_place_of_address(info)
         except (ClusterError, OSError) as error:
             self.scheduler_address = f"its state cannot be read {NO_ADDRESS}"
             logger.debug(error)
             return record.folder.exists()
         processes = next(iter(record.request.pools.values())).processes
-        seen = info.workers // info.nodes if info.nodes else 0
-        self._workers_per_node = (
-            processes if isinstance(processes, int) else max(seen, self._workers_per_node)
-        )
-        # The sidebar only adds these up.
-        shares = [(info.cores, info.memory), *[(0, 0)] * info.workers][: info.workers]
-        workers = [{"nthreads": cores, "memory_limit": memory} for cores, memory in shares]
-        self.scheduler_info = {"workers": dict(enumerate(workers))}
+        if isinstance(processes, int):
+            self._workers_per_node = processes
+        elif info.nodes:
+            self._workers_per_node = max(info.workers // info.nodes, self._workers_per_node)
+        self.scheduler_info = {"workers": _workers(info)}
+        self._shortfall = " ".join(cards.shortfalls(info))
         return is_live
 
     async def _follow(self) -> None:
-        while True:
+        is_live = True
+        while is_live:
             await asyncio.sleep(PERIOD)
-            if not await asyncio.to_thread(self._look):
-                return
+            is_live = await asyncio.to_thread(self._look)
+            why = self._refusal or self._shortfall
+            # A narrow sidebar shows only the first words.
+            sidebar_titles.remark_on(self, f"not scaled. {why}" if why else "")
 
     def _nodes(self, workers: object) -> int:
         return math.ceil(whole(0)(workers) / self._workers_per_node)
 
     async def scale(self, n: int) -> None:
+        self._refusal = ""
         await asyncio.wrap_future(self._thread.submit(self._cluster.scale, self._nodes(n)))
 
     def adapt(self, minimum: int = 0, maximum: int | None = None, **keywords: Any) -> _Adaptive:
-        """The sidebar does not await this."""
+        """Order the limits, and return at once: the sidebar does not await this."""
         if maximum is None or whole(0)(minimum) > whole(0)(maximum):
             raise InvalidRequest("adapt needs a maximum, of at least the minimum.")
         order = partial(self._cluster.adapt, self._nodes(minimum), self._nodes(maximum), **keywords)
-        self._thread.submit(order).add_done_callback(_report)
+        self._thread.submit(order).add_done_callback(self._note_refusal)
         return _Adaptive(minimum, maximum)
+
+    def _note_refusal(self, outcome: "Future[Any]") -> None:
+        error = outcome.exception()
+        self._refusal = str(error) if error else ""
 
     async def close(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._cluster.close))
         self._thread.shutdown(wait=False)
-
-
-def _report(outcome: "Future[Any]") -> None:
-    if error := outcome.exception():
-        logger.error(f"the cluster does not adapt: {error}")

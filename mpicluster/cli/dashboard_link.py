@@ -1,4 +1,4 @@
-"""`dashboard`."""
+"""The command `dashboard`."""
 
 import getpass
 import math
@@ -24,7 +24,8 @@ def _try_out(record: Record, port: int) -> None:
     try:
         with closing(HTTPConnection(dashboard.HOST, port, timeout=180)) as connection:
             connection.request("GET", "/health", headers=headers)
-            if (reply := connection.getresponse()).status != 200:
+            reply = connection.getresponse()
+            if reply.status != 200:
                 raise ClusterError(reply.read().decode(errors="replace").strip())
     except (OSError, HTTPException) as error:
         log = record.folder / dashboard.LOG
@@ -47,9 +48,9 @@ def dashboard_command(cluster: str | None) -> None:
     )
     port = dashboard.relay_port(record)
     _try_out(record, port)
-    link, plain = dashboard.configured_address(record, port), dashboard.address(record, port)
+    link = dashboard.configured_address(record, port)
+    plain = dashboard.address(record, port)
+    through_tunnel = "it" if link == plain else plain
     click.echo(link)
-    click.echo(
-        f"\nFrom another computer, run this and then open {'it' if link == plain else plain}"
-    )
+    click.echo(f"\nFrom another computer, run this and then open {through_tunnel}")
     click.echo(f"  ssh -N -L {port}:{dashboard.HOST}:{port} {getpass.getuser()}@{_this_host()}")

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from ..base import files, records
+from ..base import files, notebook, records
 from ..base.processes import identity
 from ..errors import ClusterError
 from ..store.record import Record
@@ -21,7 +21,8 @@ from .access import PARAMETER, Access
 
 #: Not "localhost", which may mean ::1, where another user could listen on the same port.
 HOST = "127.0.0.1"
-RELAYS, LOG = "dashboard.json", "dashboard.log"
+RELAYS = "dashboard.json"
+LOG = "dashboard.log"
 PLAIN_LINK = "{scheme}://{host}:{port}/status"
 
 
@@ -63,12 +64,13 @@ def _start_relay(record: Record, listener: socket.socket) -> "subprocess.Popen[b
 
 
 def relay_port(record: Record) -> int:
-    """Starts this host's relay if need be, but does not wait for it: the socket listens already.
-    If two processes race there are two relays, which both work and both end."""
-    host, relays = (
-        os.uname().nodename,
-        records.read(record.folder / RELAYS, dict[str, _Relay]) or {},
-    )
+    """Return the port of this host's relay, and start one if there is none.
+
+    The socket listens before the relay has started, so there is nothing to wait for. If two
+    processes race there are two relays, which both work and both end.
+    """
+    host = os.uname().nodename
+    relays = records.read(record.folder / RELAYS, dict[str, _Relay]) or {}
     known = relays.get(host, _Relay())
     if known.identity and identity(known.pid) == known.identity:
         return known.port
@@ -86,36 +88,49 @@ def relay_port(record: Record) -> int:
     return port
 
 
-def address(record: Record, port: int, template: str = PLAIN_LINK) -> str:
-    """The template is Dask's, which may also name environment variables."""
-    parts = urlsplit(
-        template.format(**{**os.environ, "scheme": "http", "host": HOST, "port": port})
-    )
-    access = Access(record)
+def _prints_into_notebook() -> bool:
+    """Whether this is a kernel, or a program that a cell runs."""
+    return notebook.shell() is not None or "JPY_PARENT_PID" in os.environ
+
+
+def address(
+    record: Record, port: int, template: str = PLAIN_LINK, *, owner_only: bool = False
+) -> str:
+    """Fill Dask's template for links, which may name environment variables, and add the token.
+
+    What is made in a notebook may be saved with it, so there the link is always `owner_only`.
+    """
+    access = Access(record, owner_only=owner_only or _prints_into_notebook())
+    values = {**os.environ, "scheme": "http", "host": HOST, "port": port}
+    parts = urlsplit(template.format(**values))
     # Dask's pages begin after the port, or if that is not in the path, with the last part.
     match = re.fullmatch(rf"(.*\b{port}\b[^/]*|.*(?=/)|)/?(.*)", parts.path)
     assert match
-    path = f"{match[1]}/{access.folder}/{match[2] or 'status'}"
-    query = "&".join(filter(None, [parts.query, f"{PARAMETER}={access.token}"]))
+    prefix, page = match.groups()
+    path = f"{prefix}/{access.folder}/{page or 'status'}"
+    query = f"{parts.query}&{PARAMETER}={access.token}".removeprefix("&")
     return parts._replace(path=path, query=query).geturl()
 
 
-def configured_address(record: Record, port: int) -> str:
+def configured_address(record: Record, port: int, *, owner_only: bool = False) -> str:
+    """Return the link that Dask's configuration asks for, or else warn and return the plain one."""
     import dask
 
     template = dask.config.get("distributed.dashboard.link", None) or PLAIN_LINK
     try:
-        return address(record, port, str(template))
+        return address(record, port, str(template), owner_only=owner_only)
     except (LookupError, ValueError, AttributeError) as error:
         why = f"{error} is not set" if isinstance(error, KeyError) else error
         warnings.warn(f"distributed.dashboard.link {template!r} is ignored: {why}", stacklevel=1)
-        return address(record, port)
+        return address(record, port, owner_only=owner_only)
 
 
-def link(record: Record) -> str | None:
-    """Neither waits nor raises, since a Client's repr asks for it."""
+def link(record: Record, *, owner_only: bool = False) -> str | None:
+    """Return the link while the head runs. It neither waits nor raises, as reprs ask for it."""
     try:
-        return configured_address(record, relay_port(record)) if has_head(record) else None
+        if not has_head(record):
+            return None
+        return configured_address(record, relay_port(record), owner_only=owner_only)
     except (ClusterError, OSError) as error:
         warnings.warn(f"There is no dashboard link. {error}", stacklevel=1)
         return None

@@ -1,4 +1,4 @@
-"""Who may see the dashboard. The relay and the head each check for themselves."""
+"""The dashboard's tokens, and where a request may carry one."""
 
 import hmac
 from typing import TYPE_CHECKING
@@ -22,24 +22,35 @@ def is_same(offered: str | bytes, secret: str) -> bool:
 
 
 class Access:
-    def __init__(self, record: Record) -> None:
-        #: Links get saved in notebooks, so theirs is not the token that commands the head.
-        self.token = hmac.digest(keys.token(record).encode(), b"dashboard", "sha256")[:24].hex()
+    """A token that opens Dask's pages, but cannot command the head.
+
+    The one that is `owner_only` may be saved in a notebook: the relay takes it only from its own
+    account, and the head does not know it.
+    """
+
+    def __init__(self, record: Record, *, owner_only: bool = False) -> None:
+        purpose = b"dashboard, for its owner" if owner_only else b"dashboard"
+        self.token = hmac.digest(keys.token(record).encode(), purpose, "sha256")[:24].hex()
         #: The same right, as a folder of the link. Dask's sidebar drops a link's query, and a frame
         #: of another host's page gets no cookie, but every relative address keeps the folder.
         self.folder = self.token[:24]
 
-    def is_in_query(self, request: "HTTPServerRequest") -> bool:
-        offered = request.query_arguments.get(PARAMETER, ())
-        return any(is_same(value, self.token) for value in offered)
-
     def page_below_folder(self, request: "HTTPServerRequest") -> str | None:
-        """None unless the path has the folder. What a proxy has left before it does not count."""
+        """Return the path after the folder, or None if it has no such folder."""
         parts = request.path.split("/")
-        found = (k for k, part in enumerate(parts) if is_same(part, self.folder))
-        return next(("".join(f"/{part}" for part in parts[k + 1 :]) for k in found), None)
+        for index, part in enumerate(parts):  # a proxy may have left its prefix
+            if is_same(part, self.folder):
+                return "/".join(["", *parts[index + 1 :]])
+        return None
 
     def admits(self, request: "HTTPServerRequest") -> bool:
-        """A wrong one does not spoil a right one: a proxy passes on Jupyter's own too."""
-        header = request.headers.get("Authorization", "")
-        return self.is_in_query(request) or is_same(header, f"token {self.token}")
+        """Whether the request has the token in its path, its query or its header.
+
+        A wrong one does not spoil a right one, as a proxy passes on Jupyter's own too.
+        """
+        if self.page_below_folder(request) is not None:
+            return True
+        if is_same(request.headers.get("Authorization", ""), f"token {self.token}"):
+            return True
+        offered = request.query_arguments.get(PARAMETER, ())
+        return any(is_same(value, self.token) for value in offered)

@@ -1,29 +1,31 @@
-"""HTML from a snapshot. Nothing here asks the batch system or the head, and nothing raises."""
+"""HTML from a snapshot. Nothing here asks the batch system or the head."""
 
 import time
-import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cache
 from html import escape
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import jinja2
 
 from .. import dashboard
-from ..base import notebook
-from ..base.states import JobState
+from ..base.states import Cause, JobState
 from ..base.units import count, format_clock, format_memory
-from ..errors import ClusterError
-from ..jobs.snapshot import Info, State, Usage
+from ..jobs.snapshot import Info, PoolInfo, State, Usage
 from ..store.record import Record
 from . import display
 
 #: A cluster that adapts for days has hundreds of jobs, and a notebook stores what it shows.
 JOBS_SHOWN = 20
+TASKS_SHOWN = 10
 #: Of the walltime or the memory, from where its bar warns.
 TIGHT = 0.9
+_USUAL_REASONS = {
+    State.QUEUED: "Waiting in the queue",
+    State.STARTING: "The workers are starting",
+    State.ENDING: "The batch system is ending the job, and has not yet said why",
+}
 
 
 class Figure(NamedTuple):
@@ -41,45 +43,94 @@ class Failure(NamedTuple):
     log: str
 
 
+def is_live(info: Info) -> bool:
+    return info.status in ("Q", "R")
+
+
 def _state_word(info: Info) -> str:
     return info.state.capitalize() if info.jobs else "Not submitted"
 
 
 def _subtitle(info: Info) -> str:
-    job = f" job {info.jobs[0].job}" if info.jobs and info.jobs[0].job else ""
-    # A notebook shows its "ends in 5:00" for ever.
-    now = [time.strftime("as of %H:%M:%S")] if info.status in ("Q", "R") else []
-    return " · ".join([info.system + job, *info.tags, *now])
+    place = info.system
+    if info.jobs and info.jobs[0].job:
+        place += f" job {info.jobs[0].job}"
+    return " · ".join([place, *info.tags])
 
 
 def _sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def _remark(info: Info) -> str:
+def _shortfall(info: Info, pool: PoolInfo) -> str:
+    name = f"Pool {pool.name}" if len(info.pools) > 1 else "The cluster"
+    asked = count(pool.maximum, "node")
+    if pool.minimum < pool.maximum:
+        asked = f"{pool.minimum} to {asked}"
+    words = f"{name} cannot have the {asked} that you asked for."
+    jobs = [job for job in info.jobs if job.pool == pool.name]
+    # The site speaks of one job's nodes, which is a number that the user never typed.
+    if jobs and jobs[-1].cause is Cause.REFUSED and jobs[-1].nodes != pool.maximum:
+        words += f" That takes a job for {jobs[-1].nodes} more."
+    return f"{words}\n{_sentence(pool.failure or '')}"
+
+
+def shortfalls(info: Info) -> list[str]:
+    """Say, for each pool that gets no more nodes, what was asked for and why it does not come."""
+    if not is_live(info):
+        return []
+    return [_shortfall(info, pool) for pool in info.pools if pool.failure]
+
+
+def _retry_notice(info: Info) -> str:
+    """Return the latest notice during a retry. At other times a notice may no longer hold."""
+    if not (is_live(info) and info.notices and any(pool.retries for pool in info.pools)):
+        return ""
+    told_elsewhere = [pool.failure for pool in info.pools if pool.failure]
+    told_elsewhere += [job.reason for job in info.jobs if job.cause is Cause.REFUSED]
+    latest = info.notices[-1]
+    return "" if any(text in latest for text in told_elsewhere) else latest
+
+
+def _reason(info: Info) -> str:
     if not info.jobs:
         return "Nothing runs. cluster.job_script has what would be submitted."
+    if not info.reason:
+        return _USUAL_REASONS.get(info.state, "")
     if info.state is State.UNKNOWN and info.reason == "not asked yet":
         return "The batch system has not been asked yet; cluster.info() asks it."
-    usual = {
-        State.QUEUED: "Waiting in the queue",
-        State.STARTING: "The workers are starting",
-        State.ENDING: "The batch system is ending the job, and has not yet said why",
-    }
-    reason = _sentence(info.reason) or usual.get(info.state, "")
-    if info.state is State.QUEUED and info.reason and info.time_used is None:
-        reason = f"Waiting in the queue: {info.reason}"
-    expected = info.expected_start and f"Expected to start at {info.expected_start}"
-    return "\n".join(filter(None, [reason, expected]))
+    if info.state is State.QUEUED and info.time_used is None:
+        return f"Waiting in the queue: {info.reason}"
+    reason = _sentence(info.reason)
+    is_told_below = any(reason in shortfall for shortfall in shortfalls(info))
+    return "" if is_told_below else reason
+
+
+def _remark(info: Info) -> str:
+    reason = _reason(info)
+    if info.expected_start:
+        return f"{reason}\nExpected to start at {info.expected_start}".lstrip()
+    return reason
 
 
 def _failure(info: Info) -> Failure:
-    """The error has the cause first and the remedy last, with the log's lines between."""
+    """Split the error, which has the cause first, then the log's lines, and the remedy last."""
     cause, _, rest = (info.error or "").partition("\n")
     for line in info.log_lines:
         rest = rest.replace(f"  {line}", "", 1)
-    remedy, has_log, log = rest.rpartition("Log: ")
-    return Failure(_sentence(cause), (remedy if has_log else rest).strip(), log if has_log else "")
+    remedy, log = rest, ""
+    if "Log: " in rest:
+        remedy, _, log = rest.rpartition("Log: ")
+    return Failure(_sentence(cause), remedy.strip(), log)
+
+
+def _some_tasks(lines: list[str], total: int) -> list[str]:
+    """Return the first lines, and one for all the tasks that are left out."""
+    shown = lines[:TASKS_SHOWN]
+    left_out = max(total, len(lines)) - len(shown)
+    if shown and left_out:
+        shown.append(f"And {left_out:,} more: see cluster.tasks().")
+    return shown
 
 
 def _request_figures(info: Info) -> list[Figure]:
@@ -100,26 +151,32 @@ def _wanted_nodes(info: Info) -> str:
     return f"of {info.nodes_wanted}" if info.nodes < info.nodes_wanted else ""
 
 
+def _workers_figure(info: Info) -> Figure:
+    wanted = info.workers_wanted
+    if not wanted:
+        return Figure("Workers", info.workers, "joined")
+    return Figure("Workers", info.workers, f"of {wanted} joined", share=info.workers / wanted)
+
+
+def _time_figure(info: Info) -> Figure:
+    used = info.time_used or 0
+    left = info.time_left or 0
+    share = used / (used + left) if used else 0
+    return Figure(
+        label=display.time_label(info).capitalize(),
+        value=format_clock(used),
+        rest=f"used, {format_clock(left)} left",
+        share=share,
+        is_tight=share > TIGHT,
+    )
+
+
 def _live_figures(info: Info) -> list[Figure]:
-    wanted, used, left = info.workers_wanted, info.time_used or 0, info.time_left or 0
-    joined = f"of {wanted} joined" if wanted else "joined"
-    figures = [
-        Figure("Workers", info.workers, joined, info.workers / wanted if wanted else None),
-        Figure("Nodes", info.nodes, _wanted_nodes(info)),
-    ]
+    figures = [_workers_figure(info), Figure("Nodes", info.nodes, _wanted_nodes(info))]
     if info.cores:
-        figures += [
-            Figure("Cores", info.cores),
-            Figure("Workers' memory", format_memory(info.memory)),
-        ]
-    share = used / (used + left) if used + left else 0
-    rest = f"used, {format_clock(left)} left"
-    return [
-        *figures,
-        Figure(
-            display.time_label(info).capitalize(), format_clock(used), rest, share, share > TIGHT
-        ),
-    ]
+        figures.append(Figure("Cores", info.cores))
+        figures.append(Figure("Workers' memory", format_memory(info.memory)))
+    return [*figures, _time_figure(info)]
 
 
 def _usage_figures(usage: Usage) -> list[Figure]:
@@ -128,29 +185,45 @@ def _usage_figures(usage: Usage) -> list[Figure]:
         share = display.memory_share(usage)
         rest = f"of {format_memory(usage.memory_per_node)}" if usage.memory_per_node else ""
         peak = format_memory(usage.peak_memory)
-        figures.append(Figure("Peak memory per node", peak, rest, share, (share or 0) > TIGHT))
+        is_tight = share is not None and share > TIGHT
+        figures.append(Figure("Peak memory per node", peak, rest, share=share, is_tight=is_tight))
     if usage.cpu_use is not None and usage.cpu_seconds:
-        figures.append(Figure("CPU use", f"{usage.cpu_use:.0%}", "", usage.cpu_use))
+        figures.append(Figure("CPU use", f"{usage.cpu_use:.0%}", share=usage.cpu_use))
     return figures
 
 
 def _figures(info: Info) -> list[Figure]:
-    if info.status in ("Q", "R"):
+    if is_live(info):
         if info.time_used is not None:
             return _live_figures(info)
         return _request_figures(info) if info.state is State.QUEUED else []
-    ran = [Figure("Ran for", format_clock(info.time_used))] if info.time_used else []
-    return ran + (_usage_figures(info.usage) if info.usage else [])
+    figures = []
+    if info.time_used:
+        figures.append(Figure("Ran for", format_clock(info.time_used)))
+    if info.usage:
+        figures += _usage_figures(info.usage)
+    return figures
+
+
+def _why_jobs_are_kept(info: Info) -> list[str]:
+    """Return a line for each reason, which names all the running jobs that have it."""
+    jobs_by_reason = defaultdict(list)
+    for job in info.jobs:
+        if job.state is JobState.RUNNING and job.reason:
+            jobs_by_reason[job.reason].append(str(job.job))
+    return [
+        f"{'Job' if len(jobs) == 1 else 'Each of jobs'} {', '.join(jobs)}: {reason}."
+        for reason, jobs in jobs_by_reason.items()
+    ]
 
 
 def _footnotes(info: Info) -> list[str]:
-    running = [job for job in info.attempts if job.state is JobState.RUNNING and job.reason]
-    lines = [f"Job {job.job}: {job.reason}." for job in running[:JOBS_SHOWN]]
+    lines = _why_jobs_are_kept(info)
     if info.ends_in is not None and info.state is not State.ENDING:
         why = info.ends_because
         because = ", at its walltime" if why == "walltime" else f": {why}"
         lines.append(f"Ends by itself in {format_clock(info.ends_in)}{because}.")
-    if info.status in ("Q", "R") and info.usage and info.usage.peak_memory:
+    if is_live(info) and info.usage and info.usage.peak_memory:
         used = (f"{label} {text}" for label, text in display.usage_rows(info.usage, briefly=True))
         lines.append(f"So far: {' · '.join(used)}")
     return [*lines, *info.tasks.checkpoints, *info.advice]
@@ -169,56 +242,80 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def render(info: Info, link: str | None) -> str:
-    return (
-        _templates()
-        .get_template("card.html.j2")
-        .render(
-            info=info,
-            link=link,
-            subtitle=_subtitle(info),
-            remark=_remark(info),
-            failure=_failure(info),
-            figures=_figures(info),
-            pools=display.notable_pools(info) if info.status in ("Q", "R") else (),
-            footnotes=_footnotes(info),
-            jobs=info.jobs[:1] + info.jobs[1:][1 - JOBS_SHOWN :],
-        )
-    )
-
-
-def _safely(make: Callable[[], str], what: str) -> str:
-    try:
-        html = make()
-    except Exception as error:
-        html = f"<pre>{escape(f'The state of {what} cannot be read: {error}')}</pre>"
+def _fill(template: str, **values: object) -> str:
+    html = _templates().get_template(template).render(values)
     return html.encode(errors="replace").decode()  # a path or a log may not be UTF-8
 
 
+def live_style(picture: str) -> str:
+    """Return the style of the card as a widget, which hides the elements of class `picture`."""
+    return _fill("live_card.html.j2", picture=picture)
+
+
+def face(info: Info, link: str | None) -> str:
+    """Return the part of the card that is always in sight."""
+    return _fill(
+        "card_face.html.j2",
+        info=info,
+        link=link,
+        subtitle=_subtitle(info),
+        taken_at=time.strftime("%Y-%m-%d %H:%M:%S") if is_live(info) else None,
+        remark=_remark(info),
+        failure=_failure(info),
+        figures=_figures(info),
+        pools=display.notable_pools(info) if is_live(info) else (),
+        shortfalls=shortfalls(info),
+        retry_notice=_retry_notice(info),
+        failed_tasks=_some_tasks(display.task_errors(info), info.tasks.failed),
+        cut_short=_some_tasks(display.cut_short(info), len(info.tasks.cut_short)),
+        footnotes=_footnotes(info),
+    )
+
+
+def details_title(info: Info) -> str:
+    parts = [count(len(info.jobs), "job")]
+    if info.notices:
+        parts.append(count(len(info.notices), "notice"))
+    return f"{', '.join(parts)}, workdir and logs"
+
+
+def details(info: Info) -> str:
+    """Return the part of the card that folds away."""
+    head_and_latest = info.jobs[:1] + info.jobs[1:][1 - JOBS_SHOWN :]
+    return _fill("card_details.html.j2", info=info, jobs=head_and_latest)
+
+
+def render(info: Info, link: str | None) -> str:
+    """Return the whole card, as HTML that needs no kernel."""
+    return _fill(
+        "card.html.j2",
+        info=info,
+        face=face(info, link),
+        details_title=details_title(info),
+        details=details(info),
+    )
+
+
+def dashboard_link(record: Record, info: Info) -> str | None:
+    """Return a link that is safe in a page that gets saved."""
+    return dashboard.link(record, owner_only=True) if is_live(info) else None
+
+
+def _unreadable(what: str, error: Exception) -> str:
+    text = f"The state of {what} cannot be read: {error}"
+    return f"<pre>{escape(text)}</pre>".encode(errors="replace").decode()
+
+
 def card(record: Record, snapshot: Callable[[], Info]) -> str:
-    def make() -> str:
+    try:
         info = snapshot()
-        return render(info, dashboard.link(record) if info.status in ("Q", "R") else None)
-
-    return _safely(make, f"the cluster in {record.workdir}")
-
-
-def show_live(cluster: object, spare: object, snapshot: Callable[[], Info]) -> None:
-    """`spare` is a handle that keeps nothing alive, for when the user has dropped theirs."""
-    with suppress(ClusterError, OSError):  # the plain card tells of it
-        if (
-            notebook.shell()
-            and find_spec("ipywidgets")
-            and (info := snapshot()).status in ("Q", "R")
-        ):
-            from . import live_card
-
-            own = weakref.ref(cluster)
-            return live_card.show(lambda: own() or spare, info)
-    raise NotImplementedError
+        return render(info, dashboard_link(record, info))
+    except Exception as error:
+        return _unreadable(f"the cluster in {record.workdir}", error)
 
 
 def table(infos: Iterable[Info]) -> str:
-    return _safely(
-        lambda: _templates().get_template("list.html.j2").render(infos=list(infos)), "a cluster"
-    )
+    try:
+        return _fill("list.html.j2", infos=list(infos))
+    except Exception as error:
+        return _unreadable("a cluster", error)

@@ -1,125 +1,129 @@
-"""The card that follows its cluster, with controls below it. The card stays plain HTML, which is
-replaced as things change, so that a saved notebook has it without a kernel."""
+"""The card that follows its cluster.
 
+It is shown twice. The widget holds the controls, and is found again after a reload of the page. The
+picture is plain HTML, which a saved notebook keeps, and which the widget hides while it is there.
+"""
+
+import atexit
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from html import escape
 from typing import Any
 
 import ipywidgets
 from IPython.display import display
 
+from ..base import notebook
 from ..errors import ClusterError
-from ..jobs.snapshot import Info
+from ..jobs.snapshot import Info, State
+from . import cards
+from .controls import Controls
 
 PERIOD = 1.0
-#: Each change marks the notebook as unsaved, and folds the card's details, so clocks wait so long.
+#: Each change marks the notebook as unsaved, so a change of the clocks alone waits so long.
 CLOCK_PERIOD = 30.0
 _by_cluster: dict[str, "_LiveCard"] = {}
 
 
-def _gist(info: Info) -> Info:
+def _without_clocks(info: Info) -> Info:
     tasks = replace(info.tasks, longest=None)
     return replace(
         info, time_used=None, time_left=None, ends_in=None, usage=None, advice=(), tasks=tasks
     )
 
 
-class _Controls:
-    def __init__(self, cluster: Callable[[], Any], info: Info) -> None:
-        self._cluster, pool = cluster, info.pools[0]
-        self._pool = ipywidgets.Dropdown(options=[pool.name for pool in info.pools])
-        self._pool.layout.width = "9em"
-        self._nodes = self._number("Nodes", pool.nodes_wanted)
-        self._minimum = self._number("From", pool.minimum if pool.minimum < pool.maximum else 0)
-        self._maximum = self._number("to", max(1, pool.maximum))
-        self._close = self._button("Close", self._confirm)
-        self._answer = ipywidgets.HTML()
-        parts = [
-            [self._pool] * (len(info.pools) > 1),
-            [self._nodes, self._button("Scale", self._scale)],
-            [self._minimum, self._maximum, self._button("Adapt", self._adapt)],
-            [self._close],
-            [self._answer],
-        ]
-        boxes = [ipywidgets.HBox(part, layout={"margin": "0 1em 0 0"}) for part in parts if part]
-        self.box = ipywidgets.Box(boxes, layout={"flex_flow": "row wrap"})
-
-    def _number(self, label: str, value: int) -> Any:
-        style, layout = {"description_width": "auto"}, {"width": f"{5 + len(label) / 2}em"}
-        return ipywidgets.BoundedIntText(
-            value, max=10**6, description=label, style=style, layout=layout
-        )
-
-    def _button(self, label: str, action: Callable[[], None]) -> Any:
-        def act() -> None:
-            try:
-                action()
-            except ClusterError as error:
-                self._answer.value = escape(str(error))
-
-        button = ipywidgets.Button(description=label, layout={"width": "auto"})
-        # In a thread, so that a slow batch system does not hold up the kernel.
-        button.on_click(lambda _: threading.Thread(target=act, name="mpicluster").start())
-        return button
-
-    def _reset(self) -> None:
-        self._close.description, self._close.button_style, self._answer.value = "Close", "", ""
-
-    def _scale(self) -> None:
-        self._reset()
-        self._cluster().scale(self._nodes.value, pool=self._pool.value)
-
-    def _adapt(self) -> None:
-        self._reset()
-        self._cluster().adapt(self._minimum.value, self._maximum.value, pool=self._pool.value)
-
-    def _confirm(self) -> None:
-        """A stray click must not cost the results, and a day in the queue."""
-        if not self._close.button_style:
-            self._close.description, self._close.button_style = "Really close", "danger"
-            return
-        self._reset()
-        self._cluster().close()
-
-
 class _LiveCard:
     """One for each cluster, however many cells show it."""
 
     def __init__(self, cluster: Callable[[], Any], info: Info) -> None:
-        self._cluster, self._id = cluster, os.urandom(8).hex()
-        self._controls = _Controls(cluster, info)
+        self._cluster = cluster
+        self._picture_id = f"mc-picture-{os.urandom(8).hex()}"
+        self._controls = Controls(cluster, info)
+        self._face = ipywidgets.HTML()
+        self._details = ipywidgets.HTML()
+        # Unlike a <details> element, it stays open when its content is replaced.
+        self._fold = ipywidgets.Accordion([self._details])
+        self._fold.selected_index = None
+        style = ipywidgets.HTML(cards.live_style(self._picture_id), layout={"display": "none"})
+        self._widget = ipywidgets.VBox([style, self._face, self._fold, self._controls.box])
+        for name in ("mpicluster", "mc-card", "mc-live", "tex2jax_ignore", "mathjax_ignore"):
+            self._widget.add_class(name)
+
+        shell = notebook.shell()
+        self._controls.set_cell_runs(shell.displayhook.exec_result is not None)
+        self._cell_hooks = {
+            "pre_run_cell": lambda _: self._controls.set_cell_runs(True),
+            "post_run_cell": lambda _: self._controls.set_cell_runs(False),
+        }
+        for event, hook in self._cell_hooks.items():
+            shell.events.register(event, hook)
+        atexit.register(self._widget.add_class, "mc-stopped")  # a page is not told of a shutdown
         threading.Thread(target=self._follow, args=[info], name="mpicluster", daemon=True).start()
 
-    def _draw(self, *, update: bool) -> None:
-        cluster = self._cluster()
-        card = {"text/html": cluster._repr_html_(), "text/plain": repr(cluster)}
-        display(card, raw=True, display_id=self._id, update=update)
+    def show(self, info: Info) -> None:
+        self._draw(info, update=False)
+        display(self._widget._repr_mimebundle_() | {"text/plain": ""}, raw=True)
 
-    def show(self) -> None:
-        self._draw(update=False)
-        view = self._controls.box._repr_mimebundle_() | {"text/plain": ""}
-        display(view, raw=True, display_id=f"{self._id}-controls")
+    def _draw(self, info: Info, *, update: bool) -> None:
+        cluster = self._cluster()
+        link = cards.dashboard_link(cluster._record, info)
+        self._face.value = cards.face(info, link)
+        self._details.value = cards.details(info)
+        self._fold.set_title(0, cards.details_title(info))
+        for state in State:
+            if state is info.state:
+                self._widget.add_class(f"mc-{state}")
+            else:
+                self._widget.remove_class(f"mc-{state}")
+        self._controls.follow(info)
+
+        html = f'<div class="{self._picture_id}">{cards.render(info, link)}</div>'
+        picture = {"text/html": html, "text/plain": repr(cluster)}
+        display(picture, raw=True, display_id=self._picture_id, update=update)
 
     def _follow(self, info: Info) -> None:
-        drawn_at = time.monotonic()
-        while info.status in ("Q", "R") and info.workdir.exists():
-            time.sleep(PERIOD)
-            with suppress(ClusterError, OSError):  # the driver tells of these, and they may pass
-                before, info = info, self._cluster().info()
-                if _gist(info) != _gist(before) or time.monotonic() - drawn_at > CLOCK_PERIOD:
-                    self._draw(update=True)
-                    drawn_at = time.monotonic()
+        try:
+            drawn_at = time.monotonic()
+            while cards.is_live(info) and info.workdir.exists():
+                time.sleep(PERIOD)
+                with suppress(ClusterError, OSError):  # the driver tells of these; they may pass
+                    before, info = info, self._cluster().info()
+                    has_changed = _without_clocks(info) != _without_clocks(before)
+                    if has_changed or time.monotonic() - drawn_at > CLOCK_PERIOD:
+                        self._draw(info, update=True)
+                        drawn_at = time.monotonic()
+        finally:
+            self._stop_following(info)
+
+    def _stop_following(self, info: Info) -> None:
         _by_cluster.pop(info.id, None)
-        display({"text/plain": ""}, raw=True, display_id=f"{self._id}-controls", update=True)
-        self._controls.box.close()
+        for event, hook in self._cell_hooks.items():
+            notebook.shell().events.unregister(event, hook)
+        self._widget.add_class("mc-stopped")
 
 
-def show(cluster: Callable[[], Any], info: Info) -> None:
-    """`cluster` gives a handle, which is not kept: a card must not keep its cluster alive."""
-    card = _by_cluster[info.id] = _by_cluster.get(info.id) or _LiveCard(cluster, info)
-    card.show()
+def show(cluster: Any, spare: Any) -> None:
+    """Show the card under the running cell.
+
+    Args:
+        cluster: The user's handle. It is held weakly, as a card must not keep its cluster alive.
+        spare: A handle that keeps nothing alive, for when the user has dropped theirs.
+
+    Raises:
+        NotImplementedError: There is nothing to follow, so IPython is to show the plain card.
+    """
+    try:
+        info = cluster._snapshot(ask=False)
+    except (ClusterError, OSError):  # the plain card tells of it
+        raise NotImplementedError from None
+    if not cards.is_live(info):
+        raise NotImplementedError
+    card = _by_cluster.get(info.id)
+    if card is None:
+        own = weakref.ref(cluster)
+        card = _by_cluster[info.id] = _LiveCard(lambda: own() or spare, info)
+    card.show(info)

@@ -10,7 +10,7 @@ import sys
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import dask
 import psutil
@@ -25,7 +25,7 @@ from tornado.httpclient import HTTPRequest
 from tornado.websocket import websocket_connect
 
 from mpicluster import MPICluster, dashboard
-from mpicluster.dashboard import relay
+from mpicluster.dashboard import peers, relay
 from mpicluster.dashboard.access import Access
 from mpicluster.net import control, keys
 
@@ -40,6 +40,10 @@ UPGRADE = {
 PROGRESS_TITLE = """
     const document = window.Bokeh?.documents[0];
     return document?.get_model_by_name("task_progress")?.title.text ?? "";
+"""
+STATUSES_OF_STATICS = """
+    const loaded = performance.getEntriesByType("resource");
+    return loaded.filter(each => each.name.includes("/statics/")).map(each => each.responseStatus);
 """
 
 
@@ -113,15 +117,19 @@ def test_a_click_on_the_card_opens_live_plots_that_end_with_the_cluster(slurm, b
     browser.find_element("link text", "Dashboard").click()
     browser.switch_to.window(until(lambda: browser.window_handles[1:])[0])
     until(lambda: "Progress" in browser.execute_script(PROGRESS_TITLE))
-    assert browser.current_url == cluster.dashboard_link
+    assert browser.current_url == dashboard.link(cluster._record, owner_only=True)
     futures = client.map(abs, range(7))
     until(lambda: f"in-memory: {len(futures)}" in browser.execute_script(PROGRESS_TITLE))
 
     token = Access(cluster._record).token
+    browser.switch_to.window(browser.window_handles[0])
+    browser.execute_cdp_cmd("Network.enable", {})
+    browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["https://*"]})  # Dask's CDN
     # A deep link of the older form, and then the way from there to the plots.
     base = f"http://{urlsplit(cluster.dashboard_link).netloc}"
     browser.get(f"{base}/info/main/logs.html?token={token}")
     assert "Register worker" in browser.page_source
+    assert set(until(lambda: browser.execute_script(STATUSES_OF_STATICS))) == {200}
     browser.get(browser.current_url.replace("logs.html", "workers.html").partition("?")[0])
     browser.find_element("link text", "Bokeh").click()
     until(lambda: "Progress" in browser.execute_script(PROGRESS_TITLE))
@@ -243,6 +251,35 @@ def test_the_commands_link_outlives_it_and_works_behind_a_proxy(local, monkeypat
     assert "cancelled" in cli("dashboard", status=1).stderr
 
 
+def test_a_link_that_is_made_in_a_notebook_opens_only_for_its_owner(
+    local, monkeypatch, status_for_another_user
+):
+    cluster = local.start()
+    cluster.wait()
+    anyones = urljoin(cluster.dashboard_link, "health")
+    monkeypatch.setenv("JPY_PARENT_PID", "1")
+    link = cluster.dashboard_link
+    query = urlsplit(link).query
+    for owners in (urljoin(link, "health"), urljoin(link, f"/health?{query}")):
+        assert visit(owners).status == 200
+        assert status_for_another_user(owners) == 403
+    assert status_for_another_user(anyones) == 200
+
+    assert visit(link, headers={"Host": f"other.example:{urlsplit(link).port}"}).status == 403
+    entered = visit(link, f"/status?{query}", headers={"Accept": "text/html"})
+    assert urljoin(urljoin(link, "/status"), entered.headers["Location"]) == link
+
+
+@pytest.mark.parametrize("table", [peers.TCP_TABLE, Path("absent")], ids=["Linux", "elsewhere"])
+def test_only_a_connection_that_is_open_counts_as_our_own(table, monkeypatch):
+    monkeypatch.setattr(peers, "TCP_TABLE", table)
+    with socket.create_server((dashboard.HOST, 0)) as listener:
+        with socket.create_connection(listener.getsockname()) as connection:
+            ends = connection.getsockname(), listener.getsockname()
+            assert peers.is_own_account(*ends)
+        assert not peers.is_own_account(*ends)
+
+
 def test_a_head_without_bokeh_says_so_and_goes_on(local):
     Path("broken").mkdir()
     Path("broken/bokeh.py").write_text("raise ImportError('bokeh is broken')")
@@ -310,5 +347,5 @@ def test_no_request_without_the_token_is_let_in_or_upsets_the_relay(headless, qu
     form = b"GET /?token=%s HTTP/1.1\r\nHost: h\r\nCookie: token=%s\r\n%s\r\n\r\n"
     for greeting in (form % (query, cookie, more), more):
         request = relay.parse(greeting)
-        assert request is None or not (access.admits(request) or access.page_below_folder(request))
+        assert request is None or not access.admits(request)
     assert access.admits(relay.parse(form % (access.token.encode(), b"b", b"A: b")))

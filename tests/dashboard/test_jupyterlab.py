@@ -1,172 +1,245 @@
-"""JupyterLab in Chromium, with Dask's sidebar and jupyter-server-proxy. One session has it all,
-since each takes long to start."""
+"""The sidebar and the card, as a user meets them in JupyterLab.
 
-import json
-import os
-import subprocess
-import sys
+The browser and JupyterLab take long to start, so one test takes all the steps, in their order.
+"""
+
+import re
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import urlopen
 
-import nbformat
 import pytest
+from selenium.webdriver.support.select import Select
 from support import ended, onlooker, until
 
 from mpicluster import MPICluster
+from mpicluster.dashboard.access import Access
 
-PROGRESS = "return window.Bokeh?.documents[0]?.get_model_by_name('task_progress')?.title.text"
-FRAME = "return document.querySelector('iframe[src*=individual-progress]')"
-LINK = "return document.querySelector('.dask-URLInput input').value"
-KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
-OPTIONS = [
-    *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"),
-    *("--ServerApp.base_url=/user/me/", "--LabApp.extension_manager=readonly"),
-    *("--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"),
-]
-
-
-class Lab:
-    def __init__(self, browser, port, token):
-        self.browser, self.base = browser, f"http://localhost:{port}/user/me/"
-        nbformat.write(nbformat.v4.new_notebook(metadata={"kernelspec": KERNEL}), "my.ipynb")
-        browser.set_window_size(1400, 1000)
-        browser.get(f"{self.base}lab/tree/my.ipynb?token={token}")
-        until(lambda: self.script("return jupyterapp.shell.currentWidget.sessionContext.isReady"))
-
-    def script(self, code, *arguments):
-        return self.browser.execute_script(f"try {{ {code} }} catch {{}}", *arguments)
-
-    def text(self, selector):
-        code = "return [...document.querySelectorAll(arguments[0])].map(e => e.innerText).join()"
-        return " ".join(self.script(code, selector).split())
-
-    def shows(self, selector, words):
-        until(lambda: words.lower() in self.text(selector).lower())
-
-    def click(self, selector, words=""):
-        code = """
-            const found = [...document.querySelectorAll(arguments[0])].filter(e => e.offsetParent)
-            found.findLast(e => e.textContent.toLowerCase().includes(arguments[1])).click()
-            return true"""
-        until(lambda: self.script(code, selector, words.lower()))
-
-    def fill(self, selector, index, text):
-        field = until(lambda: self.browser.find_elements("css selector", selector))[index]
-        field.send_keys("\ue009a\ue000", text)  # Ctrl+A
-
-    def command(self, name):
-        self.script("jupyterapp.commands.execute(arguments[0])", name)
-
-    def run(self, source=None):
-        """In the notebook's last cell, which is then followed by a new one."""
-        self.script("jupyterapp.shell.activateById([...jupyterapp.shell.widgets('main')][0].id)")
-        until(lambda: self.script("return jupyterapp.shell.currentWidget.content.activeCell.id+1"))
-        cell = "jupyterapp.shell.currentWidget.content.activeCell"
-        if source:
-            self.script(f"{cell}.model.sharedModel.setSource(arguments[0])", source)
-        self.command("notebook:run-cell-and-insert-below")
-
-    def plot_title(self):
-        """Opens the sidebar's Progress in a frame, and closes it again."""
-        self.click(".dask-DashboardListing-item button", "progress")
-        self.browser.switch_to.frame(until(lambda: self.script(FRAME)))
-        title = until(lambda: "total" in (title := self.script(PROGRESS) or "") and title)
-        self.browser.switch_to.default_content()
-        self.command("application:close")
-        return title
-
-
-@pytest.fixture
-def open_lab(browser, folder):
-    names = "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR"
-    env = os.environ | {name: str(folder / name) for name in (*names, "DASK_CONFIG")}
-    servers = []
-
-    def start(**keywords):
-        factory = {"module": "mpicluster.labextension", "class": "Cluster", "kwargs": keywords}
-        Path("DASK_CONFIG").mkdir()
-        Path("DASK_CONFIG/lab.yaml").write_text(json.dumps({"labextension": {"factory": factory}}))
-        servers.append(subprocess.Popen([sys.executable, "-m", "jupyterlab", *OPTIONS], env=env))
-        until(lambda: list(folder.glob("JUPYTER_RUN*/jpserver*.html")))  # written after the other
-        told = json.loads(next(folder.glob("JUPYTER_RUN*/jpserver*.json")).read_text())
-        return Lab(browser, told["port"], told["token"])
-
-    yield start
-    for server in servers:
-        server.terminate()
-        server.wait()
+ENTRY = ".dask-ClusterListingItem"
+NEW = ".dask-DaskClusterManager .jp-ToolbarButtonComponent"
+LINK_BOX = ".dask-URLInput input"
+CARD = ".mc-card"
+BUTTON = ".mc-controls button"
+FIELD = ".mc-controls input"
+PICTURE = "does not follow the cluster"
 
 
 @pytest.mark.long
 @pytest.mark.timeout(600)
-def test_the_sidebar_and_the_card_drive_a_cluster_and_show_its_plots(slurm, open_lab):
+def test_the_sidebar_and_the_card(slurm, open_lab, status_for_another_user):
     parent = slurm.submit_plain("until [ -e go ]; do sleep 0.2; done")
-    lab = open_lab(
-        system="slurm",
-        head="here",
-        processes=2,
-        after=parent,
-        **slurm.keywords | {"cpus_per_task": 2},
-    )
-    entry = ".dask-ClusterListingItem"
-    lab.browser.find_element("css selector", "[data-id=dask-dashboard-launcher]").click()
-    lab.click(".dask-DaskClusterManager .jp-ToolbarButtonComponent", "new")
-    lab.shows(entry, "Address: queued")
-    cluster = onlooker()
+    keywords = slurm.keywords | {"cpus_per_task": 2, "processes": 2}
+    lab = open_lab(system="slurm", head="here", after=parent, **keywords)
 
+    cluster = the_sidebar_starts_a_cluster_and_connects_a_cell(lab)
+    the_sidebar_shows_plots_by_each_kind_of_link(lab, cluster)
+    the_sidebar_tells_of_a_refused_scale_until_a_good_one(lab, cluster)
+    the_sidebar_adapts(lab, cluster)
+
+    the_card_names_every_failed_task_and_says_why_jobs_are_kept(lab)
+    a_saved_notebook_opens_nothing_for_others(lab, cluster, status_for_another_user)
+    one_click_opens_the_dashboard(lab)
+    the_card_follows_after_a_reload(lab, cluster)
+    a_refused_scale_shows_once_until_a_good_one(lab, cluster)
+    an_open_section_stays_open_and_the_fields_follow(lab)
+    a_double_click_on_close_only_asks(lab, cluster)
+    the_controls_say_that_they_wait_for_a_cell(lab, cluster)
+    the_card_closes_its_cluster(lab)
+
+    the_fields_follow_the_chosen_pool(lab, slurm)
+    without_its_kernel_the_card_is_a_picture(lab)
+    the_sidebar_shuts_a_cluster_down(lab)
+
+
+def size(cluster):
+    (pool,) = cluster.info().pools
+    return pool.minimum, pool.maximum
+
+
+def sidebar_shows(lab, words):
+    def has_them():
+        lab.click("[title='Refresh Cluster List']")  # by itself, it takes five seconds
+        return words in lab.text(ENTRY)
+
+    until(has_them)
+
+
+def scale_in_sidebar(lab, workers):
+    lab.click(f"{ENTRY}-scale")
+    lab.fill(".jp-Dialog input[type=number]", 0, workers)
+    lab.click(".jp-Dialog button", "scale")
+
+
+def scale_on_card(lab, nodes):
+    lab.fill(FIELD, 0, nodes)
+    lab.find(BUTTON, "Scale").click()
+
+
+def the_sidebar_starts_a_cluster_and_connects_a_cell(lab):
+    lab.find("[data-id=dask-dashboard-launcher]").click()
+    lab.click(NEW, "new")
+    sidebar_shows(lab, "Address: queued")
     Path("go").touch()
-    lab.shows(entry, "Number of Workers: 2")
-    lab.shows(entry, "tls://")
-    lab.click(".dask-ClusterListingItem-code")
+    sidebar_shows(lab, "Number of Workers: 2")
+    sidebar_shows(lab, "tls://")
+    lab.click(f"{ENTRY}-code")
     lab.shows(".jp-Cell", 'Client("tls://')
     lab.run()
     lab.run("futures = client.map(abs, range(7)); print('sum', sum(client.gather(futures)))")
     lab.shows(".jp-OutputArea", "sum 21")
-    lab.click(f"{entry}-title")
+    return onlooker()
+
+
+def the_sidebar_shows_plots_by_each_kind_of_link(lab, cluster):
+    lab.click(f"{ENTRY}-title")
     assert "total: 7" in lab.plot_title()
 
     # The kernel's own link is at 127.0.0.1, so its frame is of another site than the page.
     lab.click("[title='Auto-detect dashboard URL']")
-    until(lambda: "//127.0.0.1" in lab.script(LINK))
+    until(lambda: "//127.0.0.1" in lab.values(LINK_BOX)[0])
     assert "total: 7" in lab.plot_title()
-    lab.fill(".dask-URLInput input", 0, "nothing\n")
-    until(lambda: not lab.text(".dask-DashboardListing-item"))
-    lab.fill(".dask-URLInput input", 0, f"{cluster.dashboard_link}\n")
+
+    lab.fill(LINK_BOX, 0, "nothing\n")
+    lab.hides(".dask-DashboardListing-item")
+    lab.fill(LINK_BOX, 0, f"{cluster.dashboard_link}\n")
     assert "total: 7" in lab.plot_title()
     with pytest.raises(HTTPError, match="403"):
         urlopen("/".join(cluster.dashboard_link.split("/")[:3]) + "/individual-plots.json")
 
-    def size():
-        return cluster.info().pools[0].minimum, cluster.info().pools[0].maximum
 
-    lab.click(f"{entry}-scale")
-    lab.fill(".jp-Dialog input[type=number]", 0, "3")
-    lab.click(".jp-Dialog button", "scale")
-    until(lambda: size() == (2, 2))
-    lab.shows(entry, "Number of Workers: 4")
-    lab.click(f"{entry}-scale")
+def the_sidebar_tells_of_a_refused_scale_until_a_good_one(lab, cluster):
+    scale_in_sidebar(lab, "198")
+    sidebar_shows(lab, "not scaled. The cluster cannot have the 99 nodes that you asked for")
+    assert "above the limit of queue compute" in lab.text(ENTRY)
+    scale_in_sidebar(lab, "3")
+    sidebar_shows(lab, "Number of Workers: 4")
+    assert "not scaled" not in lab.text(ENTRY)
+    assert size(cluster) == (2, 2)
+
+
+def the_sidebar_adapts(lab, cluster):
+    lab.click(f"{ENTRY}-scale")
     lab.click(".jp-Dialog input[type=checkbox]")
     lab.fill(".jp-Dialog input[type=number]", 1, "0")
     lab.click(".jp-Dialog button", "scale")
-    until(lambda: size() == (0, 2))
-    lab.shows(entry, "Maximum Workers: 4")
+    until(lambda: size(cluster) == (0, 2))
+    sidebar_shows(lab, "Maximum Workers: 4")
 
+
+def the_card_names_every_failed_task_and_says_why_jobs_are_kept(lab):
+    lab.run("def member(k): raise ValueError('<b>')\nfailed = client.map(member, range(7))")
     lab.run("from mpicluster import MPICluster; cluster = MPICluster.load(); cluster")
-    lab.shows(".mc-card", "adapts from 0 to 2")
-    lab.fill(".widget-text input", 0, "1\t")
-    lab.click(".jupyter-button", "scale")
-    until(lambda: size() == (1, 1))
-    until(lambda: "adapts" not in lab.text(".mc-card"))
-    lab.click(".jupyter-button", "close")
-    lab.click(".jupyter-button", "really close")
-    lab.shows(".mc-card", "was stopped by close()")
-    until(lambda: not lab.text(".jupyter-button"))
-    lab.shows(entry, "Address: closed")
+    for number in range(7):
+        lab.shows(CARD, f"member({number}): ValueError: <b>")
+    assert "it holds the head" in lab.text(CARD)
+    assert "adapts from 0 to 2" in lab.text(CARD)
 
-    lab.click(".dask-DaskClusterManager .jp-ToolbarButtonComponent", "new")
-    lab.shows(entry, "Cluster 2")
+
+def a_saved_notebook_opens_nothing_for_others(lab, cluster, status_for_another_user):
+    lab.run("print(cluster.dashboard_link)\n!mpicluster dashboard")
+    lab.shows(".jp-OutputArea", "ssh -N")
+    saved = lab.save()
+    assert "mc-card" in saved
+    assert Access(cluster._record).folder not in saved
+    (link,) = set(re.findall(r"http://127[\w.:/]+\?token=\w+", saved))
+    assert status_for_another_user(link) == 403
+
+
+def one_click_opens_the_dashboard(lab):
+    browser = lab.browser
+    notebook = browser.current_window_handle
+    lab.find(f"{CARD} a", "Dashboard").click()
+    browser.switch_to.window(until(lambda: browser.window_handles[1:])[0])
+    until(lambda: browser.title == "Dask: Status")
+    browser.close()
+    browser.switch_to.window(notebook)
+
+
+def the_card_follows_after_a_reload(lab, cluster):
+    lab.reload()
+    scale_on_card(lab, "1")
+    until(lambda: size(cluster) == (1, 1))
+    lab.hides(CARD, "adapts")
+    assert lab.text(".mc-state") == "Running"
+    assert PICTURE not in lab.text(CARD)
+
+
+def a_refused_scale_shows_once_until_a_good_one(lab, cluster):
+    scale_on_card(lab, "-3")
+    lab.shows(CARD, "at least 0, not '-3'")
+    assert size(cluster) == (1, 1)
+
+    scale_on_card(lab, "99")
+    lab.shows(CARD, "cannot have the 99 nodes that you asked for")
+    assert lab.text(CARD).count("above the limit") == 1
+
+    scale_on_card(lab, "1")
+    lab.hides(CARD, "above the limit")
+
+
+def an_open_section_stays_open_and_the_fields_follow(lab):
+    lab.find(f"{CARD} .jupyter-widget-Collapse-header", "workdir and logs").click()
+    lab.shows(CARD, "Workdir:")
+    lab.run("cluster.scale(2)")
+    until(lambda: lab.values(FIELD)[0] == "2")
+    lab.shows(CARD, "you asked for 2 nodes")
+    assert "Workdir:" in lab.text(CARD)
+
+
+def a_double_click_on_close_only_asks(lab, cluster):
+    lab.double_click(lab.find(BUTTON, "Close"))
+    lab.shows(BUTTON, "Really close")
+    lab.find(BUTTON, "Keep it").click()
+    lab.hides(BUTTON, "Really close")
+    assert cluster.info().state == "running"
+
+
+def the_controls_say_that_they_wait_for_a_cell(lab, cluster):
+    close = lab.find(BUTTON, "Close")
+    close.click()
+    lab.shows(BUTTON, "Really close")
+    lab.run("import os, time\nwhile not os.path.exists('end'): time.sleep(0.1)")
+    lab.shows(CARD, "wait until the running cell has ended")
+    assert "Really close" not in lab.text(BUTTON)
+    lab.double_click(close)
+    Path("end").touch()
+    lab.hides(CARD, "wait until the running cell")
+    assert "Really close" not in lab.text(BUTTON)
+    assert cluster.info().state == "running"
+
+
+def the_card_closes_its_cluster(lab):
+    lab.find(BUTTON, "Close").click()
+    lab.find(BUTTON, "Really close").click()
+    lab.shows(CARD, "was stopped by close()")
+    lab.hides(BUTTON)
+
+
+def the_fields_follow_the_chosen_pool(lab, slurm):
+    pools = {"small": {"nworkers": 1}, "large": {"nworkers": 3}}
+    lab.run(f"pooled = {slurm.call(queue='closed', head='here', pools=pools)}; pooled")
+    choice = Select(lab.find(".mc-controls select"))
+    assert lab.values(FIELD) == ["1", "0", "1"]
+    choice.select_by_index(1)
+    until(lambda: lab.values(FIELD) == ["3", "0", "3"])
+
+
+def without_its_kernel_the_card_is_a_picture(lab):
+    lab.end_kernel()
+    lab.shows(CARD, PICTURE)
+    assert not lab.text(BUTTON)
+
+    lab.reload()
+    lab.shows(CARD, PICTURE)
+    lab.hides(".jp-OutputArea", "widget")
+    assert not lab.text(BUTTON)
+
+
+def the_sidebar_shuts_a_cluster_down(lab):
+    sidebar_shows(lab, "was stopped by close()")
+    lab.click(NEW, "new")
+    sidebar_shows(lab, "Cluster 2")
     second = MPICluster.list()[-1]
-    lab.click(f"{entry}-stop")
-    until(lambda: "Cluster 2" not in lab.text(entry))
+    lab.click(f"{ENTRY}-stop")
+    lab.hides(ENTRY, "Cluster 2")
     assert ended(second).cause == "stopped"

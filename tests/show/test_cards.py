@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from support import cli, python
 
 from mpicluster import MPICluster
+from mpicluster.base.states import JobState
+from mpicluster.jobs.snapshot import Tasks
 from mpicluster.show import cards, display
 
 SHOWN = {
@@ -134,6 +136,22 @@ def test_a_card_keeps_to_the_head_and_the_latest_of_many_jobs(infos):
     text = Page(cards.render(replace(infos["running"], jobs=jobs), None)).text
     assert ("j0." in text, "j1." in text, "j499." in text) == (True, False, True)
     assert "And 480 more" in text
+
+
+def test_failed_tasks_that_a_card_leaves_out_are_counted(infos):
+    errors = tuple((f"key-{k}", "ValueError") for k in range(20))
+    tasks = Tasks(failed=300, errors=errors, calls=(("key-9", "member(9)"),))
+    text = Page(cards.render(replace(infos["running"], tasks=tasks), None)).text
+    assert "member(9): ValueError" in text
+    assert "And 290 more" in text
+
+
+def test_a_card_gives_the_reason_of_every_running_job(infos):
+    job = replace(infos["running"].jobs[0], state=JobState.RUNNING, reason="it runs tasks")
+    jobs = [replace(job, job=str(number)) for number in range(1, 31)]
+    jobs.append(replace(job, job="31", reason="idle"))
+    text = Page(cards.face(replace(infos["running"], jobs=tuple(jobs)), None)).text
+    assert f"{', '.join(map(str, range(1, 31)))}: it runs tasks. Job 31: idle." in text
 
 
 def test_a_cluster_that_was_not_submitted_says_so():

@@ -31,6 +31,9 @@ async def install(application: RoutingApplication, scheduler: Scheduler) -> None
     await asyncio.to_thread(_import, scheduler)  # the scheduler goes on meanwhile
     from distributed.dashboard.scheduler import connect
 
+    from ...engine import info_pages
+
+    info_pages.keep_statics_below_prefix()
     # Behind a proxy any Origin may be right. A foreign page cannot read a session that we signed,
     # and so cannot open a websocket with the user's cookie.
     options = {"allow_websocket_origin": ["*"], "sign_sessions": True, "secret_key": os.urandom(32)}

@@ -37,7 +37,8 @@ class _Control(web.RequestHandler):
 
 class _Refuse(web.RequestHandler):
     def initialize(self, status: int, text: str) -> None:
-        self._refusal, self._text = status, text
+        self._refusal = status
+        self._text = text
 
     def prepare(self) -> None:
         self.set_status(self._refusal)
@@ -49,11 +50,13 @@ class _Deferred(HTTPMessageDelegate):
     """Holds a request until there is a handler for it."""
 
     def __init__(self, handler: Awaitable[HTTPMessageDelegate]) -> None:
-        self._coming, self._handler = handler, HTTPMessageDelegate()
+        self._coming = handler
+        self._handler = HTTPMessageDelegate()
 
     async def headers_received(self, start_line: Any, headers: Any) -> None:
         self._handler = await self._coming
-        if preparing := self._handler.headers_received(start_line, headers):
+        preparing = self._handler.headers_received(start_line, headers)
+        if preparing is not None:
             await preparing
 
     def data_received(self, chunk: bytes) -> Awaitable[None] | None:
@@ -69,7 +72,8 @@ class _Deferred(HTTPMessageDelegate):
 class HttpApp(RoutingApplication):
     def __init__(self, scheduler: Scheduler, record: Record, answer: Answer) -> None:
         super().__init__([(control.ROUTE, _Control, {"answer": answer})])
-        self._scheduler, self._access = scheduler, Access(record)
+        self._scheduler = scheduler
+        self._access = Access(record)
         self._owner = f"token {keys.token(record)}"
         self._installing: asyncio.Future[str | None] | None = None
 
@@ -94,12 +98,15 @@ class HttpApp(RoutingApplication):
         return self.get_handler_delegate(request, _Refuse, {"status": status, "text": text})
 
     async def _find_page(self, request: HTTPServerRequest) -> Any:
-        self._installing = self._installing or asyncio.ensure_future(self._install())
-        if failure := await self._installing:
+        if self._installing is None:
+            self._installing = asyncio.ensure_future(self._install())
+        failure = await self._installing
+        if failure:
             return self._refuse(request, 503, failure)
         return super().find_handler(request)
 
     async def _install(self) -> str | None:
+        """Add Dask's pages, or return why they cannot be added."""
         try:
             await dashboard_pages.install(self, self._scheduler)
         except Exception as error:  # the work can go on

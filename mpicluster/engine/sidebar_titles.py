@@ -1,0 +1,17 @@
+"""Adds a remark to a cluster's title in Dask's sidebar, which has no other place for words."""
+
+import sys
+
+_SEPARATOR = " — "
+
+
+def remark_on(cluster: object, remark: str) -> None:
+    """Replace the earlier remark. Call it on the Jupyter server's loop."""
+    module = sys.modules.get("dask_labextension.manager")
+    if module is None:
+        return
+    titles = module.manager._cluster_names
+    for key, listed in module.manager._clusters.items():
+        if listed is cluster:
+            name = titles[key].partition(_SEPARATOR)[0]
+            titles[key] = f"{name}{_SEPARATOR}{remark}" if remark else name
