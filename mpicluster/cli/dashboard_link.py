@@ -1,4 +1,4 @@
-"""The command `dashboard`."""
+"""`dashboard`."""
 
 import getpass
 import math
@@ -48,9 +48,8 @@ def dashboard_command(cluster: str | None) -> None:
     )
     port = dashboard.relay_port(record)
     _try_out(record, port)
-    link = dashboard.configured_address(record, port)
-    plain = dashboard.address(record, port)
-    through_tunnel = "it" if link == plain else plain
+    link, plain = dashboard.configured_address(record, port), dashboard.address(record, port)
     click.echo(link)
-    click.echo(f"\nFrom another computer, run this and then open {through_tunnel}")
+    to_open = "it" if link == plain else plain
+    click.echo(f"\nFrom another computer, run this and then open {to_open}")
     click.echo(f"  ssh -N -L {port}:{dashboard.HOST}:{port} {getpass.getuser()}@{_this_host()}")
