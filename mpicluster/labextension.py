@@ -37,7 +37,7 @@ def _link_template() -> str:
 
 
 def _in_place_of_address(info: Info) -> str:
-    state = display.printable(": ".join(filter(None, [info.state, info.reason])))
+    state = display.printable(display.joined(": ", info.state, info.reason))
     # It is pasted between quotes into a cell.
     words = "".join(c for c in state if c not in "\"'\\")
     return f"{words} {NO_ADDRESS}"
@@ -90,7 +90,7 @@ class Cluster:
         record = self._cluster._record
         try:
             info = self._cluster.info()
-            is_live = info.status in ("Q", "R")
+            is_live = display.is_live(info)
             if is_live:  # also while it is queued, as the sidebar reads the link only once
                 self.dashboard_link = dashboard.address(
                     record, dashboard.relay_port(record), _link_template(), owner_only=True

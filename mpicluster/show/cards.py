@@ -43,10 +43,6 @@ class Failure(NamedTuple):
     log: str
 
 
-def is_live(info: Info) -> bool:
-    return info.status in ("Q", "R")
-
-
 def _state_word(info: Info) -> str:
     return info.state.capitalize() if info.jobs else "Not submitted"
 
@@ -77,14 +73,14 @@ def _shortfall(info: Info, pool: PoolInfo) -> str:
 
 def shortfalls(info: Info) -> list[str]:
     """Say, for each pool that gets no more nodes, what was asked for and why it does not come."""
-    if not is_live(info):
+    if not display.is_live(info):
         return []
     return [_shortfall(info, pool) for pool in info.pools if pool.failure]
 
 
 def _retry_notice(info: Info) -> str:
     """Return the latest notice during a retry. At other times a notice may no longer hold."""
-    if not (is_live(info) and info.notices and any(pool.retries for pool in info.pools)):
+    if not (display.is_live(info) and info.notices and any(pool.retries for pool in info.pools)):
         return ""
     told_elsewhere = [pool.failure for pool in info.pools if pool.failure]
     told_elsewhere += [job.reason for job in info.jobs if job.cause is Cause.REFUSED]
@@ -107,10 +103,9 @@ def _reason(info: Info) -> str:
 
 
 def _remark(info: Info) -> str:
-    reason = _reason(info)
-    if info.expected_start:
-        return f"{reason}\nExpected to start at {info.expected_start}".lstrip()
-    return reason
+    if not info.expected_start:
+        return _reason(info)
+    return display.joined("\n", _reason(info), f"Expected to start at {info.expected_start}")
 
 
 def _failure(info: Info) -> Failure:
@@ -131,6 +126,13 @@ def _some_tasks(lines: list[str], total: int) -> list[str]:
     if shown and left_out:
         shown.append(f"And {left_out:,} more: see cluster.tasks().")
     return shown
+
+
+def _failed_tasks(info: Info) -> list[str]:
+    lines = display.task_errors(info)
+    if set(lines) <= set(info.log_lines):  # the cluster's own failure names them
+        return []
+    return _some_tasks(lines, info.tasks.failed)
 
 
 def _request_figures(info: Info) -> list[Figure]:
@@ -193,7 +195,7 @@ def _usage_figures(usage: Usage) -> list[Figure]:
 
 
 def _figures(info: Info) -> list[Figure]:
-    if is_live(info):
+    if display.is_live(info):
         if info.time_used is not None:
             return _live_figures(info)
         return _request_figures(info) if info.state is State.QUEUED else []
@@ -223,7 +225,7 @@ def _footnotes(info: Info) -> list[str]:
         why = info.ends_because
         because = ", at its walltime" if why == "walltime" else f": {why}"
         lines.append(f"Ends by itself in {format_clock(info.ends_in)}{because}.")
-    if is_live(info) and info.usage and info.usage.peak_memory:
+    if display.is_live(info) and info.usage and info.usage.peak_memory:
         used = (f"{label} {text}" for label, text in display.usage_rows(info.usage, briefly=True))
         lines.append(f"So far: {' · '.join(used)}")
     return [*lines, *info.tasks.checkpoints, *info.advice]
@@ -259,14 +261,14 @@ def face(info: Info, link: str | None) -> str:
         info=info,
         link=link,
         subtitle=_subtitle(info),
-        taken_at=time.strftime("%Y-%m-%d %H:%M:%S") if is_live(info) else None,
+        taken_at=time.strftime("%Y-%m-%d %H:%M:%S") if display.is_live(info) else None,
         remark=_remark(info),
         failure=_failure(info),
         figures=_figures(info),
-        pools=display.notable_pools(info) if is_live(info) else (),
+        pools=display.notable_pools(info) if display.is_live(info) else (),
         shortfalls=shortfalls(info),
         retry_notice=_retry_notice(info),
-        failed_tasks=_some_tasks(display.task_errors(info), info.tasks.failed),
+        failed_tasks=_failed_tasks(info),
         cut_short=_some_tasks(display.cut_short(info), len(info.tasks.cut_short)),
         footnotes=_footnotes(info),
     )
@@ -298,7 +300,7 @@ def render(info: Info, link: str | None) -> str:
 
 def dashboard_link(record: Record, info: Info) -> str | None:
     """Return a link that is safe in a page that gets saved."""
-    return dashboard.link(record, owner_only=True) if is_live(info) else None
+    return dashboard.link(record, owner_only=True) if display.is_live(info) else None
 
 
 def _unreadable(what: str, error: Exception) -> str:

@@ -22,6 +22,7 @@ from ..errors import ClusterError
 from ..jobs.snapshot import Info, State
 from . import cards
 from .controls import Controls
+from .display import is_live
 
 PERIOD = 1.0
 #: Each change marks the notebook as unsaved, so a change of the clocks alone waits so long.
@@ -88,7 +89,7 @@ class _LiveCard:
     def _follow(self, info: Info) -> None:
         try:
             drawn_at = time.monotonic()
-            while cards.is_live(info) and info.workdir.exists():
+            while is_live(info) and info.workdir.exists():
                 time.sleep(PERIOD)
                 with suppress(ClusterError, OSError):  # the driver tells of these; they may pass
                     before, info = info, self._cluster().info()
@@ -120,7 +121,7 @@ def show(cluster: Any, spare: Any) -> None:
         info = cluster._snapshot(ask=False)
     except (ClusterError, OSError):  # the plain card tells of it
         raise NotImplementedError from None
-    if not cards.is_live(info):
+    if not is_live(info):
         raise NotImplementedError
     card = _by_cluster.get(info.id)
     if card is None:

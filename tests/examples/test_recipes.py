@@ -40,17 +40,12 @@ def output_of(script, system):
 
 
 @pytest.fixture
-def prefect(need, folder, monkeypatch):
+def prefect_server(slurm, need, folder, monkeypatch):
+    """The page's server, on the site's login host."""
     need("prefect", find_spec("prefect_dask"))
     monkeypatch.setenv("PREFECT_HOME", str(folder / "prefect"))
-    monkeypatch.setenv("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", str(PATIENCE))
     for name, value in NO_TELEMETRY.items():
         monkeypatch.setenv(name, value)
-
-
-@pytest.fixture
-def prefect_server(prefect, slurm, monkeypatch):
-    """The page's server, on the site's login host."""
     script = recipe("Prefect", "sh") + "env -0 >environment"
     subprocess.run(["bash", "-ec", script], check=True)
     try:
@@ -78,14 +73,8 @@ def test_optuna(local):
 
 
 @pytest.mark.long
-def test_prefect_takes_the_constructor(prefect, local):
-    assert output_of(recipe("Prefect"), local) == "285\n"
-
-
-@pytest.mark.long
-def test_prefect_takes_its_name_and_hears_from_the_nodes(prefect_server, slurm):
+def test_prefect(prefect_server, slurm):
+    """Both forms share a process, as Prefect takes long to start."""
     settings = yaml.safe_load(recipe("Prefect", "yaml"))
-    settings["cluster_kwargs"] = slurm.keywords
-    runner = f"DaskTaskRunner(**{settings})"
-    script = re.sub(r"(?s)DaskTaskRunner\(.*?\n\)", runner, recipe("Prefect"))
-    assert output_of(script, slurm) == "285\n"
+    by_name = f"print(DaskTaskRunner(**{settings}).resolved_cluster_class == MPICluster.slurm)"
+    assert output_of(recipe("Prefect") + by_name, slurm) == "285\nTrue\n"
