@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from . import batch, dashboard
+from .base import call_text
 from .base.notices import logger
 from .cluster import MPICluster
 from .driver.by_address import NO_ADDRESS
@@ -37,7 +38,7 @@ def _link_template() -> str:
 
 
 def _in_place_of_address(info: Info) -> str:
-    state = display.printable(display.joined(": ", info.state, info.reason))
+    state = call_text.one_line(display.joined(": ", info.state, info.reason))
     # It is pasted between quotes into a cell.
     words = "".join(c for c in state if c not in "\"'\\")
     return f"{words} {NO_ADDRESS}"

@@ -16,8 +16,6 @@ COLUMNS = ("NAME", "JOB", "STATE", "NODES", "TIME", "TASKS", "WORKDIR", "REASON"
 #: A label, and its value.
 Row = tuple[str, str]
 
-printable = call_text.one_line
-
 
 def joined(separator: str, *parts: str | None) -> str:
     """Join those of the parts that are not empty."""

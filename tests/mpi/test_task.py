@@ -114,7 +114,9 @@ def test_it_combines_with_submit_map_delayed_and_arrays(local):
     cluster = local.start(cpus_per_task=2)
     client, where = Client(cluster), task(lambda *_: os.getpid())
     (worker,) = client.run(os.getpid).values()
-    blocks = dask.array.zeros(2, chunks=1).map_blocks(task(lambda b: b + os.getpid()), meta=numpy.zeros(0))
+    blocks = dask.array.zeros(2, chunks=1).map_blocks(
+        task(lambda b: b + os.getpid()), meta=numpy.zeros(0)
+    )
     pids = [
         client.submit(partial(where, 1)).result(),
         *client.gather(client.map(where, range(3))),

@@ -289,7 +289,10 @@ class _Step:
         self.shrink()
         self.keep_group_on_rung()
         self.make_way_for_large()
-        self.make_way_for_widest()
+        if self.seen.reserved.widest > 1 and not self.wide_enough():
+            if any(group.phase is Phase.SILENT for group in self.staying()):
+                return  # until its nodes are free, a new job could only be too narrow
+            self.make_way_for_widest()
         missing = self.wanted() - _nodes(self.staying()) if self.seen.may_buy else 0
         if (large := min(missing, self.large_nodes_lacking())) > 0:
             self.actions.append(Submit(self.rung, large, is_for_size=True))
@@ -389,8 +392,6 @@ class _Step:
     def make_way_for_widest(self) -> None:
         """One task's ranks cannot span groups, so small ones are exchanged for a large one."""
         widest = self.seen.reserved.widest
-        if widest <= 1 or self.wide_enough():
-            return
         for group in self.cheapest_first():
             if not group.holds_head and self.wanted() - _nodes(self.staying()) < widest:
                 self.leaving[group.number] = Leave.SURPLUS
