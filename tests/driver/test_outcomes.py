@@ -8,7 +8,7 @@ from pathlib import Path
 import dask
 import pytest
 import tasks
-from distributed import Client, as_completed, wait
+from distributed import Client, as_completed, wait, worker_client
 from support import cli, ended, onlooker, until
 
 from mpicluster import ClusterFailed, InvalidRequest, MPICluster
@@ -159,3 +159,68 @@ def test_a_first_job_that_cannot_shrink_says_so(local):
     status = until(lambda: "it holds the head" in (out := cli("status").stdout) and out)
     assert "2 of 2 workers joined" in status
     assert "it holds the head" in MPICluster.load()._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("code", "how", "cause"),
+    [
+        ("try: client.submit(int, 'x').result()\nfinally: client.shutdown()", (), "script failed"),
+        ("wait(client.submit(int, 'x')); client.shutdown()", ("--detach",), "tasks failed"),
+        ("fire_and_forget(client.submit(tasks.wait_for, 'never'))", (), "tasks failed"),
+        ("f = client.submit(int, 'x'); f.exception(); f.retry(); wait(f)", (), "tasks failed"),
+    ],
+    ids=["shutdown in finally", "shutdown", "left unfinished", "failed again"],
+)
+def test_no_way_to_end_a_script_hides_that_its_work_was_not_done(local, code, how, cause):
+    start = "import tasks\nfrom distributed import *\nclient = Client()\n"
+    cli("run", *FLAGS, *how, script(start + code), status=0 if how else 1)
+    info = ended(onlooker())
+    assert (info.cause, local.state(info.jobs[0].job) == "finished") == (cause, False)
+
+
+def test_an_attached_run_fails_if_its_job_is_taken_away_whatever_its_script_does(local):
+    code = """
+        import distributed, mpicluster, os, signal, tasks
+        client = distributed.Client()
+        future = client.submit(tasks.wait_for, "never")
+        os.kill(client.run_on_scheduler(os.getpid), signal.SIGKILL)
+        for look in (future.exception, lambda: list(distributed.as_completed([future]))):
+            try:
+                look()
+            except mpicluster.ClusterFailed:
+                print("it has ended")
+    """
+    assert cli("run", *FLAGS, script(code), status=1).stdout == "it has ended\n" * 2
+    assert onlooker().info().state == "failed"
+
+
+def test_a_detached_script_goes_on_after_it_has_stopped_its_cluster(local):
+    code = """
+        import distributed, mpicluster, time
+        client = distributed.Client()
+        mpicluster.stop_workflow()
+        while client.status != "closed":
+            time.sleep(0.1)
+        raise SystemExit(3)
+    """
+    cli("run", "--detach", *FLAGS, script(code))
+    assert local.state(ended(onlooker()).jobs[0].job) != "finished"
+
+
+def test_a_drain_lets_a_running_task_have_its_subtasks_and_starts_no_other(local):
+    def parent():
+        tasks.wait_for("go", "started")
+        with worker_client() as own:
+            Path("sum").write_text(str(sum(own.gather(own.map(abs, range(-20, 0))))))
+
+    cluster = local.start()
+    client = Client(cluster)
+    futures = [client.submit(parent)]
+    until(Path("started").exists)
+    futures += client.map(tasks.note, ["other"] * 9, pure=False)
+    draining = threading.Thread(target=cluster.close, kwargs={"drain": True})
+    draining.start()
+    until(lambda: client.run_on_scheduler(lambda dask_scheduler: not dask_scheduler.running))
+    Path("go").touch()
+    draining.join()
+    assert (Path("sum").read_text(), Path("other").exists()) == ("210", False)

@@ -8,7 +8,7 @@ from head.test_supervisor import SEEDS
 from head.world import Work
 
 from mpicluster.net.needs import Shape
-from mpicluster.store.formats import Order, StopOrder
+from mpicluster.store.formats import Order, ScriptOrder, StopOrder
 
 NOWHERE = {"licence": 1}
 
@@ -122,3 +122,54 @@ def test_idle_nodes_are_bounded_and_the_outcome_is_that_of_the_tasks(world, seed
         assert info.cause == "stopped" or not went_well or is_disturbed
     else:
         assert info.cause == ("finished" if went_well else "tasks failed")
+
+
+def test_a_lost_clients_futures_buy_no_job_and_hold_the_cluster_only_for_grace(world):
+    world = world(walltime="4m", grace="10m")
+
+    async def story():
+        await world.scale(1, 3)
+        await world.until(world.running)
+        world.submit(*[Work(60)] * 20)
+        world.head.remove_client("driver")
+        await world.until(lambda: world.head.has_closed, 620)
+
+    info = world.run(story).cluster.info()
+    assert (sizes(world), world.finishes.total(), info.cause) == ([1], 3, "tasks failed")
+    assert "A client was lost, and its 20 futures can be had until" in world.notices_at_end
+
+
+def test_tasks_that_were_handed_over_and_then_cancelled_fail_the_run(world):
+    world = world(pools={"simulate": {}, "post": {}})
+
+    async def story():
+        world.submit(*[Work()] * 5, pool="post", client="fire-and-forget")
+        await world.order("finish", Order())
+        await world.until(world.finishes.total)
+        await world.scale(0, pool="post", stopped_by="the test")
+        await world.until(lambda: world.head.has_closed, 60)
+
+    assert world.run(story).cluster.info().cause == "tasks failed"
+
+
+def test_a_cluster_that_outlives_its_script_has_not_succeeded(world):
+    world = world(grace="1m")
+
+    async def story():
+        await world.order("script", ScriptOrder("camp.py"))
+        await world.until(lambda: world.head.has_closed, 100)
+
+    info = world.run(story).cluster.info()
+    assert (info.cause, "ended before camp.py had" in info.reason) == ("script failed", True)
+
+
+def test_scaled_to_nothing_its_results_are_dropped_with_a_notice_at_the_walltime(world):
+    world = world(walltime="5m")
+
+    async def story():
+        (key,) = world.submit(Work())
+        await world.finish_work()
+        await world.scale(0)
+        await world.until(lambda: key not in world.head.tasks, 300)
+
+    assert "1 result had to go" in world.run(story).notices_at_end

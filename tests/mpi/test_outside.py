@@ -12,10 +12,13 @@ import dask.array
 import mpi_tasks
 import numpy
 import pytest
-from support import driver, until
+from hypothesis import given
+from hypothesis import strategies as st
+from support import driver, python, until
 
 from mpicluster import ClusterError, InvalidRequest, mpi
 from mpicluster.hosting import output, warm
+from mpicluster.hosting.endings import LauncherEnd, RankEnd, judge
 
 
 @pytest.fixture(autouse=True)
@@ -130,6 +133,7 @@ def test_blocks_have_their_ranks_in_c_order():
     ("call", "words"),
     [
         (lambda: mpi.run("./model in.nml", ranks=1), "argv: .* is not a list"),
+        (lambda: mpi.run(["mpirun", "-n", "2", "./model"], ranks=2), "leave out mpirun"),
         (lambda: mpi.run(["true"], ranks=0), "ranks: 0 is not a whole number of at least 1"),
         (lambda: mpi.run(["true"], ranks=2.5), "ranks: 2.5"),
         (lambda: mpi.run(["true"], ranks=2, nodes=3), "2 ranks cannot run on 3 nodes"),
@@ -150,3 +154,100 @@ def test_a_missing_program_or_folder_is_named():
         mpi.run(["./model"], ranks=1)
     with pytest.raises(FileNotFoundError, match=r"cwd: .*member-1"):
         mpi.run(["true"], ranks=1, cwd="member-1")
+
+
+def test_a_status_above_128_is_no_signal():
+    assert mpi.run(["sh", "-c", "exit 130"], ranks=2, check=False).returncode == 130
+
+
+def test_a_colon_reaches_the_program():
+    assert mpi.run(["echo", "a", ":", "b"], ranks=2).stdout == "a : b\n" * 2
+
+
+def test_a_copy_of_the_environment_leaves_each_rank_its_own_variables(monkeypatch):
+    monkeypatch.setenv("BASH_FUNC_module%%", "() {  echo loaded\n}")
+    env = dict(os.environ, CASE="1", PMI_RANK="7")
+    done = mpi.run(["bash", "-c", "echo $(module) $CASE $PMI_RANK"], ranks=2, env=env)
+    assert sorted(done.stdout.splitlines()) == ["loaded 1 0", "loaded 1 1"]
+
+
+def test_a_child_in_the_background_keeps_no_task_waiting_and_goes_with_a_failure():
+    line = "sleep 600 & echo $!; exit {}"
+    left, ended = (mpi.run(["sh", "-c", line.format(n)], ranks=1, check=False) for n in (0, 1))
+    os.kill(int(left.stdout), signal.SIGKILL)
+    assert mpi_tasks.are_gone([int(ended.stdout)])
+
+
+def test_streams_are_files_in_its_folder():
+    (folder := Path("member")).mkdir()
+    (folder / "in").write_text("input\n")
+    streams = {"stdin": "in", "stdout": "out", "stderr": "out"}
+    done = mpi.run(["sh", "-c", "cat; echo error >&2"], ranks=2, cwd=folder, **streams)
+    assert (done.stdout, done.stderr) == (None, None)
+    assert sorted((folder / "out").read_text().split()) == ["error", "error", "input"]
+
+
+def test_output_that_cannot_be_stored_in_the_users_file_fails_the_task():
+    with pytest.raises(OSError, match="No space left"):
+        mpi.run(["echo", "result"], ranks=1, stdout="/dev/full")
+
+
+def test_a_message_that_was_left_unreceived_never_reaches_the_next_call():
+    def exchange(text, is_received):
+        world = mpi_tasks.world()
+        if world.rank == 0:
+            world.send(text, 1)
+        elif is_received:
+            return world.recv(source=0)
+
+    both = mpi.function(exchange, ranks=2)
+    both("old", is_received=False)
+    assert both("new", is_received=True) == [None, "new"]
+
+
+def test_an_error_of_mpi_arrives_without_starting_mpi_here():
+    code = """
+        import sys
+        from mpicluster import ClusterError, mpi
+        def send():
+            from mpi4py.MPI import COMM_WORLD
+            COMM_WORLD.send(1, 99)
+        try:
+            mpi.function(send, ranks=1)()
+        except ClusterError as error:
+            print(str(error)[:27], "mpi4py.MPI" in sys.modules)
+    """
+    assert python(code).stdout == "MPI.Exception: Invalid rank False\n"
+
+
+def test_a_pool_of_further_ranks_is_refused():
+    def pooled():
+        from mpi4py.futures import MPIPoolExecutor
+
+        with MPIPoolExecutor(2) as pool:
+            return pool.submit(abs, -1).result()
+
+    with pytest.raises(InvalidRequest, match="Use MPICommExecutor"):
+        mpi.function(pooled, ranks=2)()
+
+
+ends = st.builds(
+    RankEnd,
+    status=st.sampled_from([0, 0, 0, 1, -11, -15]),
+    stopped_by=st.sampled_from([None, None, None, "order", "signal", "memory", "loss"]),
+    is_in_mpi=st.booleans(),
+    has_aborted=st.booleans(),
+    abort_code=st.none() | st.sampled_from([0, 5, 256]),
+)
+
+
+@given(st.lists(ends, max_size=3), st.none() | st.sampled_from([0, 1, -9]))
+def test_a_task_succeeds_only_if_every_rank_has_ended_well(ends, status):
+    ending = judge(ends, 3, None if status is None else LauncherEnd(status, ""))
+    is_success = len(ends) == 3 and all(end.is_good for end in ends) and not status
+    assert (ending.status == 0) == is_success == (ending.words == "")
+
+
+def test_a_crash_is_named_before_the_failures_that_it_causes():
+    ending = judge([RankEnd(0, 15), RankEnd(1, -signal.SIGSEGV)], 2, None)
+    assert ending[:2] == (-signal.SIGSEGV, "rank 1 was killed by SIGSEGV (Segmentation fault)")

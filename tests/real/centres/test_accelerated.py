@@ -1,5 +1,8 @@
 """Pre-emption with a grace time, and a small quota."""
 
+import os
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -89,3 +92,68 @@ def test_where_the_place_of_the_head_is_left_to_us_it_makes_way(slurm):
     done = cli("run", "--detach", *FLAGS, "--memory=2G", "--queue=few", "--resubmit=2", "camp.py")
     assert "the head runs on this host" in done.stderr
     assert ended(onlooker()).cause == "finished"
+
+
+def devices_of_ranks(client, ranks, **shape):
+    done = client.submit(mpi.run, ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES"], ranks=ranks, **shape)
+    return sorted(done.result().stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("extra", "threads"), [([], 8), (["--hint=nomultithread"], 4), (["--threads-per-core=1"], 4)]
+)
+def test_ranks_get_physical_cores(slurm, extra, threads):
+    client = Client(MPICluster.slurm("ab1234", memory="2G", slurm_extra=extra))
+    assert len(client.submit(mpi.function(os.getpid, ranks=4)).result()) == 4
+    assert sum(client.nthreads().values()) == threads
+    with pytest.raises(InvalidRequest, match="has 4 cores"):
+        client.submit(mpi.run, ["true"], ranks=5).result()
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [{"gpus": 4}, {"slurm_extra": "--gpus=8"}, {"slurm_extra": "--gpus-per-task=4"}],
+    ids=str,
+)
+def test_ranks_get_their_gpus_however_the_job_has_asked_for_them(slurm, asked):
+    cluster = MPICluster.slurm("ab1234", nworkers=2, memory="2G", **asked)
+    client = Client(cluster)
+    cluster.wait()
+    assert devices_of_ranks(client, 2, gpus=2) == ["0,1", "2,3"]
+    assert devices_of_ranks(client, 8, gpus=1) == sorted("0123" * 2)
+    assert devices_of_ranks(client, 2) == ["0,1,2,3"] * 2
+    assert cluster.info().notices == ()  # srun has started them all
+
+
+def test_an_allocation_has_all_the_jobs_gpus(slurm):
+    Path("inside.py").write_text("""
+from mpicluster import MPICluster, mpi
+with MPICluster.allocation() as cluster:
+    show = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES"]
+    print(*sorted(cluster.get_client().submit(mpi.run, show, ranks=4, gpus=1).result().stdout.split()))
+""")
+    salloc = [
+        "salloc",
+        "-A",
+        "ab1234",
+        "-N1",
+        "--ntasks-per-node=4",
+        "--gpus-per-task=1",
+        "--mem=2G",
+    ]
+    assert subprocess.check_output([*salloc, sys.executable, "inside.py"], text=True) == "0 1 2 3\n"
+
+
+def test_at_a_preemption_ranks_have_time_to_save_and_their_end_is_no_result(slurm):
+    cluster = MPICluster.slurm(
+        "ab1234", "spare", cpus_per_task=4, memory="1G", slurm_extra="--nodelist=node3", head="here"
+    )
+    line = "trap 'sleep 3; echo saved >>model; exit 0' TERM; echo started >>model; "
+    argv = ["sh", "-c", f"{line} until [ -e go ]; do sleep .1; done; echo done"]
+    client = Client(cluster)
+    futures = [client.submit(mpi.run, argv, ranks=2)]
+    until(lambda: len(lines("model")) == 2)
+    preempt(slurm, "node3")
+    until(lambda: lines("model").count("started") == 4)
+    Path("go").touch()
+    assert (futures[0].result().stdout, lines("model").count("saved")) == ("done\n" * 2, 2)
