@@ -28,12 +28,12 @@ def wait_for(path, started=None):
 
 
 def fill_memory(mebibytes, done=None):
-    """Needs so much memory: on a worker that has less, it stays until it is killed."""
+    """Needs so much memory: on a node that has less, it stays until it is killed."""
     from distributed import get_worker
 
-    limit = get_worker().memory_manager.memory_limit
+    memory = get_worker().memory_manager
     block = b"x" * (mebibytes * 2**20)
-    while len(block) > 0.95 * limit:
+    while len(block) > 0.95 * memory.memory_limit:
         time.sleep(0.05)
     return note(done, mebibytes) if done else mebibytes
 

@@ -51,6 +51,8 @@ class Attempt:
         self.peak_memory = 0
         #: The limit of its own for which it is ended.
         self.passed: Limit | None = None
+        #: One of its workers was gone at its end, and has taken its ranks with it.
+        self.loss: Unreachable | None = None
 
     def _ask(self, part: Part, method: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]:
         return self._host.ask(part.worker, method, self._use, *args)
@@ -230,7 +232,8 @@ class Attempt:
         async def last_events(part: Part) -> Iterable[Event]:
             try:
                 return await self._ask(part, Host.leave, keep_as, saving)
-            except Unreachable:  # a lost worker has nothing to leave
+            except Unreachable as error:
+                self.loss = error
                 return ()
 
         by_part = await self._each(last_events, self._all_parts)

@@ -133,6 +133,8 @@ class _Run:
 
     async def ending(self) -> Ending:
         ending = self.attempt.ending()
+        if ending.status and self.attempt.loss:  # whatever the others did then, it is no verdict
+            raise self.attempt.loss
         if ending.is_from_outside:
             await asyncio.sleep(_JOB_END_SECONDS)
         return ending

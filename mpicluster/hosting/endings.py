@@ -89,7 +89,7 @@ def judge(
         return Ending(1, f"{who(own[0])} exited without calling MPI_Finalize")
     if launcher and status:
         if status < 0 or len(ends) < ranks:
-            ending = _by_status("the launcher", status)
+            ending = _by_status("the launcher", status)._replace(is_from_outside=True)
         elif own:
             ending = Ending(1, f"{who(own[0])} exited without calling MPI_Finalize")
         else:

@@ -159,8 +159,8 @@ def test_a_cluster_that_outlives_its_script_has_not_succeeded(world):
         await world.order("script", ScriptOrder("camp.py"))
         await world.until(lambda: world.head.has_closed, 100)
 
-    info = world.run(story).cluster.info()
-    assert (info.cause, "ended before camp.py had" in info.reason) == ("script failed", True)
+    outcome = world.run(story).record.launches()[0].outcome()
+    assert outcome.cause == "script failed" and "ended before camp.py had" in outcome.summary
 
 
 def test_scaled_to_nothing_its_results_are_dropped_with_a_notice_at_the_walltime(world):

@@ -24,7 +24,7 @@ def said(seconds=1000, memory=64 * GIB, gpus=None, **used):
         (ONE_CORE, ["idle for 97%"]),
         (ONE_CORE | {"gpus": 4}, []),
         (ONE_CORE | {"seconds": 60}, []),
-        (ONE_CORE | {"gil_seconds": 900}, ['processes="auto"']),
+        (ONE_CORE | {"gil_seconds": 900}, ["processes=32"]),
         (ONE_CORE | {"peak_spill": 30 * GIB, "peak_memory": GIB}, ["spilled up to 30G", "idle"]),
     ],
 )

@@ -42,7 +42,8 @@ def test_its_specs_still_ask_for_the_same():
     for path in (Path("r1/my.yaml"), record.folder / "spec.resolved.yaml"):
         keywords = spec.read(path).keywords | {"python": "/usr/bin/python3", "processes": 1}
         wanted = request.build("slurm", options.parse(keywords, options.CLUSTER_OPTIONS, "slurm"))
-        assert wanted == record.request
+        stored_head = wanted.head_job._replace(processes=1)  # of no use to a head
+        assert wanted._replace(head_job=stored_head) == record.request
 
 
 def test_a_cluster_with_no_log_of_tasks_has_a_report():

@@ -48,7 +48,7 @@ def test_over_three_walltimes_every_healthy_member_finishes_exactly_once(slurm):
             keys = [f"member-{name}-0" for name in names]
             distributed.wait([client.submit(member, n, key=k) for n, k in zip(names, keys)])
         """
-    flags = "--system slurm --cpus-per-task 2 --processes 2 --memory 2G,4G --max-retries 2"
+    flags = "--system slurm --cpus-per-task 2 --processes 2 --memory 1100M,4G --max-retries 2"
     cluster = detach(code, *flags.split(), "--walltime=1m", "--head-options=walltime=20m")
     info = ended(cluster, 500)
     assert sorted(lines("finished")) == sorted(["greedy", *map(str, range(10))])

@@ -121,7 +121,7 @@ def test_close_when_done_waits_for_task_retries_and_names_what_failed_for_good(s
     info = ended(onlooker())
     assert Path("tries").read_text().count("ran") == 3
     assert (info.status, info.cause, info.failed_tasks) == ("F", "tasks failed", ("hopeless",))
-    assert "hopeless: ValueError" in info.error
+    assert "ValueError: invalid literal for int()" in info.error
     assert slurm.state(info.job_id) == "FAILED"
 
 

@@ -252,7 +252,8 @@ def test_a_frozen_worker_and_a_task_that_no_worker_can_take_are_named(slurm):
     waiting = client.submit(abs, -1, resources={"GPU": 1})
     with frozen(pid):
         until(lambda: "(default-0-0-0) fell silent" in cluster.info().reason)
-    until(lambda: f"{waiting.key!r} needs the resource GPU=1" in cluster.info().reason)
+    until(lambda: "abs(-1) needs the resource GPU=1" in cluster.info().reason)
+    assert not waiting.done()
 
 
 # Jobs that would be left

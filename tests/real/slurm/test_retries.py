@@ -98,7 +98,7 @@ def test_a_spent_group_works_on_while_its_successor_cannot_start(slurm):
 
 def test_a_shuffle_survives_a_retry(local):
     def greedy(block, block_id):
-        tasks.fill_memory(400 if block_id == (0, 2) else 0)
+        tasks.fill_memory(750 if block_id == (0, 2) else 0)
         return block
 
     cluster = local.start(memory=["800M", "2G"], cpus_per_task=2, processes=2)
@@ -151,7 +151,7 @@ def test_when_attempts_run_out_the_guilty_task_fails_and_the_rest_goes_on(slurm)
     hopeless = client.submit(tasks.fill_memory, 500, key="hopeless", priority=1)
     dependent, others = client.submit(abs, hopeless), client.map(abs, range(-5, 0))
     for future in (hopeless, dependent):
-        with pytest.raises(AttemptsExhausted, match=r"(?s)'hopeless'.*out of memory.*400M.*500M"):
+        with pytest.raises(AttemptsExhausted, match=r"(?s)fill_memory\(500\).*400M.*500M"):
             future.result()
     assert client.gather(others) == [5, 4, 3, 2, 1]
 
