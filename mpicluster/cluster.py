@@ -641,6 +641,9 @@ class MPICluster:
         The head keeps those for `grace`, and goes on computing them. From now on they are
         `client`'s, so any that you drop is released.
 
+        Args:
+            client: An open client of this cluster.
+
         Raises:
             InvalidRequest: `client` is not connected to this cluster.
 

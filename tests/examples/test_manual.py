@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 import click
 import pytest
 import yaml
-from support import ROOT
+from support import ROOT, python
 
 import mpicluster
 from mpicluster import MPICluster, batch, cli, mpi
@@ -120,3 +120,12 @@ def test_relative_links_resolve(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+@pytest.mark.parametrize("name", ["tasks", "mpi", "outcomes"])
+def test_a_pages_examples_print_what_their_comments_say(name, local):
+    """Its `python` blocks are one script. A block that cannot run as it stands is marked `py`."""
+    script = "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", (DOCS / f"{name}.md").read_text()))
+    script = re.sub(r'MPICluster.slurm\("ab1234", "compute",? ?', "MPICluster.local(", script)
+    promised = re.findall(r"(?m)^print\(.*\)  # (.*)", script)
+    assert promised and python(script).stdout.splitlines() == promised
