@@ -122,7 +122,7 @@ def test_relative_links_resolve(page):
     assert broken == []
 
 
-@pytest.mark.parametrize("name", ["tasks", "mpi", "outcomes"])
+@pytest.mark.parametrize("name", ["getting-started", "tasks", "mpi", "outcomes"])
 def test_a_pages_examples_print_what_their_comments_say(name, local):
     """Its `python` blocks are one script. A block that cannot run as it stands is marked `py`."""
     script = "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", (DOCS / f"{name}.md").read_text()))
