@@ -9,6 +9,7 @@ from . import (
     checkpoint,
     closing,
     commands,
+    defaults,
     mixes,
     mpi,
     queries,
@@ -16,6 +17,7 @@ from . import (
     scale,
     soak,
     start,
+    tasks,
     throughput,
     transfer,
     work,
@@ -24,10 +26,8 @@ from . import (
 MEASURES = {
     module.__name__.rpartition(".")[2]: module
     for module in (
-        *(start, work, commands, closing, throughput, transfer, scale, queries, mpi, checkpoint),
-        records,
-        soak,
-        mixes,
+        *(start, work, defaults, commands, closing, throughput, transfer, scale, queries),
+        *(mpi, tasks, checkpoint, records, soak, mixes),
     )
 }
 

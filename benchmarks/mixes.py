@@ -25,7 +25,7 @@ ROUNDS_FOR_REPEAT = 4
 WALLTIME, GRACE, PATIENCE = 120, 20, 900
 #: For a job to start its workers, and to say why it is kept.
 START_SECONDS = 30
-FORMS = ("plain", "program", "nested program", "function")
+FORMS = ("plain", "program", "nested program", "function", "task", "nested task")
 
 
 class Member(NamedTuple):
@@ -80,6 +80,10 @@ def run_nested(line: str) -> None:
     mpi.run(["sh", "-c", line], ranks=2)
 
 
+def run_nested_task(line: str) -> None:
+    mpicluster.task(run_plainly, timeout="1m")(line)
+
+
 def submit(client: Client, member: Member) -> Future[Any]:
     match member.form:
         case "plain":
@@ -88,6 +92,13 @@ def submit(client: Client, member: Member) -> Future[Any]:
             return client.submit(mpi.run, ["sh", "-c", member.line], ranks=2)
         case "nested program":
             return client.submit(run_nested, member.line)
+        case "task":
+            sized = mpicluster.task(
+                run_plainly, cores=1 + member.number % 2, memory=["100M", "200M"]
+            )
+            return client.submit(sized, member.line)
+        case "nested task":
+            return client.submit(run_nested_task, member.line)
     return client.submit(mpi.function(run_plainly, ranks=2), member.line)
 
 
@@ -161,9 +172,11 @@ def follow(mix: Mix, cluster: MPICluster) -> float:
 def faults_of(mix: Mix, cluster: MPICluster, idle: float) -> list[str]:
     info, started, ended = cluster.info(), noted("started"), noted("ended")
     faults = []
-    expected = "tasks failed" if any(member.fails for member in mix.members) else "finished"
+    has_failure = any(member.fails and ended[member.number] for member in mix.members)
+    expected = "tasks failed" if has_failure else "finished"
     if mix.ending == "drain":
-        expected = "stopped"
+        is_cut_short = started != ended and info.cause == "tasks failed"
+        expected = "tasks failed" if has_failure or is_cut_short else "stopped"
     elif missing := [member for member in mix.members if not ended[member.number]]:
         faults.append(f"these never ended: {missing}")
     if info.cause != expected:

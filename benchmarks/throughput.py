@@ -3,9 +3,9 @@
 import time
 from functools import partial
 
-from .trials import Figures, in_new_process, interleave, judge, middle, show
+from .trials import Figures, in_new_process, interleave, judge, middle, show, until
 
-TASKS = 10_000
+TASKS, ROUNDS = 10_000, 8
 RATE = "tasks per second"
 
 
@@ -19,9 +19,30 @@ def trial(name: str) -> Figures:
         return {RATE: TASKS / (time.perf_counter() - began)}
 
 
+def heads_memory() -> Figures:
+    """After each round of tasks, which the record has grown by."""
+    import psutil
+
+    from . import contenders
+
+    figures = {}
+    with contenders.mpicluster(2, 1) as client:
+        for done in range(TASKS, ROUNDS * TASKS + 1, TASKS):
+            client.gather(client.map(abs, range(done, done + TASKS)))
+            until(
+                lambda: (
+                    not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+                )
+            )
+            memory = client.run_on_scheduler(lambda: psutil.Process().memory_info().rss)
+            figures[f"{done:,}"] = memory / 2**20
+    return figures
+
+
 def measure(repeats: int) -> None:
     trials = {name: partial(in_new_process, trial, name) for name in ("mpicluster", "plain_dask")}
     results = interleave(trials, repeats)
     show(f"{TASKS:,} tasks on 2 x 1, with TLS", results)
     share = middle(results, "mpicluster", RATE) / middle(results, "plain_dask", RATE)
     judge("Throughput, of plain Dask's", share, at_least=0.95)
+    show("The head's MiB after so many tasks", {"mpicluster": [in_new_process(heads_memory)]})

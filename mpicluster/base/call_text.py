@@ -50,9 +50,13 @@ def of_call(name: str, args: Iterable[object], kwargs: Mapping[str, object]) -> 
     return one_line(shortened(f"{name}({_listed([('', value) for value in args], kwargs, 0)})"))
 
 
+def runs_command(function: object) -> bool:
+    """Whether it is one of ours whose first argument is a command."""
+    return getattr(function, RUNS_COMMAND, None) is True
+
+
 def _command(function: object, args: Sequence[object]) -> list[str] | None:
-    is_ours = getattr(function, RUNS_COMMAND, None) is True
-    if not (is_ours or getattr(function, "__module__", None) == "subprocess"):
+    if not (runs_command(function) or getattr(function, "__module__", None) == "subprocess"):
         return None
     if not (args and isinstance(words := args[0], list | tuple) and words):
         return None

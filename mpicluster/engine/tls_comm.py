@@ -82,6 +82,10 @@ class TLSStream(IOStream):
                             break
                     except BlockingIOError:
                         return done or None
+                    except OSError:
+                        if not done:  # else the next call finds the connection closed
+                            raise
+                        break
         return done
 
     def write_to_fd(self, data: memoryview) -> int:

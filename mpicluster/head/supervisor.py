@@ -428,7 +428,10 @@ class Supervisor:
         self._end(self._judged(outcomes.of_own_end(because, ending.script, ending.close_when_done)))
 
     def _judged(self, as_told: Verdict) -> Verdict | None:
-        return outcomes.of_run(self._launch, as_told, self.unheard.report())
+        unheard = self.unheard.report()
+        if self.ending.is_draining:  # which is to start no other task
+            unheard.unfinished = 0
+        return outcomes.of_run(self._launch, as_told, unheard)
 
     def _end(self, outcome: Verdict | None) -> None:
         if self._winding_up is None:

@@ -5,8 +5,8 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..base import files
@@ -16,11 +16,24 @@ from .endings import LauncherEnd
 _SAID_BYTES = 4000
 
 
+@contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """A launcher inherits this. At its job's SIGTERM it would kill the ranks while they save."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class LauncherProcess:
     def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], folder: Path) -> None:
         self._loop, self._was_stopped = asyncio.get_running_loop(), False
         self.end: asyncio.Future[LauncherEnd] = self._loop.create_future()
-        with tempfile.NamedTemporaryFile(dir=folder, prefix="said-", delete=False) as said:
+        with (
+            tempfile.NamedTemporaryFile(dir=folder, prefix="said-", delete=False) as said,
+            _sigterm_blocked(),
+        ):
             self._said = Path(said.name)
             self._process = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=said, stderr=said, cwd=cwd, env=env
@@ -41,7 +54,8 @@ class LauncherProcess:
         await asyncio.wait([self.end], timeout=patience)
         if not self.end.done():
             self._was_stopped, helpers = True, wrapper.descendants(self.pid)
-            self._process.terminate()
+            self._process.terminate()  # srun takes it even so
+            self._process.send_signal(signal.SIGINT)
             await asyncio.wait([self.end], timeout=1)
             self._process.kill()
             wrapper.send_signal(helpers, signal.SIGKILL)

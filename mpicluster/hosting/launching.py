@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..batch import Job, Launcher, Mpi, launchers, mpi_library
+from ..batch.systems.slurm.slurm_replies import query
+from ..errors import Unanswered
 from .site import Site
 from .wrapped_ranks import WRAPPER
 
@@ -88,6 +90,18 @@ def _offered_plugin(mpi: Mpi) -> str | None:
     return launchers.slurm_plugin(mpi, heed_site=False) if shutil.which("srun") else None
 
 
+@cache
+def _may_be_preempted() -> bool:
+    partition = os.environ.get("SLURM_JOB_PARTITION")
+    if not partition:
+        return False
+    try:
+        reply = query("sinfo", "--noheader", "--all", f"--partition={partition}", "--format=%M")
+    except Unanswered:  # nor would the controller make a step
+        return True
+    return not {"CANCEL", "REQUEUE"}.isdisjoint(re.split(r"\W+", reply.out))
+
+
 def _ranks_per_node(places: Sequence[Place]) -> int | None:
     """If Slurm can be told the layout by that number alone."""
     nodes = [place.node for place in places]
@@ -101,7 +115,8 @@ def routes(site: Site, mpi: Mpi, places: Sequence[Place]) -> list[Route]:
     """The best first. `places` are by rank.
 
     Under PMIx only mpiexec notices a rank that leaves without MPI_Finalize. And where Slurm is
-    told each rank's node, MPICH's ranks share no memory before Slurm 24.05.
+    told each rank's node, MPICH's ranks share no memory before Slurm 24.05. At the SIGTERM that
+    begins a pre-emption's grace time, srun kills its ranks, which could then not save.
     """
     plugin = _slurm_plugin(site, mpi)
     if plugin is None:
@@ -109,6 +124,8 @@ def routes(site: Site, mpi: Mpi, places: Sequence[Place]) -> list[Route]:
     if not mpi.has_own_mpiexec:
         return [Route.SRUN]
     if len(places) == 1 or plugin.startswith("pmix") or not _ranks_per_node(places):
+        return [Route.MPIEXEC, Route.SRUN]
+    if _may_be_preempted():
         return [Route.MPIEXEC, Route.SRUN]
     return [Route.SRUN, Route.MPIEXEC]
 

@@ -318,6 +318,7 @@ def _listen_to_signals() -> int:
     for number in (signal.SIGCHLD, signal.SIGTERM, TERMINATE, KILL_FOR_MEMORY, *_PASSING):
         if number not in _PASSING or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # its launcher has it blocked
     return read
 
 

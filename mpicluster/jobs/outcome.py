@@ -18,9 +18,9 @@ def of_run(head: Launch, as_told: Verdict, unheard: Unheard) -> Verdict | None:
     """
     if head.was_signalled():
         return None
-    if as_told.cause is Cause.FINISHED and unheard.unfinished and not unheard.count:
+    if not as_told.cause.is_failure and unheard.unfinished and not unheard.count:
         summary = f"{as_told.summary}, but left {count(unheard.unfinished, 'task')} unfinished"
-        remedy = "To let fire-and-forget tasks finish, call MPICluster.current().close_when_done()."
+        remedy = "To let fire-and-forget tasks finish, end with close_when_done()."
         return Verdict(Cause.TASKS_FAILED, summary, (), remedy)
     if as_told.cause.is_failure or not unheard.count:
         return as_told

@@ -8,7 +8,7 @@ from pathlib import Path
 import dask
 import pytest
 import tasks
-from distributed import Client, as_completed, wait, worker_client
+from distributed import Client, as_completed, fire_and_forget, wait, worker_client
 from support import cli, ended, onlooker, until
 
 from mpicluster import ClusterFailed, InvalidRequest, MPICluster
@@ -224,3 +224,10 @@ def test_a_drain_lets_a_running_task_have_its_subtasks_and_starts_no_other(local
     Path("go").touch()
     draining.join()
     assert (Path("sum").read_text(), Path("other").exists()) == ("210", False)
+
+
+def test_a_with_block_that_cuts_handed_over_tasks_short_has_not_succeeded(local):
+    with local.start() as cluster:
+        fire_and_forget(Client(cluster).submit(tasks.wait_for, "never", "started"))
+        until(Path("started").exists)
+    assert cluster.info().cause == "tasks failed"

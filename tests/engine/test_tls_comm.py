@@ -3,6 +3,8 @@
 import asyncio
 import errno
 import os
+import socket
+import struct
 
 import numpy
 import pytest
@@ -103,3 +105,23 @@ def test_a_network_that_stayed_down_is_told_from_a_peer_that_ended(monkeypatch, 
         assert tls.has_timed_out(raised.value) == (number in (errno.ETIMEDOUT, errno.EHOSTUNREACH))
 
     talk(monkeypatch, OURS, OURS, conversation)
+
+
+@pytest.mark.parametrize("reader", [OURS, STOCK])
+def test_the_last_message_before_a_reset_arrives(monkeypatch, reader):
+    async def main():
+        accepted = asyncio.Queue()
+        monkeypatch.setitem(backends, "tls", reader)
+        arguments = SECURITY.get_listen_args("worker")
+        async with listen("tls://127.0.0.1:0", accepted.put, **arguments) as heard:
+            own = await connect(heard.contact_address, **SECURITY.get_connection_args("worker"))
+            peer = await accepted.get()
+            await peer.write("exit")
+            no_lingering = struct.pack("ii", 1, 0)
+            peer.stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_lingering)
+            peer.abort()
+            assert await own.read() == "exit"
+            with pytest.raises(CommClosedError):
+                await own.read()
+
+    asyncio.run(main())

@@ -42,7 +42,8 @@ class Size(NamedTuple):
             parts.append(count(self.nodes * self.gpus, "GPU"))
         if self.memory and shape.memory:
             parts.append(f"{format_memory(self.nodes * self.memory)} for tasks")
-        return f"{' and '.join(parts)} on {count(self.nodes, 'node')}".strip()
+        nodes = count(self.nodes, "node")
+        return f"{' and '.join(parts)} on {nodes}" if parts else nodes
 
 
 def _of_offer(nodes: int, offer: Offer) -> Size:
@@ -153,10 +154,13 @@ def may_come_to_hold(shape: Shape, pools: Iterable[Pool]) -> bool:
 def sizes_of(pools: Iterable[Pool]) -> list[Size]:
     sizes = []
     for pool in pools:
+        running = [size_of(group) for group in present(pool)]
+        sizes += running
+        if running and not _largest_job(pool):  # it may ask for no other
+            continue
         for rung in _rungs(pool):
             size = next_size(pool, rung)
             sizes.append(size._replace(nodes=max(1, size.nodes)))
-        sizes += map(size_of, present(pool))
     return sizes
 
 

@@ -96,7 +96,9 @@ class TaskHistory:
         attempt.state, attempt.runs_again = AttemptState.FAILED, task.retries > 0
         attempt.error = call_text.shortened(told["exception_text"], _LONGEST_ERROR)
         self._failures += 1
-        if self._failures <= _TRACEBACKS:
+        call = task_specs.users_call_of(task)
+        is_all_ours = call is not None and call_text.runs_command(call.function)
+        if self._failures <= _TRACEBACKS and not is_all_ours:
             attempt.traceback = told.get("traceback_text", "")[-_TRACEBACK:] or None
         self._end(task, attempt, *_compute_times(told.get("startstops", ())))
 

@@ -6,12 +6,13 @@ import sys
 import textwrap
 from pathlib import Path
 
+import mpi_libraries
 import pytest
 import tasks
 from distributed import Client
 from support import cli, ended, onlooker, until
 
-from mpicluster import MPICluster
+from mpicluster import InvalidRequest, MPICluster, mpi
 
 pytestmark = pytest.mark.centres("accelerated")
 FLAGS = "--system=slurm", "-A", "ab1234", "--cpus-per-task=2", "--memory=1G"
@@ -130,7 +131,8 @@ def test_an_allocation_has_all_the_jobs_gpus(slurm):
 from mpicluster import MPICluster, mpi
 with MPICluster.allocation() as cluster:
     show = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES"]
-    print(*sorted(cluster.get_client().submit(mpi.run, show, ranks=4, gpus=1).result().stdout.split()))
+    shown = cluster.get_client().submit(mpi.run, show, ranks=4, gpus=1).result().stdout
+    print(*sorted(shown.split()))
 """)
     salloc = [
         "salloc",
@@ -138,15 +140,23 @@ with MPICluster.allocation() as cluster:
         "ab1234",
         "-N1",
         "--ntasks-per-node=4",
+        "-c2",
         "--gpus-per-task=1",
         "--mem=2G",
     ]
     assert subprocess.check_output([*salloc, sys.executable, "inside.py"], text=True) == "0 1 2 3\n"
 
 
-def test_at_a_preemption_ranks_have_time_to_save_and_their_end_is_no_result(slurm):
+@pytest.mark.parametrize("library", ["MPICH", "Open MPI"])
+def test_at_a_preemption_ranks_have_time_to_save_and_their_end_is_no_result(slurm, library):
+    size = {"nworkers": 2, "cpus_per_task": 2, "memory": "1G"}
     cluster = MPICluster.slurm(
-        "ab1234", "spare", cpus_per_task=4, memory="1G", slurm_extra="--nodelist=node3", head="here"
+        "ab1234",
+        "spare",
+        slurm_extra="--nodelist=node[2-3]",
+        head="here",
+        env=mpi_libraries.environment(library),
+        **size,
     )
     line = "trap 'sleep 3; echo saved >>model; exit 0' TERM; echo started >>model; "
     argv = ["sh", "-c", f"{line} until [ -e go ]; do sleep .1; done; echo done"]

@@ -14,7 +14,8 @@ from mpicluster import mpi, task
 #: Once that file exists, a task's srun fails as it does beyond MaxStepCount.
 OUT_OF_STEPS = """
     if [[ "$*" = *--overlap* && -e {folder}/exhausted ]]; then
-        echo "srun: error: Unable to create step for job: Step limit reached for this job" >&2; exit 1
+        echo "srun: error: Unable to create step for job: Step limit reached for this job" >&2
+        exit 1
     fi
     exec $REAL "$@"
 """
