@@ -96,10 +96,10 @@ def _may_be_preempted() -> bool:
     if not partition:
         return False
     try:
-        reply = query("sinfo", "--noheader", "--all", f"--partition={partition}", "--format=%M")
+        modes = query("sinfo", "--noheader", f"--partition={partition}", "--format=%M").checked()
     except Unanswered:  # nor would the controller make a step
         return True
-    return not {"CANCEL", "REQUEUE"}.isdisjoint(re.split(r"\W+", reply.out))
+    return not {"CANCEL", "REQUEUE"}.isdisjoint(re.split(r"\W+", modes))
 
 
 def _ranks_per_node(places: Sequence[Place]) -> int | None:

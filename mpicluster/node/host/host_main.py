@@ -181,5 +181,5 @@ def run(launch: Launch) -> int:
     dask_mpi.run(Nannies, make_head if launch.holds_head else None)
     if Nannies.is_signalled:  # on the head's rank, whose loop ends with the head
         asyncio.run(Nannies.table.await_end(SIGNALLED_SECONDS))
-        return 143
+        return 0
     return int(heads[0].supervisor.status) if heads else 0

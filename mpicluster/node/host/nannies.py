@@ -127,7 +127,7 @@ class Nannies:
 
         async def leave() -> None:
             await self._table.await_end(SIGNALLED_SECONDS)
-            self._leave(143)
+            self._leave(0)  # at any other status, the launcher kills the nodes that still save
 
         self.node.launch.note("signalled")
         Nannies.is_signalled = True
@@ -244,7 +244,7 @@ class Nannies:
                         os.kill(nanny.pid, signal.SIGKILL)
         except CommClosedError as error:
             if self._leaving:
-                return 143
+                return 0
             if tls.has_timed_out(error):
                 self.node.launch.declare(cut_off(os.uname().nodename))
             elif not self.node.launch.holds_head:

@@ -190,7 +190,9 @@ class JobMain:
         status = exit_status(launcher_status)
         if outcome := self._launch.outcome():
             return (status or 1) if outcome.cause.is_failure else 0
-        return status or int(self._launch.was_signalled() or not self._launch.is_up())
+        if not status and self._launch.was_signalled():
+            return exit_status(-signal.SIGTERM)
+        return status or int(not self._launch.is_up())
 
     def _cancel_queued_groups(self) -> None:
         groups = [

@@ -147,9 +147,9 @@ with MPICluster.allocation() as cluster:
     assert subprocess.check_output([*salloc, sys.executable, "inside.py"], text=True) == "0 1 2 3\n"
 
 
-@pytest.mark.parametrize("library", ["MPICH", "Open MPI"])
-def test_at_a_preemption_ranks_have_time_to_save_and_their_end_is_no_result(slurm, library):
-    size = {"nworkers": 2, "cpus_per_task": 2, "memory": "1G"}
+@pytest.mark.parametrize(("library", "nodes"), [("MPICH", 1), ("MPICH", 2), ("Open MPI", 2)])
+def test_at_a_preemption_ranks_have_time_to_save_and_their_end_is_no_result(slurm, library, nodes):
+    size = {"nworkers": 2, "cpus_per_task": 4, "memory": "1G"}
     cluster = MPICluster.slurm(
         "ab1234",
         "spare",
@@ -161,7 +161,7 @@ def test_at_a_preemption_ranks_have_time_to_save_and_their_end_is_no_result(slur
     line = "trap 'sleep 3; echo saved >>model; exit 0' TERM; echo started >>model; "
     argv = ["sh", "-c", f"{line} until [ -e go ]; do sleep .1; done; echo done"]
     client = Client(cluster)
-    futures = [client.submit(mpi.run, argv, ranks=2)]
+    futures = [client.submit(mpi.run, argv, ranks=2, nodes=nodes)]
     until(lambda: len(lines("model")) == 2)
     preempt(slurm, "node3")
     until(lambda: lines("model").count("started") == 4)
