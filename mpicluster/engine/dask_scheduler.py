@@ -4,7 +4,9 @@ import asyncio
 import math
 import shutil
 import tempfile
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Protocol
 
 import dask
@@ -81,6 +83,20 @@ class HookedScheduler(Scheduler):
     def on_fire_and_forget(self, keys: Collection[Key]) -> None:
         """They are to run though nobody holds their futures."""
 
+    def scattering(self) -> AbstractAsyncContextManager[None]:
+        """Return the context in which a client's `scatter` is served."""
+        return nullcontext()
+
+    def before_gather(self) -> None:
+        """A client has asked for results."""
+
+    def on_gathered(self, keys: Collection[Key]) -> None:
+        """Their results are about to be sent to the client."""
+
+    def before_restart(self) -> Callable[[], bool]:
+        """Return a test of whether all workers are back that are still wanted."""
+        return lambda: True
+
     def before_checking_workers(self) -> None:
         """Dask is about to drop those that have been silent."""
 
@@ -131,7 +147,36 @@ class HookedScheduler(Scheduler):
             self.on_fire_and_forget(keys)
         super().client_desires_keys(keys, client)
 
+    async def scatter(self, *args: Any, **kwargs: Any) -> Any:
+        async with self.scattering():
+            return await super().scatter(*args, **kwargs)
+
+    async def gather(self, keys: Collection[Key], serializers: Any = None) -> Any:
+        self.before_gather()
+        reply = await super().gather(keys, serializers)
+        self.on_gathered(keys)
+        return reply
+
     # Workers
+
+    async def restart_workers(
+        self, workers: Any = None, *, wait_for_workers: bool = True, **kwargs: Any
+    ) -> Any:
+        """Dask would wait for as many workers as there were, though `adapt` may let some go."""
+        old = set(self.workers if workers is None else workers)
+        timeout = kwargs.get("timeout", 30)
+        deadline = time.monotonic() + timeout
+        are_all_back = self.before_restart()
+        outcome = await super().restart_workers(workers, wait_for_workers=False, **kwargs)
+        if not wait_for_workers:
+            return outcome
+        while old & self.workers.keys() or not are_all_back():
+            if time.monotonic() > deadline:
+                if kwargs.get("on_error") == "return":
+                    return dict.fromkeys(outcome, "timed out")
+                raise TimeoutError(f"Not all workers were back after {timeout} s.")
+            await asyncio.sleep(0.05)
+        return outcome
 
     async def remove_worker(
         self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True

@@ -207,6 +207,17 @@ def fail_task(scheduler: Scheduler, key: Key, error: Exception) -> None:
 # Workers
 
 
+async def remove_lost_worker(scheduler: Scheduler, address: str) -> None:
+    await scheduler.remove_worker(address, stimulus_id=f"lost-{address}")
+
+
+async def remove_retired_worker(scheduler: Scheduler, address: str) -> None:
+    """Remove it without counting that against its tasks. Its own node closes it."""
+    # With an id that it has seen before, Dask would restart those shuffles again.
+    stimulus = f"retire-{address}"
+    await scheduler.remove_worker(address, stimulus_id=stimulus, expected=True, close=False)
+
+
 def mark_all_heard(scheduler: Scheduler) -> None:
     for worker in scheduler.workers.values():
         worker.last_seen = time.time()

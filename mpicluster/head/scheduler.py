@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -96,46 +96,35 @@ class Head(HookedScheduler):
     def is_fenced(self, worker: WorkerState) -> bool:
         return self.supervisor.workers.is_fenced(worker)
 
-    async def scatter(self, *args: Any, **kwargs: Any) -> Any:
-        """Dask would give up long before a node has come through the queue."""
-        supervisor, pools = self.supervisor, self.supervisor.pools.values()
-        supervisor.scatters += 1
+    @asynccontextmanager
+    async def scattering(self) -> AsyncIterator[None]:
+        """Wait for a worker. Dask would give up long before a node has come through the queue."""
+        self.supervisor.scatters += 1
         try:
-            while not (self.running or supervisor.group_jobs.is_closed) and any(
-                pool.target.maximum and not pool.is_stranded for pool in pools
-            ):
+            while self._expects_first_worker():
                 await asyncio.sleep(0.1)
-            return await super().scatter(*args, **kwargs)
+            yield
         finally:
-            supervisor.scatters -= 1
+            self.supervisor.scatters -= 1
 
-    async def restart_workers(
-        self, workers: Any = None, *, wait_for_workers: bool = True, **kwargs: Any
-    ) -> Any:
-        """Dask would wait for as many workers as there were, though `adapt` may let some go."""
-        old = set(self.workers if workers is None else workers)
+    def _expects_first_worker(self) -> bool:
+        if self.running or self.supervisor.group_jobs.is_closed:
+            return False
+        pools = self.supervisor.pools.values()
+        return any(pool.target.maximum and not pool.is_stranded for pool in pools)
+
+    def before_restart(self) -> Callable[[], bool]:
         groups = [group for pool in self.supervisor.pools.values() for group in pool.staying()]
-        deadline = time.monotonic() + (timeout := kwargs.get("timeout", 30))
         for group in groups:
             group.active_at = time.monotonic()
-        outcome = await super().restart_workers(workers, wait_for_workers=False, **kwargs)
-        while wait_for_workers and (
-            old & self.workers.keys()
-            or not all(group.is_complete or group.released_at for group in groups)
-        ):
-            if time.monotonic() > deadline:
-                if kwargs.get("on_error") == "return":
-                    return dict.fromkeys(outcome, "timed out")
-                raise TimeoutError(f"Not all workers were back after {timeout} s.")
-            await asyncio.sleep(0.05)
-        return outcome
+        return lambda: all(group.is_complete or group.released_at for group in groups)
 
-    async def gather(self, keys: Any, serializers: Any = None) -> Any:
+    def before_gather(self) -> None:
         if not self.supervisor.tasks.progress.unfinished:  # the driver may be about to leave
             self.supervisor.checkpoints.tally.tell_new()
-        reply = await super().gather(keys, serializers)
+
+    def on_gathered(self, keys: Collection[Key]) -> None:
         self.supervisor.ending.fetched(keys)
-        return reply
 
 
 def _import_collections(launch: Launch) -> None:

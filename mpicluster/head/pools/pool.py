@@ -280,10 +280,8 @@ class Pool:
         if group.has_ended:  # on a lost node, nothing has closed their connections
             self._group_jobs.spawn(group.send(ExitRank(1)))
             for worker in workers:
-                stimulus = f"lost-{worker.address}"
-                self._group_jobs.spawn(
-                    self._scheduler.remove_worker(worker.address, stimulus_id=stimulus)
-                )
+                removal = scheduling.remove_lost_worker(self._scheduler, worker.address)
+                self._group_jobs.spawn(removal)
         is_judged, cause = group.trouble(now)
         if is_judged:
             self._lost[group.number] = [key for loss in group.losses for key in loss.tasks]
@@ -535,10 +533,7 @@ class Pool:
         while is_busy and group.workers and time.monotonic() < now + seconds + 5:
             await asyncio.sleep(0.1)
         for worker in workers:
-            # With an id that it has seen before, Dask would restart those shuffles again.
-            await scheduler.remove_worker(
-                worker.address, stimulus_id=f"retire-{worker.address}", expected=True, close=False
-            )
+            await scheduling.remove_retired_worker(scheduler, worker.address)
         await releasing
 
     def report(self) -> PoolReport:
