@@ -57,6 +57,7 @@ class Cluster:
     the job, and does not wait for the queue. As the sidebar does, it counts workers, not nodes."""
 
     def __init__(self, spec: str | None = None, *, asynchronous: bool = True, **keywords: Any):
+        sidebar_titles.check()
         self._spec = spec
         self._keywords = keywords
         #: One thread, so that the sidebar's orders take effect in their order.

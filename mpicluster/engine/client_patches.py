@@ -23,9 +23,9 @@ from distributed.client import FutureCancelledError, futures_of
 from ..checkpoints.outcomes import MARK
 from ..errors import ClusterError, ClusterFailed
 from ..jobs import ends, outcome
-from ..net.messages import FETCHED, GRACE, GREETING, HEAD_FOLDER, KEPT_KEYS, TAKE_KEPT
+from ..net.messages import FETCHED, GRACE, GREETING, HEAD_FOLDER, IS_CALL, KEPT_KEYS, TAKE_KEPT
 from ..store.record import Launch
-from .task_specs import IS_CALL
+from . import compatibility, needed_names
 
 #: For a head that does not answer to turn out to have ended, or to come back.
 CAUSE_SECONDS = 90.0
@@ -267,6 +267,7 @@ def _patch(owner: type, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def install() -> None:
+    compatibility.require(needed_names.FOR_CLIENTS)
     _patch(Client, "_ensure_connected", _ensure_connected)
     _patch(Client, "_reconnect", _reconnect)
     _patch(Client, "_gather", _gather)

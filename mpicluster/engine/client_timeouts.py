@@ -37,6 +37,9 @@ def install() -> None:
 def _wrap_constructor(client_class: Any) -> None:
     from dask.utils import parse_timedelta
 
+    from . import compatibility, needed_names
+
+    compatibility.require(needed_names.FOR_HANDLES)
     construct = client_class.__init__
     signature = inspect.signature(construct)
     default = signature.parameters["timeout"].default

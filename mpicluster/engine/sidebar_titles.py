@@ -2,12 +2,21 @@
 
 import sys
 
+from . import compatibility, needed_names
+
+_MODULE = "dask_labextension.manager"
 _SEPARATOR = " — "
+
+
+def check() -> None:
+    """Refuse a version of the sidebar that keeps its titles in another way."""
+    if _MODULE in sys.modules:
+        compatibility.require(needed_names.FOR_SIDEBAR)
 
 
 def remark_on(cluster: object, remark: str) -> None:
     """Replace the earlier remark. Call it on the Jupyter server's loop."""
-    module = sys.modules.get("dask_labextension.manager")
+    module = sys.modules.get(_MODULE)
     if module is None:
         return
     titles = module.manager._cluster_names

@@ -12,9 +12,8 @@ from distributed.scheduler import TaskState
 
 from ..base import call_text
 from ..base.call_text import Verbatim
+from ..net.messages import IS_CALL
 
-#: The annotation of a call whose key is a tuple, as those of an array's pieces are.
-IS_CALL = "mpicluster-call"
 #: Their tasks are made by a library, to compute a collection.
 _LIBRARIES = ("dask.", "distributed.", "xarray.backends.")
 

@@ -10,6 +10,8 @@ from ..store.formats import Unheard
 from .needs import Shape
 
 STOP_SECONDS = 3.0
+#: The annotation of a call whose key is a tuple, as those of an array's pieces are.
+IS_CALL = "mpicluster-call"
 #: The operations that carry a `TimeBudget`, and by which a worker hands a task back.
 TIME_BUDGET, TOO_LONG = "mpicluster-time", "mpicluster-too-long"
 #: In the scheduler's identity: the folder of the head's job, by which a client knows it as ours.

@@ -19,12 +19,13 @@ def _run(role: str, launch: Launch) -> int:
         from .job.job_main import JobMain
 
         return JobMain(launch).run()
+    from ..engine import compatibility
     from ..engine.imports import fast_imports
 
     with fast_imports(), driver_context.entering(launch):
-        module = import_module(
-            "..head.scheduler" if role == "head" else ".host.host_main", __package__
-        )
+        compatibility.check()  # before our modules import what may be gone
+        name = "..head.scheduler" if role == "head" else ".host.host_main"
+        module = import_module(name, __package__)
     return int(module.run(launch))
 
 
