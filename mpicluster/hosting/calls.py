@@ -6,10 +6,10 @@ import subprocess
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ..base.timeouts import STOP_SECONDS
 from ..base.units import format_memory
 from ..checkpoints import tracing
 from ..errors import AttemptsExhausted, ClusterError, ClusterTimeout, Interrupted
-from ..net.messages import STOP_SECONDS
 from ..net.needs import Shape
 from ..net.reservation_messages import Assignment
 from . import output, warm

@@ -20,13 +20,12 @@ from typing import Any
 import cloudpickle
 from tblib import pickling_support
 
+from ..base.timeouts import FINALIZE_SECONDS
 from ..checkpoints.installation import ImportedModules
 from ..errors import ClusterError, InvalidRequest
 from . import channel, wrapper
 from .function_messages import Reply, Setting
 
-#: For MPI_Finalize, which waits for ranks that may have been killed.
-EXIT_SECONDS = 3
 #: `checkpoint` looks for this in the main module.
 SERVES_MPI_FUNCTIONS = False
 
@@ -178,7 +177,7 @@ def main(ranks: int, connection: int) -> None:
     with socket.socket(fileno=connection) as worker, suppress(EOFError, ConnectionError):
         worker.set_inheritable(False)
         Server(worker, ranks).serve()
-    signal.alarm(EXIT_SECONDS)
+    signal.alarm(FINALIZE_SECONDS)
 
 
 if __name__ == "__main__":

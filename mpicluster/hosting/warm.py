@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
+from ..base.timeouts import FINALIZE_SECONDS
 from ..net.needs import Shape
 from ..net.reservation_messages import Part
 from .servers import Servers
@@ -13,8 +14,6 @@ from .wrapped_ranks import Wrapper
 
 #: A process ends after having no task for so long.
 IDLE_SECONDS = 30.0
-#: For servers to leave MPI by themselves.
-_EXIT_SECONDS = 3.0
 #: With these, OpenMP stays with the CPUs that its process had at first.
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
@@ -56,7 +55,7 @@ class Warm:
 
     def _retire(self, world: Servers) -> None:
         self._remove(world)
-        self._spawn(self.end(world, patience=_EXIT_SECONDS))
+        self._spawn(self.end(world, patience=FINALIZE_SECONDS))
 
     def take(self, name: Hashable, kind: str, memory: float) -> Servers | None:
         """If it can, one that has last run the same function."""

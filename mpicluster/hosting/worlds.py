@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from ..base.records import Fields
+from ..base.timeouts import SLACK_SECONDS
 from ..errors import ClusterError
 from ..net.needs import Shape
 from ..net.reservation_messages import Part, Seat
@@ -27,8 +28,6 @@ from .wrapped_ranks import Event, Rank, Uses, Wrapper, Wrote
 _STRICT_PERIOD, _LAX_PERIOD = 0.1, 2.0
 #: So much output waits for its task's caller before the ranks have to.
 _BACKLOG_BYTES = 2**22
-#: For a wrapper to end its rank, and for a launcher to follow its ranks.
-_WRAPPER_SECONDS, _LAUNCHER_SECONDS = 5.0, 5.0
 
 
 def _make_folder(parent: str | None) -> Path:
@@ -186,12 +185,12 @@ class World:
             await self._await_ranks(patience)
             for rank in self.ranks.values():
                 rank.stop(saving)
-        await self._await_ranks(saving + _WRAPPER_SECONDS)
+        await self._await_ranks(saving + SLACK_SECONDS)
         for rank in self.ranks.values():
             rank.kill()
             if self.folder:
                 rank.wrapper.close()
         if self.launchers:  # the ranks on other nodes would go with them
-            seconds = saving + _LAUNCHER_SECONDS if self.has_all_ranks.is_set() else 0
+            seconds = saving + SLACK_SECONDS if self.has_all_ranks.is_set() else 0
             await asyncio.gather(*(launcher.stop(seconds) for launcher in self.launchers))
         self._remove_folder()

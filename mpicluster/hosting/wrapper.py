@@ -18,8 +18,10 @@ import time
 TERMINATE, KILL_FOR_MEMORY = signal.SIGURG, signal.SIGVTALRM
 #: For a rank that has aborted to write its last words, and for a rank's children to follow it.
 _LAST_SECONDS = 1.0
-#: Once its worker is gone: for the job's SIGTERM to arrive here too, and then for the rank to save.
-_ORPHAN_SECONDS, _SAVE_SECONDS = 0.5, 25.0
+#: Once its worker is gone: for the job's SIGTERM to arrive here too.
+_ORPHAN_SECONDS = 0.5
+#: Then for the rank to save its state. It is a copy of that in `base/timeouts.py`.
+SIGNALLED_SECONDS = 25.0
 _OF_RANK = ("PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID")
 _PASSING = (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 _PR_SET_CHILD_SUBREAPER = 36
@@ -260,7 +262,7 @@ class Rank:
             select.select([self._signals], [], [], _ORPHAN_SECONDS)
             if select.select([self._signals], [], [], 0)[0]:
                 self._obey_signals()
-            self._kill_within(_SAVE_SECONDS if self._is_terminated else 0)
+            self._kill_within(SIGNALLED_SECONDS if self._is_terminated else 0)
 
     def _measure(self, period: float) -> float:
         """Returns when to do it again."""
@@ -305,7 +307,7 @@ class Rank:
             self._kill_within(_LAST_SECONDS)
         # After a success they may stay, as one may still be writing a result.
         is_ending = self._kill_at < _NEVER or self._is_terminated
-        leave_at = time.monotonic() + (_SAVE_SECONDS if is_ending else _LAST_SECONDS)
+        leave_at = time.monotonic() + (SIGNALLED_SECONDS if is_ending else _LAST_SECONDS)
         while (are_left := self._has_children()) and time.monotonic() < leave_at:
             self._wait(leave_at)
         return are_left

@@ -9,6 +9,7 @@ from contextlib import suppress
 from .. import batch
 from ..base.notices import logger
 from ..base.states import Cause, JobState, Verdict
+from ..base.timeouts import CONFIRM_SECONDS, OBEY_SECONDS
 from ..base.units import count
 from ..errors import ClusterError, InvalidRequest, StopFailed, Unanswered
 from ..jobs import acting, tracker
@@ -19,9 +20,6 @@ from ..store.formats import Order, SizeOrder, StopOrder
 from ..store.record import Launch, Record
 from . import unreadable
 
-#: How long a running job gets to end by itself, and how long any job gets to leave the queue.
-OBEY_SECONDS = 8.0
-CONFIRM_SECONDS = 90.0
 CANCEL_TRIES = 3
 
 

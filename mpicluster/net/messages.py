@@ -6,10 +6,10 @@ from typing import Any
 from msgspec import Struct
 
 from ..base.records import Fields
+from ..base.timeouts import STOP_SECONDS
 from ..store.formats import Unheard
 from .needs import Shape
 
-STOP_SECONDS = 3.0
 #: The annotation of a call whose key is a tuple, as those of an array's pieces are.
 IS_CALL = "mpicluster-call"
 #: The operations that carry a `TimeBudget`, and by which a worker hands a task back.

@@ -15,22 +15,19 @@ from ...base import files, records
 from ...base.notices import logger
 from ...base.passing import Backoff, is_passing
 from ...base.states import Cause, JobState, JobStatus, Verdict
+from ...base.timeouts import CANCEL_SECONDS, STOP_SECONDS, WIND_UP_SECONDS
 from ...engine import detours, tls
 from ...errors import ClusterError, SubmissionDeferred, SubmissionRefused, Unanswered
 from ...jobs import acting, looking, poller, scripts, submission
 from ...jobs.faults import cut_off
 from ...jobs.looking import JobView
 from ...jobs.tracker import DOUBTFUL_SILENCE
-from ...net.messages import STOP_SECONDS, ExitRank, FromRank, Hello, NodeUsage, ProgramKilled
+from ...net.messages import ExitRank, FromRank, Hello, NodeUsage, ProgramKilled
 from ...store.record import ENDED_BATCH, Launch
 from . import quota_conflicts
 from .background import Background, until_set
 from .group_state import GroupState, Rank
 
-#: A job that has not left this long after it was let go, or lost a rank, is cancelled.
-LEAVE_SECONDS = 45.0
-#: How long the ranks get to report and close when the cluster ends.
-WIND_UP_SECONDS = STOP_SECONDS + 1.5
 #: How often the head asks whether its own time limit has changed, until that limit is near.
 OWN_CHECK_SECONDS = 300.0
 _UNWANTED = Verdict(Cause.STOPPED, "was no longer wanted")
@@ -207,7 +204,7 @@ class GroupJobs(Background):
         orders = [
             g.send(ExitRank(0)) if g.launch.holds_head else self.release(g, outcome) for g in groups
         ]
-        await asyncio.wait([asyncio.ensure_future(asyncio.gather(*orders))], timeout=LEAVE_SECONDS)
+        await asyncio.wait([asyncio.ensure_future(asyncio.gather(*orders))], timeout=CANCEL_SECONDS)
         deadline = time.monotonic() + WIND_UP_SECONDS
         comms = [rank.comm for group in groups for rank in group.ranks.values()]
         while time.monotonic() < deadline and not all(comm.closed() for comm in comms):
@@ -270,9 +267,9 @@ class GroupJobs(Background):
         since, now = group.released_at or group.silent_since, time.monotonic()
         if since is None or view.state is JobState.ENDED:
             return
-        patience = 0 if view.state is JobState.QUEUED else LEAVE_SECONDS
+        patience = 0 if view.state is JobState.QUEUED else CANCEL_SECONDS
         if now >= self._cancel_after.get(group.number, since + patience):
-            self._cancel_after[group.number] = now + LEAVE_SECONDS
+            self._cancel_after[group.number] = now + CANCEL_SECONDS
             lost = Verdict(Cause.NODE_FAILURE, "lost a node, and had to be cancelled")
             try:
                 acting.cancel(view, _UNWANTED if group.released_at else lost)

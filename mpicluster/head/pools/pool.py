@@ -12,10 +12,11 @@ from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
 from ...base.states import Cause, Verdict
+from ...base.timeouts import SAVE_SECONDS, SLACK_SECONDS, STOP_SECONDS
 from ...engine import handover, scheduling, task_specs
 from ...jobs import causes
 from ...manage.stopping import stopped_by
-from ...net.messages import STOP_SECONDS, EndPrograms, ExitRank, KillWorker
+from ...net.messages import EndPrograms, ExitRank, KillWorker
 from ...net.reservation_messages import Offer
 from ...request import GroupRequest
 from ...store.formats import PoolReport, SizeOrder
@@ -53,8 +54,6 @@ from .upkeep import Upkeep
 PAUSE_SECONDS = 60.0
 #: How often a drain or a handover that is not through is tried again.
 AGAIN_SECONDS = 2.0
-#: Before a walltime, programs get at most so long to save their state.
-SAVE_SECONDS = 30.0
 #: Of a worker's memory, what results can fill before Dask spills them.
 RESULTS_SHARE = 0.6
 _OF_A_TASK = (Cause.CRASH, Cause.OUT_OF_MEMORY)
@@ -231,7 +230,9 @@ class Pool:
             saving = min(SAVE_SECONDS, lead / 2 if is_moving else lead)
             if left < saving and not group.is_cut:
                 self._group_jobs.spawn(group.send(EndPrograms(left)))
-            group.is_cut = left < (min(SAVE_SECONDS, lead) + 5 if group.is_cut else saving)
+            if group.is_cut:  # until its walltime is extended
+                saving = min(SAVE_SECONDS, lead) + SLACK_SECONDS
+            group.is_cut = left < saving
 
     @property
     def can_serve_drain(self) -> bool:
@@ -530,7 +531,7 @@ class Pool:
         is_busy = any(worker.processing for worker in workers)
         releasing = self._group_jobs.spawn(self._group_jobs.release(group, outcome, seconds))
         # A task must not start again while its program is still saving its state.
-        while is_busy and group.workers and time.monotonic() < now + seconds + 5:
+        while is_busy and group.workers and time.monotonic() < now + seconds + SLACK_SECONDS:
             await asyncio.sleep(0.1)
         for worker in workers:
             await scheduling.remove_retired_worker(scheduler, worker.address)

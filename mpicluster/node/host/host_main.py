@@ -17,6 +17,7 @@ from distributed.system import MEMORY_LIMIT
 from ...base import preloads
 from ...base.processes import allow_open_files
 from ...base.states import Cause, Verdict
+from ...base.timeouts import SIGNALLED_SECONDS
 from ...batch import mpi_library
 from ...batch.runner import RANK_VARIABLES
 from ...engine import dask_mpi, dask_worker, fork_server, preloading, setup, tls
@@ -26,7 +27,7 @@ from ...store.formats import Endpoint
 from ...store.record import Launch
 from ..job.job_main import KEPT_VARIABLES
 from . import shares, spill, worker_site
-from .nannies import SIGNALLED_SECONDS, Nannies, Node
+from .nannies import Nannies, Node
 
 _LEAST_TO_PRELOAD = 2**29
 Nodes = dict[str, network.Interfaces]

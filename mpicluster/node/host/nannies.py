@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from ...base import memory_kills, records
 from ...base.states import Cause, Verdict
+from ...base.timeouts import CLOSE_SECONDS, OVERRUN_SECONDS, SIGNALLED_SECONDS, STOP_SECONDS
 from ...engine import tls
 from ...engine.dask_worker import ReportingNanny
 from ...engine.detours import SECOND_HOST
@@ -24,7 +25,6 @@ from ...hosting.cluster_worker import ClusterWorker
 from ...hosting.site import Site
 from ...jobs.faults import cut_off, declare_fault
 from ...net.messages import (
-    STOP_SECONDS,
     EndPrograms,
     ExitRank,
     FromRank,
@@ -43,12 +43,7 @@ from .process_table import ProcessTable
 from .shares import Share
 
 USAGE_PERIOD, MEMORY_PERIOD = 3.0, 0.1
-#: For the workers to close well. One that is busy is then killed.
-CLOSE_SECONDS = 0.5
 JOIN_SECONDS = 600
-SIGNALLED_SECONDS = 25.0
-#: A job that is still there so long after its programs were ended has been given more time.
-OVERRUN_SECONDS = 120.0
 
 
 class Node(NamedTuple):

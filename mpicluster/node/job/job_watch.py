@@ -6,14 +6,13 @@ import time
 from ...base import files
 from ...base.notices import logger, warn_once
 from ...base.states import Cause, Verdict
+from ...base.timeouts import LEAVE_SECONDS
 from ...base.units import format_clock, parse_timeout
 from ...errors import ClusterError, Unanswered
 from ...jobs import causes
 from ...store.record import Launch
 
 PERIOD = 10.0
-#: For the ranks to leave, once the job's end is decided. A launcher waits for ever for a lost node.
-LEAVE_SECONDS = 40.0
 #: A job that runs on for so long after a sign of its end was not ended by it.
 OUTLIVE_SECONDS = 20.0
 SILENCE_TIMEOUT = "5m"
