@@ -213,9 +213,10 @@ class HookedScheduler(Scheduler):
         valid = super().valid_workers(ts)
         if shuffles.has_pinned(ts):  # anywhere else it would reschedule itself for ever
             return valid
-        if ts.loose_restrictions and self.placer.has_needs(ts):
-            return self.placer.narrow(ts, valid) or self.placer.narrow(ts, None)
-        return self.placer.narrow(ts, valid)
+        narrowed = self.placer.narrow(ts, valid)
+        if not narrowed and ts.loose_restrictions and self.placer.has_needs(ts):
+            return self.placer.narrow(ts, None)
+        return narrowed
 
     def decide_worker_non_rootish(self, ts: TaskState) -> WorkerState | None:
         """With loose restrictions Dask would take any worker, but ours are never loose."""

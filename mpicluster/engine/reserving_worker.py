@@ -100,7 +100,9 @@ class ReservingWorker(QuietWorker):
 
     def admission(self, key: Any) -> Any:
         task = self.state.tasks.get(key)
-        return task and (task.annotations or {}).get(ADMITTED)
+        if task is None or not task.annotations:
+            return None
+        return task.annotations.get(ADMITTED)
 
     @contextmanager
     def _counted(self, counter: "Counter[Key | None]", key: Any) -> Iterator[None]:

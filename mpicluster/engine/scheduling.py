@@ -127,7 +127,7 @@ def cancel_futures(scheduler: Scheduler, tasks: Iterable[TaskState], reason: str
         for client in task.who_wants or ():
             wanted.setdefault(client.client_key, []).append(task.key)
     for client_key, keys in wanted.items():
-        tell_cancelled(scheduler, client_key, keys, reason, why)
+        tell_cancelled(scheduler, client_key, keys, reason=reason, why=why)
         stop_wanting(scheduler, keys, client_key)
 
 

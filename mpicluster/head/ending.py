@@ -127,9 +127,10 @@ class Ending:
     def stop_is_due(self, now: float) -> bool:
         if self.stopped_by is None or self._callers or (self.is_draining and self._has_running()):
             return False
-        self._callers_done_at = self._callers_done_at or now
+        if self._callers_done_at is None:
+            self._callers_done_at = now
         tasks = [self._scheduler.tasks.get(key) for key in self._unfetched]
         is_awaited = any(task and task.state == "memory" and task.who_wants for task in tasks)
-        return now - self._callers_done_at > (
-            RESULT_SECONDS if is_awaited else 0.1 + self.is_draining
-        )
+        least = 1.1 if self.is_draining else 0.1
+        patience = RESULT_SECONDS if is_awaited else least
+        return now - self._callers_done_at > patience

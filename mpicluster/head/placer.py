@@ -58,7 +58,9 @@ class Placer:
         if not self.full:
             return valid
         with_room = (self._scheduler.running if valid is None else valid) - self.full
-        return with_room or valid
+        if with_room:
+            return with_room
+        return valid
 
     def allowed(self, task: TaskState) -> set[WorkerState]:
         """Where room may be reserved for it."""

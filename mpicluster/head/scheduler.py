@@ -130,7 +130,8 @@ class Head(HookedScheduler):
 def _import_collections(launch: Launch) -> None:
     """While the workers' job starts, and not when their first graph comes."""
     context = launch.record.context
-    for name in context.default_preload if context.preload is None else context.preload:
+    names = context.default_preload if context.preload is None else context.preload
+    for name in names:
         if name in ("xarray", "dask.array", "dask.dataframe"):
             with suppress(Exception):  # the workers tell of that
                 import_module(name)

@@ -73,7 +73,9 @@ class Supervisor:
         self._scheduler, self._launch, self._record = scheduler, launch, launch.record
         self._request = request = launch.record.request
         self._woken = asyncio.Event()
-        self.group_jobs = GroupJobs(launch, self._woken.set, self._announce, self._crash)
+        self.group_jobs = GroupJobs(
+            launch, wake=self._woken.set, announce=self._announce, crash=self._crash
+        )
         self.reporter = Reporter(scheduler, self._record, self.group_jobs, self._describe)
         self.ending = Ending(scheduler, request)
         self.pools: dict[str, Pool] = {}
@@ -83,22 +85,22 @@ class Supervisor:
         long_tasks = LongTasks(scheduler, table, self._announce)
         self.reservations = self.placer.reservations = Reservations(
             scheduler,
-            self.pools,
-            table,
-            long_tasks,
-            self.placer.allowed,
-            self._announce,
-            self.reporter.fault,
+            pools=self.pools,
+            table=table,
+            long_tasks=long_tasks,
+            allowed=self.placer.allowed,
+            announce=self._announce,
+            on_fault=self.reporter.fault,
         )
         self.history = TaskHistory(scheduler, launch, self.group_jobs)
         self.workers = workers = Workers(
             scheduler,
-            self.group_jobs,
-            self.pools,
-            self.reservations,
-            long_tasks,
-            self.history,
-            self._woken.set,
+            group_jobs=self.group_jobs,
+            pools=self.pools,
+            reservations=self.reservations,
+            long_tasks=long_tasks,
+            history=self.history,
+            wake=self._woken.set,
         )
         self.tasks = TaskWatch(
             scheduler,
@@ -195,8 +197,9 @@ class Supervisor:
 
     def note_leaving(self, worker: WorkerState) -> None:
         self.workers.note_leaving(worker)
-        for task in worker.processing if self.ending.is_draining else ():
-            self.unheard.add(task, "it was cut short during the drain")
+        if self.ending.is_draining:
+            for task in worker.processing:
+                self.unheard.add(task, "it was cut short during the drain")
 
     async def _serve_rank(self, comm: Comm, hello: Fields) -> Status:
         rank: Hello = records.check(hello, Hello, "A rank's hello")
@@ -237,7 +240,8 @@ class Supervisor:
 
     async def _apply_order(self, name: str, order: Order) -> None:
         if name == "lease":  # from a driver that cannot write the file
-            return self.ending.renew_lease()
+            self.ending.renew_lease()
+            return
         if order.stamp in self._seen_stamps:
             return
         self._seen_stamps.add(order.stamp)
@@ -309,7 +313,13 @@ class Supervisor:
         if self.placer.subtasks.allowed:
             scheduling.start(self._scheduler, self.placer.subtasks.allowed)
         self.reservations.step(awaited)
-        work = Work(self.tasks, self.pools, list(self._blocked.waiting()), awaited, self.scatters)
+        work = Work(
+            self.tasks,
+            self.pools,
+            waiting=list(self._blocked.waiting()),
+            only=awaited,
+            scatters=self.scatters,
+        )
         self.checkpoints.step(now, self.tasks.progress, self.reservations.running_tasks)
         if self.ending.stopped_by is None:
             self._step_pools(now, work, may_buy=has_driver or not self.kept or work.total > 0)
@@ -318,18 +328,17 @@ class Supervisor:
             if self.ending.is_draining:
                 pool.drain(str(self.ending.stopped_by), now)
         idle_pools = all(pool.wanted == 0 and not pool.failure for pool in self.pools.values())
-        self._is_ready = (
-            self._is_ready or idle_pools or any(p.staying() for p in self.pools.values())
-        )
+        if idle_pools or any(pool.staying() for pool in self.pools.values()):
+            self._is_ready = True
         self._consider_ending(now, work)
         self._watch_own_walltime(now)
         self._stalls.step(now, 0 if self.ending.stopped_by else work.total + work.blocked)
         pools = [(p.is_settled, p.wanted, len(p.staying()), p.failure) for p in self.pools.values()]
         groups = [group for pool in self.pools.values() for group in pool.groups.values()]
-        queue = [group.view and group.view.seen for group in groups if not group.ranks]
+        queue = [group.view.seen if group.view else None for group in groups if not group.ranks]
         progress = self.tasks.progress
         kept_for = [group.reason for group in groups]
-        because = self._next_end and self._next_end.because
+        because = self._next_end.because if self._next_end else None
         gist = pools, queue, because, dict(self._stamps), self._stalls.trouble
         self.reporter.note(
             gist, (progress.done, progress.failed, progress.unfinished, kept_for, self.kept.count())
@@ -421,8 +430,8 @@ class Supervisor:
         for task in self._blocked.tasks():
             self.unheard.add(task, "it never started, as no job could run it")
         ending = self.ending
-        for task in [] if ending.has_driver(time.monotonic()) else self.kept.unfinished():
-            self.kept.abandoned.append(task)
+        if not ending.has_driver(time.monotonic()):
+            self.kept.abandoned += self.kept.unfinished()
         for task in self.kept.abandoned:
             self.unheard.add(task, "its client was lost, and it had not finished in time")
         self._end(self._judged(outcomes.of_own_end(because, ending.script, ending.close_when_done)))
@@ -448,7 +457,7 @@ class Supervisor:
         self._last_tasks = self._task_report()  # before the workers go
         self.history.close(f"the cluster {outcome.summary if outcome else 'ended'}")
         self.checkpoints.tally.tell_all()
-        self.status = int(outcome is None)
+        self.status = 1 if outcome is None else 0
         if outcome:
             logger.info(f"{self._launch} {outcome.summary}")
             await group_jobs.in_thread(self._launch.declare, outcome)
@@ -478,8 +487,7 @@ class Supervisor:
             cores=scheduler.total_nthreads,
             memory=sum(worker.memory_limit for worker in scheduler.workers.values()),
             pools={pool.name: pool.report() for pool in pools},
-            ends=end
-            and (time.time() + end.seconds if end.seconds < math.inf else None, end.because),
+            ends=_time_and_cause(end) if end else None,
             ends_for_grace=isinstance(end, lifetime.GraceEnd),
             failed_tasks=list(unheard.errors),
             unheard=unheard,
@@ -494,6 +502,11 @@ class Supervisor:
         report.calls |= self._cut_short_calls
         report.checkpoints = self.checkpoints.tally.lines()
         return report
+
+
+def _time_and_cause(end: lifetime.End) -> tuple[float | None, str]:
+    moment = time.time() + end.seconds if end.seconds < math.inf else None
+    return moment, end.because
 
 
 def _per_node(pool: Pool, seen: int) -> int:

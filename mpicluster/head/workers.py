@@ -33,12 +33,8 @@ class Workers:
         wake: Callable[[], None],
     ) -> None:
         self._scheduler, self._group_jobs, self._pools = scheduler, group_jobs, pools
-        self._reservations, self._long, self._history, self._wake = (
-            reservations,
-            long_tasks,
-            history,
-            wake,
-        )
+        self._reservations, self._long = reservations, long_tasks
+        self._history, self._wake = history, wake
         self._group_of: dict[str, GroupState] = {}
         self._announced: set[str] = set()
         self._is_halted = False
@@ -159,12 +155,12 @@ class Workers:
         keys = [task.key for task in running]
         charged = [] if pool.request.max_retries else [task.key for task in worker.processing]
         loss = Loss(
-            worker.address,
-            time.monotonic(),
-            group.memory_of_workers(worker),
-            keys,
-            charged,
-            running_for([worker]),
+            worker=worker.address,
+            at=time.monotonic(),
+            limit=group.memory_of_workers(worker),
+            tasks=keys,
+            charged=charged,
+            running=running_for([worker]),
         )
         group.losses.append(loss)
         if pool.request.max_retries:
@@ -183,9 +179,8 @@ class Workers:
 
     def _fail_before_dask_does(self, worker: WorkerState, cause: str) -> None:
         allowed = self._scheduler.allowed_failures
-        for task in [
-            task for task in worker.processing if scheduling.count_deaths(task) >= allowed
-        ]:
+        doomed = [task for task in worker.processing if scheduling.count_deaths(task) >= allowed]
+        for task in doomed:
             error = KilledForMemory(task.key, worker.clean(), allowed, cause)
             scheduling.fail_task(self._scheduler, task.key, error)
 

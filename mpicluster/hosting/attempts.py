@@ -84,16 +84,18 @@ class Attempt:
             elif isinstance(event, RankEnd):
                 self._note_memory(Uses(event.rank, 0))
                 self.ends.append(event)
-            elif isinstance(event, LauncherEnd):
-                self.launcher = self.launcher or event
+            elif isinstance(event, LauncherEnd) and self.launcher is None:
+                self.launcher = event
         self._changed.set()
 
     def _note_memory(self, event: Uses) -> None:
         self._used += event.memory - self._memory.get(event.rank, 0)
         self._memory[event.rank] = event.memory
         self.peak_memory = max(self.peak_memory, self._used)
-        if self._shape.memory and self._used > self._shape.memory[0] and not self._is_leaving:
-            self.passed = self.passed or "memory"
+        if self._is_leaving or self.passed:
+            return
+        if self._shape.memory and self._used > self._shape.memory[0]:
+            self.passed = "memory"
 
     async def _until(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
         """False if it has not come true in that time."""

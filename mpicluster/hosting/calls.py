@@ -111,7 +111,11 @@ class _Run:
         if len(shape.memory) > 1 or len(shape.timeout) > 1:
             seconds = self._caller.loop.time() - self._began
             self._caller.learn(
-                self._key, self._program.kind, shape, self.attempt.peak_memory, seconds
+                self._key,
+                self._program.kind,
+                shape,
+                peak_memory=self.attempt.peak_memory,
+                seconds=seconds,
             )
 
     def raise_if_limited(self, timed_out: Callable[[float], Exception]) -> None:

@@ -43,7 +43,8 @@ def _pickled(error: BaseException) -> bytes:
     """With its traceback. One that would end a worker, or not survive the journey, becomes text."""
     with suppress(Exception):
         pickling_support.install(error)
-        _ErrorPickler(file := io.BytesIO()).dump(error)
+        file = io.BytesIO()
+        _ErrorPickler(file).dump(error)
         if isinstance(pickle.loads(file.getvalue()), Exception):
             return file.getvalue()
     text = RuntimeError(f"{type(error).__name__}: {error}")

@@ -105,11 +105,10 @@ class Host:
         """Clear what is reserved. Returns whether it has no rank to start: that world is warm."""
         self._held[use] = Held(shape, part)
         memory = shape.memory_per_rank * len(part.seats) if shape.memory else math.inf
-        if (
-            name
-            and part.seats
-            and (world := self._warm.take((name, self._code_stamp()), kind, memory))
-        ):
+        world = None
+        if name and part.seats:
+            world = self._warm.take((name, self._code_stamp()), kind, memory)
+        if world:
             world.shape, world.part = shape, part
             world.program = world.program._replace(kind=kind)
             self._worlds[use] = world
@@ -124,7 +123,9 @@ class Host:
             await self._warm.end(incomplete)
         shape, part = self._held[use]
         kind = Servers if program.is_server else World
-        world = self._worlds[use] = kind(self.site, shape, part, program, self._note_change)
+        world = self._worlds[use] = kind(
+            self.site, shape, part, program=program, on_change=self._note_change
+        )
         world.code_stamp = self._code_stamp()
         if shape.ranks > 1 or program.uses_mpi:
             return world.listen()
@@ -145,7 +146,9 @@ class Host:
         if route is Route.SRUN:
             await self._await_step()
         env: Mapping[str, str] = os.environ | dict(world.program.env)
-        command, env = launching.command(site, route, mpi, world.program.name, in_order, env)
+        command, env = launching.command(
+            site, route, mpi, name=world.program.name, places=in_order, env=env
+        )
         launcher = world.run_launcher(list(command), env)
         launcher.end.add_done_callback(lambda end: world.tell(end.result()))
         if route is Route.MPIEXEC and len({place.host for place in in_order}) > 1:

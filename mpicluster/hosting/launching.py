@@ -126,7 +126,7 @@ def command(
     env, own_node = mpi_library.environment(mpi) | dict(env), on_own_node(len(places))
     if route is Route.SRUN:
         env = {k: v for k, v in env.items() if not (k in own_node or _OF_SLURM_STEP.fullmatch(k))}
-        launcher = _srun(site, mpi, name, places, hostfile)
+        launcher = _srun(site, mpi, name, places=places, hostfile=hostfile)
     else:
         env = own_node | env
         del env["I_MPI_HYDRA_HOST_FILE"]

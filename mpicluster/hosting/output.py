@@ -44,7 +44,8 @@ class OutputFile:
                 self._unwritten += data
             if len(self._unwritten) > self._least:
                 await asyncio.to_thread(self._store)
-                self._closing = self._closing or asyncio.ensure_future(self._close_later())
+                if self._closing is None:
+                    self._closing = asyncio.ensure_future(self._close_later())
                 if self._on_made and not self.error:
                     self._on_made(self.path)
                     self._on_made = None
@@ -93,8 +94,10 @@ class _Stream:
     def __str__(self) -> str:
         gap, half, file = "", OUTPUT_LIMIT // 2, self.file
         if self._size > OUTPUT_LIMIT:
-            where = f"all of it is in {file.path}"
-            where = f"it could not be stored: {file.error}" if file.error else where
+            if file.error:
+                where = f"it could not be stored: {file.error}"
+            else:
+                where = f"all of it is in {file.path}"
             gap = f"\n[mpicluster: cut from {format_memory(self._size)}; {where}]\n"
         return (self._kept[:half] + os.fsencode(gap) + self._kept[half:]).decode(errors="replace")
 

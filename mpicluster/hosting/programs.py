@@ -73,7 +73,7 @@ def variables(site: Site, shape: Shape, seat: Seat, program: Program) -> dict[st
 
 def executable(word: str, cwd: str, env: Mapping[str, str]) -> str | None:
     found = shutil.which(os.path.join(cwd, word) if "/" in word else word, path=env.get("PATH"))
-    return found and os.path.abspath(found)
+    return os.path.abspath(found) if found else None
 
 
 def _deciding(env: Mapping[str, str]) -> _Deciding:
@@ -84,7 +84,9 @@ def linked_mpi(argv: Sequence[str], cwd: str, env: Mapping[str, str]) -> Mpi | N
     """Of any program in the command, since `time` and `env` start others."""
     for word in argv:
         path = executable(word, cwd, env)
-        if found := path and _linked(path, os.stat(path).st_mtime, _deciding(env)):
+        if path is None:
+            continue
+        if found := _linked(path, os.stat(path).st_mtime, _deciding(env)):
             return found
     return None
 

@@ -91,7 +91,8 @@ class Servers(World):
         replies: dict[int, Reply] = {}
         pending = [run(self._threads, exchange, seat) for seat in seats]
         try:
-            for coming in asyncio.as_completed(pending) if len(pending) > 1 else pending:
+            in_turn = asyncio.as_completed(pending) if len(pending) > 1 else pending
+            for coming in in_turn:
                 rank, replies[rank] = await coming
                 if replies[rank].error:
                     break

@@ -77,7 +77,7 @@ class WorkerCaller(Caller):
         return OutputFile(path, on_made=tell)
 
     def learn(self, key: Any, kind: str, shape: Shape, peak_memory: int, seconds: float) -> None:
-        used = Used(key, kind, shape, peak_memory, seconds)
+        used = Used(key, kind, shape, peak_memory=peak_memory, seconds=seconds)
         self._worker.tell_head(OPERATION, message=records.plain(used))
 
     # With the head
@@ -140,7 +140,16 @@ class WorkerCaller(Caller):
         inbox, worker = self._inboxes[reservation], self._worker
         has_called = worker.execution(key).has_called
         with worker.waiting(key):
-            await self._ask_head(Ask(reservation, shape, worker.address, key, kind, has_called))
+            await self._ask_head(
+                Ask(
+                    reservation,
+                    shape,
+                    worker=worker.address,
+                    key=key,
+                    kind=kind,
+                    has_called=has_called,
+                )
+            )
             said = await inbox.get()
         if isinstance(said, Revoke):
             self._raise(key, said)
@@ -167,6 +176,6 @@ class WorkerCaller(Caller):
         if revoke.error is None:
             self._worker.execution(key).must_run_again = True
             raise Interrupted
-        raise (InvalidRequest if revoke.error_type == "InvalidRequest" else ClusterError)(
-            revoke.error
-        )
+        if revoke.error_type == "InvalidRequest":
+            raise InvalidRequest(revoke.error)
+        raise ClusterError(revoke.error)

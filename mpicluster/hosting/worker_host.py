@@ -45,7 +45,8 @@ class WorkerHost(Host):
         return value
 
     async def _answer(self, request: tuple[Any, ...]) -> Any:
-        await asyncio.wait([served := self.spawn(self.serve(*request))])
+        served = self.spawn(self.serve(*request))
+        await asyncio.wait([served])
         if served.cancelled():
             return self._worker.pickled((Unreachable("it has let go of the task"), None))
         error = served.exception()

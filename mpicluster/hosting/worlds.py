@@ -102,9 +102,10 @@ class World:
     def listen(self) -> Place:
         """For the wrappers that a launcher is about to start."""
         self.folder = _make_folder(self._site.folder)
-        self._remove_folder = weakref.finalize(self, shutil.rmtree, self.folder, True)
+        self._remove_folder = weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self._listener = listener = socket.socket(socket.AF_UNIX)
-        listener.bind(path := str(self.folder / "socket"))
+        path = str(self.folder / "socket")
+        listener.bind(path)
         listener.listen(len(self.part.seats))
         asyncio.get_running_loop().add_reader(listener, self._accept, listener)
         host, steps = os.uname().nodename, self._site.steps

@@ -223,9 +223,8 @@ class Rank:
             self.end["cpu_seconds"] = self.end.get("cpu_seconds", 0) + sum(usage[:2])
             if pid == self._pid:
                 self.end["status"] = os.waitstatus_to_exitcode(status)
-                self.end["peak_memory"] = usage.ru_maxrss * (
-                    1 if sys.platform == "darwin" else 1024
-                )
+                unit = 1 if sys.platform == "darwin" else 1024
+                self.end["peak_memory"] = usage.ru_maxrss * unit
 
     def _kill_within(self, seconds: float) -> None:
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
@@ -338,7 +337,8 @@ def _serve(worker: Worker, signals: int, relay: PmiRelay | None) -> bool:
     while select.select([signals], [], [], 0)[0]:
         os.read(signals, 1024)
     try:
-        rank = Rank(worker, signals, pid := _spawn_bound(order, files, relay), relay)
+        pid = _spawn_bound(order, files, relay)
+        rank = Rank(worker, signals, pid, relay)
     except OSError as error:
         os.write(files[1], os.fsencode(f"{order['argv'][0]} cannot be started: {error}\n"))
         worker.tell("ended", status=127)

@@ -83,7 +83,13 @@ class GroupJobs(Background):
         ):
             job = job._replace(after=request.after)  # the head itself could not wait for them
         launch = submission.plan(
-            self._record, number, pool, rung, job, request.system, self._own.number
+            self._record,
+            number=number,
+            pool=pool,
+            rung=rung,
+            job=job,
+            system=request.system,
+            head=self._own.number,
         )
         group = self.groups[number] = GroupState(launch, rung)
         self.submitting[number] = self.spawn(self._submit(group))
@@ -158,8 +164,11 @@ class GroupJobs(Background):
     async def serve_rank(self, comm: Comm, hello: Hello) -> None:
         """For as long as the rank lives."""
         group = self.groups[hello.group]
-        self._detours.update([hello.detour] if hello.detour else [])
-        rank = Rank(comm, hello.host, hello.cpus, hello.memory, hello.workers)
+        if hello.detour:
+            self._detours.update([hello.detour])
+        rank = Rank(
+            comm, host=hello.host, cpus=hello.cpus, memory=hello.memory, workers=hello.workers
+        )
         group.ranks[hello.rank] = rank
         if hello.rank == 0:  # on the node whose clock stamped the job's start
             group.began(hello.time_left)

@@ -201,8 +201,8 @@ class GroupState:
         self._sampled_at = now
         spilled = sum(w.metrics.get("spilled_bytes", {}).get("disk", 0) for w in workers)
         self.peak_spill = max(self.peak_spill, spilled // self.launch.nodes)
-        held = sum(len(w.executing) >= 4 and 70 < w.metrics.get("cpu", 0) < 150 for w in workers)
-        self.gil_seconds += min(seconds, 2 * SAMPLE_SECONDS) * held / len(workers)
+        held = [w for w in workers if len(w.executing) >= 4 and 70 < w.metrics.get("cpu", 0) < 150]
+        self.gil_seconds += min(seconds, 2 * SAMPLE_SECONDS) * len(held) / len(workers)
 
     def receive(self, rank: Rank, message: FromRank) -> None:
         self.heard_at = time.monotonic()
@@ -249,7 +249,7 @@ class GroupState:
         seen = self.view.seen if self.view and self.phase is Phase.QUEUED else None
         return GroupReport(
             reason=seen.reason if seen else None,
-            expected_start=seen and seen.expected_start,
+            expected_start=seen.expected_start if seen else None,
             cause=self.cause,
             ended_at=self.ended_at,
             cpus=sum(rank.cpus for rank in ranks),

@@ -99,10 +99,8 @@ class _Room:
         return max(0, len(self.cores[worker]) - self._ordinary[worker])
 
     def _count(self) -> None:
-        self._all, self._all_idle = (
-            sum(map(len, self.cores.values())),
-            sum(map(self._idle, self.cores)),
-        )
+        self._all = sum(map(len, self.cores.values()))
+        self._all_idle = sum(map(self._idle, self.cores))
 
     def ranks(self, shape: Shape, *, only_idle: bool, spans: bool) -> int:
         if spans and self.node.offer.network_slots is not None and not self.network_slots:
@@ -206,7 +204,9 @@ class Round:
 
     def _find(self, request: Request) -> tuple[int, list[int]] | None:
         """The cores of ordinary tasks are taken only if no idle ones will do."""
-        for only_idle in (False,) if len(request.holders) > 1 else (True, False):
+        follows_blocks = len(request.holders) > 1
+        passes = [False] if follows_blocks else [True, False]
+        for only_idle in passes:
             for group in request.groups:
                 if nodes := _nodes_by_rank(request, self._rooms_of(group), only_idle):
                     return group, nodes
@@ -262,13 +262,13 @@ def _nodes_by_rank(request: Request, rooms: Mapping[int, _Room], only_idle: bool
         return {n: room.ranks(shape, only_idle=only_idle, spans=spans) for n, room in rooms.items()}
 
     if (shape.nodes or 1) == 1 and len(request.holders) <= 1:
-        able = {node: ranks for node, ranks in space(False).items() if ranks >= shape.ranks}
+        able = {node: ranks for node, ranks in space(spans=False).items() if ranks >= shape.ranks}
         if able:  # beside its input, or else where it leaves the smallest gap
             near = [n for n in able if not rooms[n].cores.keys().isdisjoint(request.holders)]
             return [min(near or able, key=able.__getitem__)] * shape.ranks
         if shape.nodes or shape.ranks == 1:
             return []
-    room = space(len(rooms) > 1)
+    room = space(spans=len(rooms) > 1)
     if sum(room.values()) < shape.ranks:
         return []
     if request.holders:

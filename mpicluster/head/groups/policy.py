@@ -102,7 +102,8 @@ class _Step:
     ) -> None:
         self.target, self.request, self.seen = target, target.request, seen
         self.recipient_elsewhere = recipient_elsewhere
-        dormant, rung = history.dormant and not seen.has_work, max(history.rung, seen.needed_rung)
+        dormant = history.dormant and not seen.has_work
+        rung = max(history.rung, seen.needed_rung)
         has_renewed = history.has_renewed and not seen.has_new_work
         self.history = replace(history, dormant=dormant, rung=rung, has_renewed=has_renewed)
         self.leaving = dict(history.leaving)
@@ -211,7 +212,8 @@ class _Step:
     def climb(self, group: Group, cause: Cause) -> None:
         is_behind = group.rung < self.history.rung  # a sibling has already paid for this rung
         is_exhausted = not is_behind and group.rung >= self.request.max_retries
-        is_exhausted |= group.number in self.leaving and self.history.ceiling == 0
+        if group.number in self.leaving and self.history.ceiling == 0:
+            is_exhausted = True
         if is_exhausted and not group.had_tasks:
             self.leaving[group.number] = Leave.REPLACED
             self.give_up(group, cause)
@@ -293,7 +295,9 @@ class _Step:
             if any(group.phase is Phase.SILENT for group in self.staying()):
                 return  # until its nodes are free, a new job could only be too narrow
             self.make_way_for_widest()
-        missing = self.wanted() - _nodes(self.staying()) if self.seen.may_buy else 0
+        if not self.seen.may_buy:
+            return
+        missing = self.wanted() - _nodes(self.staying())
         if (large := min(missing, self.large_nodes_lacking())) > 0:
             self.actions.append(Submit(self.rung, large, is_for_size=True))
             missing -= large
@@ -348,7 +352,9 @@ class _Step:
     def shrink(self) -> None:
         surplus = _nodes(self.staying()) - self.wanted()
         excess = _nodes(self.staying()) - max(self.target.maximum, self.wanted_for_results())
-        movable = [g for g in self.cheapest_first() if not g.holds_head] if surplus > 0 else []
+        if surplus <= 0:
+            return
+        movable = [group for group in self.cheapest_first() if not group.holds_head]
         if self.seen.reserved.widest > 1 and len(wide := self.wide_enough()) == 1 and excess <= 0:
             movable = [group for group in movable if group not in wide]
         for must_fit in (True, False):

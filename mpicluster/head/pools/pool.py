@@ -110,7 +110,9 @@ class Pool:
 
     def resize(self, order: SizeOrder) -> None:
         by, idle = order.stopped_by, order.idle or IDLE_SECONDS
-        self.target = Target(self.request, order.minimum, order.maximum, by is not None, idle)
+        self.target = Target(
+            self.request, order.minimum, order.maximum, stopped=by is not None, idle=idle
+        )
         self.history = replace(
             self.history, ceiling=None, dormant=False, has_renewed=False, interruptions=0
         )
@@ -163,8 +165,9 @@ class Pool:
             g for g in present if g.deadline - now < policy.lead_time(g.launch.job.walltime)
         ]
         needed = self._long.needed_rung(self.name, [g for g in expiring if not g.launch.holds_head])
-        for seconds in self.reserved.timeouts if present else ():
-            needed = max(needed, rung_for(present[0], seconds))
+        if present:
+            for seconds in self.reserved.timeouts:
+                needed = max(needed, rung_for(present[0], seconds))
         seen = Observed(
             groups=groups,
             has_work=has_work,
@@ -221,9 +224,9 @@ class Pool:
             if group.released_at or not group.is_up:
                 continue
             left, lead = group.deadline - now, policy.last_moment(group.launch.job.walltime)
-            has_successor = self.history.ceiling is None and not group.launch.holds_head
-            has_successor &= policy.outlives(head_deadline - now, left)
-            self._long.tell(group, (head_deadline - group.deadline) * has_successor)
+            may_be_renewed = self.history.ceiling is None and not group.launch.holds_head
+            has_successor = may_be_renewed and policy.outlives(head_deadline - now, left)
+            self._long.tell(group, head_deadline - group.deadline if has_successor else 0)
             left = min(left, head_deadline - now)
             # Results move first, as the workers are frozen while their programs save.
             is_moving = group.number in self.history.leaving and self._recipients()
@@ -254,8 +257,8 @@ class Pool:
             rung = max(self.history.rung, self.reserved.rung)
             awaited = [self._submit(Submit(rung, self.reserved.widest), now)]
         for group in self.groups.values():
-            is_busy = any(worker.processing for worker in group.workers.values())
-            is_busy |= group.number in self.reserved.busy or group in awaited
+            has_tasks = any(worker.processing for worker in group.workers.values())
+            is_busy = has_tasks or group.number in self.reserved.busy or group in awaited
             is_needed = is_busy or any(worker.has_what for worker in group.workers.values())
             group.kept_for = "it runs tasks" if is_busy else "idle; it waits for the drain to end"
             if not (is_needed or group.released_at or group.launch.holds_head):
@@ -265,8 +268,8 @@ class Pool:
     def _observe(self, group: GroupState, now: float, all_are_wanted: bool) -> Group:
         workers = group.workers.values()
         has_ranks = group.number in self.reserved.busy  # whose task may be in another group
-        busy = has_ranks or any(worker.processing for worker in workers)
-        busy |= group.number in self.reserved.holding_blocks
+        has_tasks = any(worker.processing for worker in workers)
+        busy = has_ranks or has_tasks or group.number in self.reserved.holding_blocks
         is_needed = (
             group.number in self.reserved.needed_for_size or group.rung <= self.reserved.rung
         )
@@ -287,20 +290,17 @@ class Pool:
         if is_judged:
             self._lost[group.number] = [key for loss in group.losses for key in loss.tasks]
             self._tell_of_memory(group, cause)
-            for loss in group.losses if cause not in (None, *_OF_A_TASK) else ():
-                for task in filter(None, map(self._scheduler.tasks.get, loss.charged)):
-                    scheduling.count_deaths(task, -1)
-                if cause is Cause.WALLTIME:  # which came sooner than we knew
-                    self._long.cut_short(group, loss.running)
+            if cause is not None and cause not in _OF_A_TASK:
+                self._excuse_tasks(group, cause)
             group.losses.clear()
         group.sample(now)
         self._check_pauses(group, now)
         self.check_budget(group)
         return Group(
-            group.number,
-            group.launch.nodes,
-            group.rung,
-            group.phase,
+            number=group.number,
+            nodes=group.launch.nodes,
+            rung=group.rung,
+            phase=group.phase,
             trouble=cause if is_judged else None,
             had_tasks=bool(self._lost.get(group.number)),
             holds_head=group.launch.holds_head,
@@ -315,6 +315,14 @@ class Pool:
             or not all(map(group.has_time_for, self.reserved.timeouts)),
             oversized_for=now - (group.needed_for_size_at or now),
         )
+
+    def _excuse_tasks(self, group: GroupState, cause: Cause) -> None:
+        """Take back the deaths that Dask has counted against them, as the job was at fault."""
+        for loss in group.losses:
+            for task in filter(None, map(self._scheduler.tasks.get, loss.charged)):
+                scheduling.count_deaths(task, -1)
+            if cause is Cause.WALLTIME:  # which came sooner than we knew
+                self._long.cut_short(group, loss.running)
 
     def _results_size(self, group: GroupState) -> float:
         workers = group.workers.values()
@@ -356,7 +364,9 @@ class Pool:
             return False
         group.killed_for_memory.add(worker)
         limit = group.launch.job.memory or 0
-        group.losses.append(Loss(worker, time.monotonic(), limit, [task.key], [], {}))
+        group.losses.append(
+            Loss(worker, at=time.monotonic(), limit=limit, tasks=[task.key], charged=[], running={})
+        )
         self.retried_tasks.add(task)
         return True
 
@@ -428,9 +438,10 @@ class Pool:
         self, group: GroupState, cause: Cause, new_rung: int | None
     ) -> FailedAttempt:
         failed = FailedAttempt(str(group.launch), cause, self.request.rung(group.rung))
-        for key in self._lost.get(group.number, []) if cause in _OF_A_TASK else ():
-            if key in self.retried_tasks and key in self._scheduler.tasks:
-                self._table.entry(self._scheduler.tasks[key]).attempts.append(failed)
+        if cause in _OF_A_TASK:
+            for key in self._lost.get(group.number, []):
+                if key in self.retried_tasks and key in self._scheduler.tasks:
+                    self._table.entry(self._scheduler.tasks[key]).attempts.append(failed)
         if new_rung is None:
             group.cause = cause
         else:
@@ -457,7 +468,9 @@ class Pool:
         how = "in place" if in_place else await self._where(successor, "as")
         attempts = self.request.max_retries + 1
         self._announce(
-            announcements.retry(failed, how, self.request.rung(rung), rung + 1, attempts)
+            announcements.retry(
+                failed, how, resources=self.request.rung(rung), attempt=rung + 1, attempts=attempts
+            )
         )
 
     async def _announce_expiry(self, group: GroupState, successor: GroupState | None) -> None:
@@ -526,8 +539,9 @@ class Pool:
         if group.deadline - now < policy.last_moment(group.launch.job.walltime):
             self._long.cut_short(group, running_for(workers))
             seconds = max(seconds, min(SAVE_SECONDS, group.deadline - now))
-        for worker in workers if self.request.max_retries else ():
-            self.retried_tasks.add_lost_results(worker)
+        if self.request.max_retries:
+            for worker in workers:
+                self.retried_tasks.add_lost_results(worker)
         is_busy = any(worker.processing for worker in workers)
         releasing = self._group_jobs.spawn(self._group_jobs.release(group, outcome, seconds))
         # A task must not start again while its program is still saving its state.

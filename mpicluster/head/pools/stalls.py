@@ -1,7 +1,7 @@
 """Says why, when work makes no progress."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 
 from distributed import Scheduler
@@ -19,6 +19,15 @@ from .pool import Pool
 CHECK_SECONDS = 2.0
 #: Tasks wait so long, with none running and no job on its way, before we say why.
 STALL_SECONDS = 30.0
+
+
+def _lacking_resource(task: TaskState, pools: Sequence[Pool]) -> str | None:
+    """Return, as `name=amount`, one that the task needs and that all pools are known to lack."""
+    offers = [pool.resources for pool in pools]
+    for resource, amount in (task.resource_restrictions or {}).items():
+        if all(offer is not None and offer.get(resource, 0) < amount for offer in offers):
+            return f"{resource}={amount}"
+    return None
 
 
 class StallWatch:
@@ -60,7 +69,9 @@ class StallWatch:
         silent = [worker for worker in group.workers.values() if worker.last_seen < long_ago]
         if not silent or group.is_cut:
             return None
-        names = ", ".join(str(worker.name) for worker in silent[:3]) + ", ..." * (len(silent) > 3)
+        names = ", ".join(str(worker.name) for worker in silent[:3])
+        if len(silent) > 3:
+            names += ", ..."
         running = [f" while running {name(task)}" for w in silent for task in w.executing]
         text = (
             f"{count(len(silent), 'worker')} of {group.launch} ({names}) fell silent"
@@ -68,19 +79,17 @@ class StallWatch:
         )
         if group.is_suspended:
             text = f"{group.launch} is suspended"
-        if not self._told_of_workers.issuperset(addresses := [w.address for w in silent]):
+        addresses = [worker.address for worker in silent]
+        if not self._told_of_workers.issuperset(addresses):
             self._told_of_workers.update(addresses)
             self._announce(f"{text}. After Dask's worker-ttl, the tasks go to other workers.")
         return text
 
     def _why_not(self, task: TaskState | None) -> str:
-        needs = (task and task.resource_restrictions) or {}
         own = [pool for pool in self._pools.values() if task and asked_by(task).pool == pool.name]
         pools = own or list(self._pools.values())
-        for resource, amount in needs.items():
-            offers = [pool.resources for pool in pools]
-            if task and all(o is not None and o.get(resource, 0) < amount for o in offers):
-                return f"{name(task)} needs the resource {resource}={amount}, which no worker has"
+        if task and (lack := _lacking_resource(task, pools)):
+            return f"{name(task)} needs the resource {lack}, which no worker has"
         groups = [g for pool in pools for g in pool.groups.values() if not g.is_draining]
         workers = [worker for group in groups for worker in group.workers.values()]
         if not workers:
@@ -94,7 +103,7 @@ class StallWatch:
                 return f"{name(task)} needs {shape}; ask for nodes of pool {empty[0]} with scale()"
         if all(worker.status is Status.paused for worker in workers):
             return "all workers are paused, as their memory is full"
-        places = task and (task.worker_restrictions or task.host_restrictions)
+        places = (task.worker_restrictions or task.host_restrictions) if task else None
         if task and places and any(worker.status is Status.running for worker in workers):
             shown = ", ".join(sorted(map(str, places))[:3])
             return f"{name(task)} may only run on {shown}, which takes no tasks"

@@ -49,8 +49,8 @@ class Upkeep:
             group.reason, group.reason_since = reason, now
         group.kept_for = in_few_words(reason, group, target)
         nodes = count(group.launch.nodes, "node")
-        is_lasting = now - group.reason_since > _LASTING_SECONDS
-        is_lasting &= any(worker.has_what for worker in group.workers.values())
+        has_results = any(worker.has_what for worker in group.workers.values())
+        is_lasting = has_results and now - group.reason_since > _LASTING_SECONDS
         if group.launch.holds_head and group.launch.nodes > target.maximum:
             text = (
                 f"{group.launch} keeps its {nodes}, though you asked for {target.maximum}: it "

@@ -93,7 +93,8 @@ class Assigner:
                 has_predecessor=has_predecessor,
             )
             if found := placing.place(request):
-                self._give(reservation, shape, groups[found[0]], found[1], allowed)
+                number, parts = found
+                self._give(reservation, shape, group=groups[number], parts=parts, allowed=allowed)
                 assigned.append(reservation)
                 if queue.waiting:
                     heapq.heappush(turns, (queue.first.turn, queue))
@@ -118,7 +119,9 @@ class Assigner:
         able = [group for group in able if group is not origin and has_time(group, shape)]
         able.sort(key=lambda g: (-sum(holder in g.workers for holder in holders), g.rung))
         # A task that has started may finish, even in a group that takes no more.
-        return [origin, *able] if origin and origin.number in groups else able, allowed
+        if origin and origin.number in groups:
+            able.insert(0, origin)
+        return able, allowed
 
     def send_back_if_late(self, queue: Queue) -> bool:
         """A task that waits in its first call goes to a successor whenever a bare call would."""

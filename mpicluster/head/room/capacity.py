@@ -46,7 +46,7 @@ class Size(NamedTuple):
 
 
 def _of_offer(nodes: int, offer: Offer) -> Size:
-    return Size(nodes, offer.cores, offer.gpus, offer.memory)
+    return Size(nodes, cores=offer.cores, gpus=offer.gpus, memory=offer.memory)
 
 
 def group_holds(group: GroupState, shape: Shape) -> bool:
@@ -81,7 +81,7 @@ def next_size(pool: Pool, rung: int) -> Size:
     """Of the largest job that the pool may ask for on that rung."""
     request, nodes = pool.request, _largest_job(pool)
     asked = request.rung(rung)
-    size = Size(nodes, asked.cpus_per_task, asked.gpus or 0, None)
+    size = Size(nodes, cores=asked.cpus_per_task, gpus=asked.gpus or 0, memory=None)
     if isinstance(request.processes, int) and size.cores:
         size = size._replace(cores=max(size.cores, request.processes))
     if asked.gpus is None and any("gpu" in line for line in request.extra):
@@ -96,11 +96,8 @@ def next_size(pool: Pool, rung: int) -> Size:
         seen = request.rung(seen_rung)
         if seen.needs_same_job(asked):
             return _of_offer(nodes, offer)
-        if (seen.queue, seen.cpus_per_task, seen.gpus) == (
-            asked.queue,
-            asked.cpus_per_task,
-            asked.gpus,
-        ):
+        has_same_devices = seen.cpus_per_task == asked.cpus_per_task and seen.gpus == asked.gpus
+        if seen.queue == asked.queue and has_same_devices:
             size = size._replace(cores=offer.cores, gpus=offer.gpus)
     return size
 
@@ -113,7 +110,7 @@ def rung_for(pool: Pool, shape: Shape, *, of_any_size: bool = False) -> int | No
     """The lowest from the pool's present one on which a new job could hold it."""
     for rung in _rungs(pool):
         size = next_size(pool, rung)
-        if size.fewest_nodes(shape) < math.inf if of_any_size else size.holds(shape):
+        if size.holds(shape) or (of_any_size and size.fewest_nodes(shape) < math.inf):
             return rung
     return None
 

@@ -37,9 +37,15 @@ class Ledger:
         self, kind: Kind, task: TaskState | None, name: str = "", caller: str = ""
     ) -> Reservation:
         """Without a caller, its task waits on the head."""
-        turn = task.priority[0] if task and task.priority else 0, next(self._arrivals)
+        priority = task.priority[0] if task and task.priority else 0
+        arrival = next(self._arrivals)
         reservation = Reservation(
-            name or f"head-{turn[1]}", kind, turn, task, caller or None, was_asked=bool(caller)
+            name=name or f"head-{arrival}",
+            kind=kind,
+            turn=(priority, arrival),
+            task=task,
+            caller=caller or None,
+            was_asked=bool(caller),
         )
         self.by_name[reservation.name] = reservation
         if task:

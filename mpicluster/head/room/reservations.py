@@ -60,7 +60,9 @@ class Reservations:
         self._scheduler, self._pools, self._table = scheduler, pools, table
         self._announce, self._on_fault = announce, on_fault
         self.ledger = Ledger(scheduler, self._decide_soon)
-        self.assigner = Assigner(scheduler, pools, self.ledger, allowed, long_tasks.hand_back)
+        self.assigner = Assigner(
+            scheduler, pools, self.ledger, allowed=allowed, hand_back=long_tasks.hand_back
+        )
         self._group_of: dict[str, GroupState] = {}
         #: The reservation of each Collective, whose workers hold its results until all are taken.
         self._blocks: dict[Key, Reservation] = {}
@@ -98,7 +100,9 @@ class Reservations:
     def pools_for(self, task: TaskState) -> Collection[str] | None:
         """Those that could hold it. None for an ordinary task, or if that is not known yet."""
         reservation = self.ledger.by_task.get(task.key)
-        queue = reservation and self.ledger.queues.of(reservation)
+        if reservation is None:
+            return None
+        queue = self.ledger.queues.of(reservation)
         return queue.route if queue else None
 
     def with_ranks_on(self, worker: WorkerState) -> list[TaskState]:
@@ -211,8 +215,8 @@ class Reservations:
     def hear_used(self, message: Fields, worker: str) -> None:
         used: Used = records.check(message, Used, "A worker's message")
         learnt = self.assigner.learnt
-        learnt.note(used.kind, used.shape, used.key, "memory", used.peak_memory)
-        learnt.note(used.kind, used.shape, used.key, "timeout", used.seconds)
+        learnt.note(used.kind, used.shape, task=used.key, limit="memory", needed=used.peak_memory)
+        learnt.note(used.kind, used.shape, task=used.key, limit="timeout", needed=used.seconds)
 
     def _hear_ask(self, ask: Ask) -> None:
         if earlier := self.ledger.by_task.get(ask.key):  # the task needs other than it seemed to
@@ -240,8 +244,9 @@ class Reservations:
             _note_launch(reservation)
         if limit := release.passed:
             needed = getattr(shape, limit)[0] * 1.001
+            key = task.key if task else None
             self.assigner.learnt.note(
-                reservation.kind.name, shape, task and task.key, limit, needed
+                reservation.kind.name, shape, task=key, limit=limit, needed=needed
             )
             if task and not reservation.was_asked:
                 self._table.revise(task, shape=shape.climbed(limit))

@@ -19,9 +19,9 @@ class FailedAttempt(NamedTuple):
 
     def __str__(self) -> str:
         memory = self.resources.memory
+        size = f" at {format_memory(memory)}" if memory else ""
         what = {
-            Cause.OUT_OF_MEMORY: "ran out of memory"
-            + (f" at {format_memory(memory)}" if memory else ""),
+            Cause.OUT_OF_MEMORY: f"ran out of memory{size}",
             Cause.WALLTIME: f"ran out of time at {format_hms(self.resources.walltime)}",
             Cause.CRASH: "crashed",
             Cause.NODE_FAILURE: "was hit by a node failure",
@@ -46,10 +46,14 @@ def retry(
 
 def handover(old: Launch, how: str, resources: Resources, outlasting: Mapping[str, float]) -> str:
     changes = _changes(old.group.rung(old.rung), resources)
-    text = f"{old} nears its walltime; the work goes on {how}{f' with {changes}' * bool(changes)}"
+    text = f"{old} nears its walltime; the work goes on {how}"
+    if changes:
+        text += f" with {changes}"
     for task, seconds in list(outlasting.items())[:3]:
         text += f". Task {task} has been running for {format_clock(seconds)}"
-    return text + ", and starts again unless it finishes in time" * bool(outlasting)
+    if outlasting:
+        text += ", and starts again unless it finishes in time"
+    return text
 
 
 def large_job(how: str, usual: Resources, large: Resources) -> str:

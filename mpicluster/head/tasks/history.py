@@ -156,7 +156,14 @@ class TaskHistory:
     ) -> Attempt:
         name = task_specs.name_of_call(task, call) if call else task_specs.name(task)
         job, node = self.places.get(worker or "", (None, None))
-        attempt = Attempt(str(task.key), name, _kind(task, call), AttemptState.RUNNING, job, node)
+        attempt = Attempt(
+            key=str(task.key),
+            call=name,
+            kind=_kind(task, call),
+            state=AttemptState.RUNNING,
+            job=job,
+            node=node,
+        )
         if task.annotations and POOL in task.annotations:
             attempt.needs = TaskNeeds(task.annotations[POOL])
         return attempt

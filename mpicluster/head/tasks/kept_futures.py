@@ -64,13 +64,15 @@ class KeptFutures:
         await scheduling.graphs_received(scheduler)
         known = [key for key in keys if key in scheduler.tasks]
         scheduling.want(scheduler, known, client)
-        scheduling.tell_cancelled(scheduler, client, set(keys).difference(known), "lost", _UNKNOWN)
+        unknown = set(keys).difference(known)
+        scheduling.tell_cancelled(scheduler, client, unknown, reason="lost", why=_UNKNOWN)
         if is_back:
             self._release(_PREFIX + client)
-        for name in [] if is_back else list(self._lost_at):
-            scheduling.stop_wanting(scheduler, known, name)
-            if not scheduling.wanted_by(scheduler, name):
-                self._release(name)
+        else:
+            for name in list(self._lost_at):
+                scheduling.stop_wanting(scheduler, known, name)
+                if not scheduling.wanted_by(scheduler, name):
+                    self._release(name)
         self.note_change()
 
     def _release(self, name: str) -> None:

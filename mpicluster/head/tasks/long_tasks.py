@@ -149,12 +149,14 @@ class LongTasks:
         longest = min(successor_has, SURE * max(_working_time(group, k) for k in _rungs(group)))
         # Only what may soon matter, and roughly, so that workers are seldom told.
         kinds = {k: float(f"{s:.2g}") for k, s in self._kinds.items() if 2 * s + 10 > ends - now}
-        ended, told = self._told.get(group, (-math.inf, TimeBudget(0, 0, {}, [])))
+        ended, told = self._told.get(
+            group, (-math.inf, TimeBudget(left=0, longest=0, kinds={}, pinned=[]))
+        )
         is_same_time = abs(ends - ended) < 5 and abs(longest - told.longest) <= longest / 20
         if is_same_time and kinds == told.kinds:
             return
         group.successors_longest = longest
-        self._told[group] = ends, TimeBudget(0, longest, kinds, [])
+        self._told[group] = ends, TimeBudget(left=0, longest=longest, kinds=kinds, pinned=[])
         self._send(group, group.workers.values())
         if self._waiting and (ends > ended + 5 or longest < told.longest):
             scheduling.offer_waiting_tasks(self._scheduler, group.workers.values())
@@ -199,7 +201,9 @@ class LongTasks:
         used = sum(attempt.cause is Cause.WALLTIME for attempt in attempts)
         name = task_specs.name(task)
         self._announce(
-            announcements.cut_short(name, seconds, failed, request.rung(rung), used, allowed)
+            announcements.cut_short(
+                name, seconds, failed, then=request.rung(rung), used=used, allowed=allowed
+            )
         )
         if used < allowed or task.state not in ("processing", "no-worker", "queued"):
             return True

@@ -19,23 +19,30 @@ class Progress:
         self._errors: dict[Key, tuple[str, str]] = {}
 
     def count(self, task: TaskState, start: str, finish: str) -> None:
-        self.unfinished += (finish in _UNFINISHED) - (start in _UNFINISHED)
-        if finish == "memory":
-            self.done += start == "processing"
+        if start in _UNFINISHED:
+            self.unfinished -= 1
+        if finish in _UNFINISHED:
+            self.unfinished += 1
+        elif finish == "memory" and start == "processing":
+            self.done += 1
         elif finish == "erred":
             self.failed += 1
             if task.exception_blame is task and len(self._errors) < NAMED_FAILURES:
                 self._errors[task.key] = task_specs.name(task), error_line(task)
         elif finish == "released" and task.run_spec and (task.who_wants or task.waiters):
             # It is to run again.
-            self.done -= start == "memory"
-            self.failed -= start == "erred"
+            if start == "memory":
+                self.done -= 1
+            elif start == "erred":
+                self.failed -= 1
             self._errors.pop(task.key, None)
 
     def report(self, scheduler: Scheduler, running: int) -> TaskReport:
         workers = scheduler.workers.values()
         times = {t: s for w in workers for t, s in w.executing.items() if t in w.processing}
-        report = TaskReport(self.done, running, self.unfinished - running, self.failed)
+        report = TaskReport(
+            done=self.done, running=running, waiting=self.unfinished - running, failed=self.failed
+        )
         report.errors = tuple((str(key), error) for key, (_, error) in self._errors.items())
         report.calls = {str(key): name for key, (name, _) in self._errors.items()}
         if longest := max(times, key=times.__getitem__, default=None):

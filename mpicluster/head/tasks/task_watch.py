@@ -66,7 +66,8 @@ class TaskWatch(SchedulerPlugin):
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         try:
-            self.progress.count(task := self._scheduler.tasks[key], start, finish)
+            task = self._scheduler.tasks[key]
+            self.progress.count(task, start, finish)
             self._history.transition(task, start, finish, kwargs)
             self._note(task, finish)
         except Exception as error:

@@ -62,11 +62,13 @@ def _preferred_endpoint(launch: Launch, endpoints: list[Endpoint], nodes: Nodes)
     if wanted and any(endpoint.interface == wanted for endpoint in endpoints):
         endpoints = [endpoint for endpoint in endpoints if endpoint.interface == wanted]
     everywhere = network.common(next(iter(nodes.values())), nodes)
-    endpoints = [
+    usable = [
         endpoint
         for endpoint in endpoints
         if endpoint.interface in everywhere or not network.is_fabric(endpoint.interface)
-    ] or endpoints
+    ]
+    if usable:
+        endpoints = usable
     if launch.holds_head:
         return next((e for e in endpoints if e.interface in everywhere), endpoints[0])
     for endpoint in endpoints[:-1]:
@@ -125,7 +127,9 @@ def _preloads(launch: Launch) -> list[str]:
 def _node(launch: Launch, rank: int, scratch: str, security: Security, meet: Any) -> Node:
     system, job = launch.system, launch.job
     claimed, memory = system.allocation(job)
-    claimed, memory, gpus = claimed or CPU_COUNT, memory or MEMORY_LIMIT, system.gpus(job) or 0
+    claimed = claimed or CPU_COUNT
+    memory = memory or MEMORY_LIMIT
+    gpus = system.gpus(job) or 0
     cpus = shares.count_cpus(
         claimed, shares.usable_cores(), system.gives_one_thread_per_core(), system.cores
     )
@@ -136,7 +140,17 @@ def _node(launch: Launch, rank: int, scratch: str, security: Security, meet: Any
         cpus = shares.Cpus(workers, workers)
     divided = shares.divide(cpus, available, gpus, workers)
     site = worker_site.of_node(launch, cpus, gpus, divided)
-    return Node(launch, rank, cpus.threads, memory, divided, site, scratch, security, meet)
+    return Node(
+        launch=launch,
+        rank=rank,
+        cpus=cpus.threads,
+        memory=memory,
+        shares=divided,
+        site=site,
+        scratch=scratch,
+        security=security,
+        meet=meet,
+    )
 
 
 def run(launch: Launch) -> int:
@@ -153,7 +167,7 @@ def run(launch: Launch) -> int:
         _forget_launcher()
         preloading.load(name for name in names if name not in shared)
 
-    fork_server.start(prepare_fork_server, partial(shutil.rmtree, scratch, True))
+    fork_server.start(prepare_fork_server, partial(shutil.rmtree, scratch, ignore_errors=True))
 
     library = _join_world(launch)
     rank = library.COMM_WORLD.Get_rank()
@@ -170,13 +184,14 @@ def run(launch: Launch) -> int:
 
     heads: list[Any] = []
     meet = partial(_meet, launch, library, nodes, heads)
-    Nannies.node = _node(launch, rank, scratch, security, meet)
+    Nannies.node = _node(launch, rank, scratch=scratch, security=security, meet=meet)
     _require_open_files(len(Nannies.node.shares))
 
     def make_head() -> Scheduler:
         from ...head.scheduler import Head
 
-        heads.append(head := Head(launch))
+        head = Head(launch)
+        heads.append(head)
         return head
 
     dask_mpi.run(Nannies, make_head if launch.holds_head else None)

@@ -69,7 +69,8 @@ class MemoryKills:
 
     def are_any_unexplained(self) -> bool:
         """Since the call before last. A worker's death would have been told of by now."""
-        is_any, self._explained = self._seen > self._explained, max(self._explained, self._seen)
+        is_any = self._seen > self._explained
+        self._explained = max(self._explained, self._seen)
         self._seen = memory_kills.count()
         return is_any
 
@@ -131,7 +132,8 @@ class Nannies:
         self._comm.abort()  # or the head would take the workers' deaths for crashes
         for nanny in self._nannies.values():
             nanny.close_gracefully()  # or it would start another worker
-        self._leaving = self._leaving or asyncio.ensure_future(leave())
+        if self._leaving is None:
+            self._leaving = asyncio.ensure_future(leave())
 
     def _clear_up(self) -> None:
         self._table.kill_all()
@@ -149,12 +151,18 @@ class Nannies:
         os.environ[SECOND_HOST] = second_host
         self._comm = await connect(address, **node.security.get_connection_args("worker"))
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_sigterm)
-        size = node.cpus, node.memory, len(node.shares), node.launch.time_left()
-        detour = (host, second_host) if second_host else None
-        hello = records.plain(
-            Hello(node.launch.number, node.rank, os.uname().nodename, *size, detour)
+        hello = Hello(
+            group=node.launch.number,
+            rank=node.rank,
+            host=os.uname().nodename,
+            cpus=node.cpus,
+            memory=node.memory,
+            workers=len(node.shares),
+            time_left=node.launch.time_left(),
+            detour=(host, second_host) if second_host else None,
         )
-        await self._comm.write({"op": "mpicluster_rank", "reply": False, "hello": hello})
+        message = {"op": "mpicluster_rank", "reply": False, "hello": records.plain(hello)}
+        await self._comm.write(message)
 
         keeping = [self._keep_worker(index, address, host) for index in range(len(node.shares))]
         orders = asyncio.ensure_future(self._obey())
@@ -274,9 +282,8 @@ class Nannies:
             limits, victim = watch.look(list(nannies))
             for pid, limit in limits.items():
                 before = told.get(pid, self.node.shares[0].memory)
-                if abs(limit - before) > before / 20 and (
-                    pid not in telling or telling[pid].done()
-                ):
+                is_telling = pid in telling and not telling[pid].done()
+                if abs(limit - before) > before / 20 and not is_telling:
                     told[pid] = limit
                     telling[pid] = asyncio.ensure_future(nannies[pid].set_memory_limit(limit))
             if victim and isinstance(victim.who, Team):
