@@ -41,7 +41,7 @@ _defaults: list["_EndedDefault"] = []
 
 
 class ClusterEnded(ClusterFailed, FutureCancelledError):
-    """It is also what Dask would have raised."""
+    """The cause of a cluster's end. It is also the error that Dask would have raised."""
 
     def __init__(self, cause: str) -> None:
         self.args = (cause,)
@@ -122,7 +122,7 @@ async def _ensure_connected(method: Any, client: Client, *args: Any, **kwargs: A
 
 
 async def _reconnect(method: Any, client: Client) -> None:
-    """Dask would cancel all futures, but the head keeps them."""
+    """Connect again and take the futures back from the head. Dask would cancel them all."""
     if client not in _heads:
         await method(client)
         return
@@ -195,7 +195,7 @@ def _raise_if_ended(future: "Future[Any]") -> None:
 
 
 def _next_completed(method: Any, completed: Any) -> Any:
-    """Or a loop over `as_completed` would end as if all had been done."""
+    """Raise the cause of the cluster's end, or the loop would end as if all had been done."""
     found = method(completed)
     _raise_if_ended(found[0] if completed.with_results else found)
     return found

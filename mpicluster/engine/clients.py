@@ -13,13 +13,13 @@ _CLIENT_CONSTRUCTOR = ("distributed.client", "__init__")
 
 
 def _all() -> list[Any]:
-    """None can exist before `distributed` is imported, so we need not import it."""
+    """Return this process's clients, without importing `distributed` if nobody has."""
     client_class = getattr(sys.modules.get("distributed.client"), "Client", None)
     return list(client_class._instances) if client_class else []
 
 
 def of(record: Record) -> list[Any]:
-    """Those that are open, however they were given the address."""
+    """Return the cluster's open clients, however they were given its address."""
     open_clients = [c for c in _all() if c.scheduler and c.status in ("running", "connecting")]
     if not open_clients:
         return []
@@ -35,7 +35,7 @@ def _loop_here() -> asyncio.AbstractEventLoop | None:
 
 
 def on_io_thread() -> bool:
-    """A running loop is not enough to tell: in a notebook, the user's own code runs in one."""
+    """Return whether a client's loop runs here. In a notebook, the user's code has a loop too."""
     loop = _loop_here()
     return loop is not None and any(
         client.status != "closed" and getattr(client.loop, "asyncio_loop", None) is loop
@@ -64,7 +64,7 @@ def hand_over_futures(clients: Iterable[Any]) -> list[str]:
 
 
 def close(clients: Iterable[Any]) -> None:
-    """Or they would try to reconnect, and log that they cannot."""
+    """Close them, or they would try to reconnect, and log that they cannot."""
     for client in clients:
         if client.asynchronous:
             client.loop.add_callback(client._close)
@@ -79,7 +79,7 @@ def close(clients: Iterable[Any]) -> None:
 
 
 def end(clients: Iterable[Any], cause: str) -> None:
-    """From now on they raise the cause."""
+    """Make them raise the cause from now on."""
     for client in clients:
         from . import client_patches
 
@@ -87,6 +87,6 @@ def end(clients: Iterable[Any], cause: str) -> None:
 
 
 def dismiss_ended(record: Record) -> None:
-    """Dask may then compute without this cluster again."""
+    """Let Dask compute without this cluster again."""
     if patches := sys.modules.get(f"{__package__}.client_patches"):
         patches.dismiss_ended(record.folder)

@@ -24,7 +24,7 @@ from .mpi_tasks import BlockKey, Collective
 
 class Placer(Protocol):
     def takes_queued_tasks(self, worker: WorkerState) -> bool:
-        """Not if its cores are all reserved, for one."""
+        """Return whether Dask may give it queued tasks: not if its cores are all reserved."""
 
     def has_needs(self, task: TaskState) -> bool:
         """Whether some workers will not do for it."""
@@ -36,7 +36,7 @@ class Placer(Protocol):
         """The workers of its pool, if it has one."""
 
     def admission(self, task: TaskState) -> object:
-        """Not None if it is to start even on a worker with no free thread."""
+        """Return what lets it start on a worker with no free thread, or None if it must wait."""
 
 
 class HookedScheduler(Scheduler):
@@ -62,20 +62,20 @@ class HookedScheduler(Scheduler):
         return {}
 
     def serve_http(self) -> None:
-        """Instead of Dask's own server, which is open to everyone."""
+        """Start an HTTP server in place of Dask's own, which is open to everyone."""
 
     async def on_start(self) -> None:
-        """It listens now."""
+        """The scheduler has begun to listen."""
 
     async def on_close(self) -> None:
-        """It still runs, but is about to close."""
+        """The scheduler still runs, but is about to close."""
 
     def on_worker_leaving(self, worker: WorkerState, is_expected: bool) -> bool:
-        """If true, Dask does not count the loss against the worker's tasks."""
+        """Return True if Dask is not to count the loss against the worker's tasks."""
         return is_expected
 
     def on_task_raised(self, task: TaskState, report: Mapping[str, Any]) -> None:
-        """Before Dask retries or fails it."""
+        """The task has raised an error, and Dask is about to retry or fail it."""
 
     def on_client_lost(self, client: str) -> None:
         """It has not closed, and its futures are about to be released."""
@@ -101,7 +101,7 @@ class HookedScheduler(Scheduler):
         """Dask is about to drop those that have been silent."""
 
     def most_memory_of(self, worker: WorkerState) -> int:
-        """What it could hold at most."""
+        """Return the most bytes that the worker could hold."""
         return int(worker.memory_limit)
 
     def is_fenced(self, worker: WorkerState) -> bool:
@@ -131,7 +131,7 @@ class HookedScheduler(Scheduler):
     # Clients
 
     async def add_client(self, comm: Any, client: str, versions: dict[str, Any]) -> None:
-        """One may be back before its earlier connection is known to be dead."""
+        """Serve a client, after closing an earlier connection of its own that seems alive."""
         while earlier := self.client_comms.get(client):
             earlier.abort()
             await asyncio.sleep(0.02)
@@ -206,7 +206,7 @@ class HookedScheduler(Scheduler):
     # Tasks
 
     def is_rootish(self, ts: TaskState) -> bool:
-        """Dask queues these, and gives each to any worker that is idle."""
+        """Return whether Dask may queue the task, and give it to any worker that is idle."""
         return super().is_rootish(ts) and not self.placer.has_needs(ts)
 
     def valid_workers(self, ts: TaskState) -> set[WorkerState] | None:
@@ -219,7 +219,7 @@ class HookedScheduler(Scheduler):
         return narrowed
 
     def decide_worker_non_rootish(self, ts: TaskState) -> WorkerState | None:
-        """With loose restrictions Dask would take any worker, but ours are never loose."""
+        """Choose a worker. Where Dask would loosen the user's restrictions, ours still hold."""
         if ts.loose_restrictions and self.placer.has_needs(ts) and not self.valid_workers(ts):
             return None
         return super().decide_worker_non_rootish(ts)
@@ -255,13 +255,13 @@ def _admit(order: dict[str, Any], task: TaskState, admission: object) -> None:
 
 
 def allowed_by_user(scheduler: Scheduler, task: TaskState) -> set[WorkerState] | None:
-    """By `workers=` and `resources=`. None is all."""
+    """Return the workers that its `workers=` and `resources=` allow. None is all."""
     valid = Scheduler.valid_workers(scheduler, task)
     return None if task.loose_restrictions and not valid else valid
 
 
 def with_resources(scheduler: Scheduler, task: TaskState) -> set[WorkerState]:
-    """Those that take tasks and have its `resources=`, whatever its `workers=`."""
+    """Return the running workers that have its `resources=`, whatever its `workers=`."""
     needed = (task.resource_restrictions or {}).items()
     return {
         worker

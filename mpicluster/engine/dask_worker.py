@@ -95,7 +95,7 @@ class QuietWorker(ListensTwice, Worker):
     # Speaking with the others
 
     def introduce(self, name: str, value: object) -> None:
-        """The head finds it in the worker's `extra`."""
+        """Send a value on joining, which the head finds in the worker's `extra`."""
         self.startup_information = self.startup_information | {name: lambda _: value}
 
     def answer_calls(self, handlers: Handlers) -> None:
@@ -105,7 +105,7 @@ class QuietWorker(ListensTwice, Worker):
         self.stream_handlers.update(handlers)
 
     def tell_head(self, operation: str, **fields: object) -> None:
-        """In order with what Dask says of the tasks."""
+        """Send the head a message, in order with what Dask says of the tasks."""
         self.batched_send({"op": operation, **fields})
 
     async def call_head(self, operation: str, **fields: object) -> Any:
@@ -120,7 +120,7 @@ class QuietWorker(ListensTwice, Worker):
     pickled = ToPickle
 
     async def fetch(self, keys: set[Key]) -> tuple[dict[Key, Any], list[Key]]:
-        """Without keeping them. Also returns those that could not be sent."""
+        """Return these results without keeping them, and the keys that could not be sent."""
         data = {key: self.data[key] for key in keys if key in self.data}
         while missing := list(keys - data.keys()):
             holders = await self.scheduler.who_has(keys=missing)
@@ -134,14 +134,14 @@ class QuietWorker(ListensTwice, Worker):
     # What differs from Dask's
 
     def _set_memory_limit(self, limit: int) -> None:
-        """By which it spills and pauses."""
+        """Set the limit by which the worker spills and pauses."""
         manager = self.memory_manager
         manager.memory_limit = limit = max(limit, min(self._least_memory, self._share_of_memory))
         if isinstance(self.data, SpillBuffer) and manager.memory_target_fraction:
             self.data.n = int(limit * manager.memory_target_fraction)
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
-        """Even with no routes, a listener would be open to every user of the machine."""
+        """Start no listener: even with no routes, it would be open to all on the machine."""
         self.http_application = RoutingApplication([])
         self.http_server = HTTPServer(self.http_application)
         self.http_server.address, self.http_server.port = "", 0  # type: ignore[attr-defined]
@@ -188,7 +188,7 @@ class QuietWorker(ListensTwice, Worker):
         return seconds if left < seconds <= budget.longest else None
 
     def trigger_profile(self) -> None:
-        """It would wake an idle worker a hundred times a second."""
+        """Stop the profiler while no task runs. It would wake us a hundred times a second."""
         if not self.state.executing and not self.state.long_running:
             self.periodic_callbacks["profile"].stop()
         super().trigger_profile()
@@ -224,7 +224,7 @@ class QuietWorker(ListensTwice, Worker):
     async def _unless_out_of_memory(
         self, failure: ExecuteFailureEvent, error: BaseException | None, began: float
     ) -> Any:
-        """A program that the kernel kills for memory only fails its task."""
+        """Return the task's outcome, allowing for a program that was killed for memory."""
         if not self._memory_kills.is_any_since(max(began, time.monotonic() - _KILL_SECONDS)):
             return failure
         if error is None or isinstance(error, ClusterError):

@@ -19,14 +19,14 @@ BATCH_KEYS, BATCH_BYTES = 2000, 2**28
 
 
 def fence(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
-    """The scheduler gives them no more tasks. They finish those that they have."""
+    """Give these workers no more tasks. They finish those that they have."""
     for worker in workers:
         if worker.status is Status.running:
             scheduler.handle_worker_status_change(Status.closing_gracefully, worker, _STIMULUS)
 
 
 def unfence(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
-    """All at once, or the first would be given every waiting task."""
+    """Give them tasks again, all at once, or the first would get every waiting task."""
     fenced = [worker for worker in workers if worker.status is Status.closing_gracefully]
     for worker in fenced[1:]:
         worker.status = Status.running
@@ -45,7 +45,7 @@ def resume(scheduler: Scheduler, workers: Collection[WorkerState]) -> None:
 
 
 async def drain(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
-    """They also hand back the tasks that they have not started."""
+    """Have fenced workers hand back the tasks that they have not started."""
 
     async def drain_one(worker: WorkerState) -> None:
         with suppress(OSError):  # it has died, which hands everything back
@@ -56,7 +56,7 @@ async def drain(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
 
 
 def take_off_queue(scheduler: Scheduler, tasks: Iterable[TaskState]) -> None:
-    """They are then placed one by one."""
+    """Take the tasks off Dask's queue, so that they are placed one by one."""
     queued = [task.key for task in tasks if task.state == "queued"]
     scheduler.transitions(dict.fromkeys(queued, "released"), _STIMULUS)
 

@@ -115,12 +115,12 @@ class ReservingWorker(QuietWorker):
             self._adjust()
 
     def calling(self, key: Any) -> Any:
-        """Meanwhile the task needs no core."""
+        """Return a context in which the task needs no core."""
         return self._counted(self._calls, key)
 
     @contextmanager
     def waiting(self, key: Any) -> Iterator[None]:
-        """Meanwhile the task does not count as running."""
+        """Stop counting the task as running, for the length of the block."""
         began, was_active = time.monotonic(), key in self.active_keys
         self.active_keys.discard(key)
         try:
@@ -147,7 +147,7 @@ class ReservingWorker(QuietWorker):
         return outcome
 
     def _is_no_interruption(self, entry: logging.LogRecord) -> bool:
-        """Dask would log it as the task's failure."""
+        """Filter out the error of a task that is to run again, which Dask logs as a failure."""
         key = entry.args[0] if isinstance(entry.args, tuple) and entry.args else None
         return not any(key is own and e.must_run_again for own, e in self._executions.items())
 
@@ -167,7 +167,7 @@ class ReservingWorker(QuietWorker):
         return [task for task in self.state.executing if task.key not in self._calls]
 
     def _ordinary(self) -> int:
-        """For each caller that is no task's own thread, one task is taken to be waiting."""
+        """Count the tasks that need a core. One is taken to wait for each call from a thread."""
         return max(0, len(self._not_calling()) - self._calls[None])
 
     def _limit(self) -> int:

@@ -46,7 +46,7 @@ def is_receiving_graph(scheduler: Scheduler) -> bool:
 
 
 async def graphs_received(scheduler: Scheduler) -> None:
-    """Once all that clients have sent so far is known."""
+    """Wait until the scheduler knows all that clients have sent so far."""
     while is_receiving_graph(scheduler):
         await asyncio.sleep(0.02)
 
@@ -65,7 +65,7 @@ def wanted_by(scheduler: Scheduler, client: str) -> Collection[TaskState]:
 
 
 def unfinished_for(scheduler: Scheduler, clients: Iterable[str]) -> set[TaskState]:
-    """All that has yet to run for their futures."""
+    """Return all tasks that have yet to run for these clients' futures."""
     unvisited = [task for client in clients for task in wanted_by(scheduler, client)]
     found: set[TaskState] = set()
     while unvisited:
@@ -97,7 +97,7 @@ def tell_cancelled(
 
 
 def has_live_client(scheduler: Scheduler) -> bool:
-    """Dask never drops a frozen client, so one counts only while its heartbeats come."""
+    """Return whether any client's heartbeats still come. Dask never drops a frozen one."""
     clients = scheduler.clients
     heard_since = time.time() - 2.5 * 10 * heartbeat_interval(len(clients))
     own = [name for name in scheduler.client_comms if not is_in_task(name)]
@@ -105,7 +105,7 @@ def has_live_client(scheduler: Scheduler) -> bool:
 
 
 def connected_clients_of(scheduler: Scheduler, task: TaskState) -> list[str]:
-    """Those that hold its future."""
+    """Return the connected clients that hold its future."""
     names = (client.client_key for client in task.who_wants or ())
     return [name for name in names if name in scheduler.client_comms]
 
@@ -115,7 +115,7 @@ def keep_until_done(scheduler: Scheduler, keys: Collection[Key]) -> None:
 
 
 def cancel_futures(scheduler: Scheduler, tasks: Iterable[TaskState], reason: str, why: str) -> None:
-    """Also those of all tasks that wait for these."""
+    """Cancel the futures of these tasks, and of all tasks that wait for them."""
     doomed = set(tasks)
     unvisited = list(doomed)
     while unvisited:
@@ -140,13 +140,13 @@ def go_first(task: TaskState) -> None:
 
 
 def count_deaths(task: TaskState, change: int = 0) -> int:
-    """Of workers that had it. Beyond `allowed-failures`, Dask fails the task."""
+    """Change and return how many workers died with it. Past `allowed-failures`, it fails."""
     task.suspicious = max(0, task.suspicious + change)
     return task.suspicious
 
 
 def is_pinned(task: TaskState) -> bool:
-    """To particular workers, by its user or by Dask."""
+    """Return whether its user or Dask has bound it to particular workers."""
     return bool(task.worker_restrictions or task.host_restrictions or task.actor)
 
 
@@ -164,7 +164,7 @@ def is_pinned_to_nobody(scheduler: Scheduler, task: TaskState) -> bool:
 
 
 def start(scheduler: Scheduler, tasks: Iterable[TaskState]) -> None:
-    """Those that have no worker get one, if they can now."""
+    """Give a worker to each of these tasks that has none, if it can have one now."""
     waiting = [task for task in tasks if task.state == "no-worker"]
     waiting.sort(key=lambda task: task.priority or (), reverse=True)  # Dask takes the last first
     scheduler.transitions({task.key: "processing" for task in waiting}, _STIMULUS)
@@ -175,7 +175,7 @@ def start_queued(scheduler: Scheduler) -> None:
 
 
 def offer_waiting_tasks(scheduler: Scheduler, workers: Iterable[WorkerState]) -> None:
-    """Dask looks at all of them for any one worker that takes tasks."""
+    """Have Dask look at all waiting tasks again, if any of these workers takes tasks."""
     if worker := next((each for each in workers if each in scheduler.running), None):
         runnable = scheduler.bulk_schedule_unrunnable_after_adding_worker(worker)
         scheduler.transitions(runnable, _STIMULUS)
@@ -192,7 +192,7 @@ def compute_again(scheduler: Scheduler, keys: Iterable[Key]) -> None:
 
 
 def fail_task(scheduler: Scheduler, key: Key, error: Exception) -> None:
-    """For a task that is queued, has no worker, or is on a worker that is leaving."""
+    """Fail a task that is queued, has no worker, or is on a worker that is leaving."""
     follow_ups = scheduler.transition(
         key,
         "erred",
@@ -224,12 +224,12 @@ def mark_all_heard(scheduler: Scheduler) -> None:
 
 
 def note_capacity(scheduler: Scheduler, worker: WorkerState) -> None:
-    """After it has become full, or has room again."""
+    """Tell Dask that the worker has become full, or has room again."""
     scheduler.check_idle_saturated(worker)
 
 
 def move_unstarted(scheduler: Scheduler, full: Iterable[WorkerState]) -> None:
-    """To idle workers. Dask sees no need, as it does not know that the threads are taken."""
+    """Move unstarted tasks to idle workers. Dask does not know that the threads are taken."""
     stealing: Any = scheduler.extensions.get("stealing")
     idle = {each for each in scheduler.idle.values() if len(each.processing) < each.nthreads}
     if not (stealing and idle):

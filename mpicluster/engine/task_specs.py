@@ -26,7 +26,7 @@ class Call(NamedTuple):
 
 
 def call_of(task: TaskState) -> Call | None:
-    """With any `functools.partial` undone."""
+    """Return the call that the task makes, with any `functools.partial` undone."""
     spec = task.run_spec
     if not isinstance(spec, Task):
         return None
@@ -38,7 +38,7 @@ def call_of(task: TaskState) -> Call | None:
 
 
 def users_call_of(task: TaskState) -> Call | None:
-    """None unless it came from `submit`, `map` or `delayed`."""
+    """Return the task's call if it came from `submit`, `map` or `delayed`."""
     if not (isinstance(task.key, str) or IS_CALL in (task.annotations or ())):
         return None
     call = call_of(task)
@@ -49,7 +49,7 @@ def users_call_of(task: TaskState) -> Call | None:
 
 
 def name(task: TaskState, *, with_inputs: bool = True) -> str:
-    """As a person would know it: `member(7)`, or else its key."""
+    """Return the task's name as a person would know it: `member(7)`, or else its key."""
     call = users_call_of(task)
     if call is None:
         return call_text.shortened(call_text.one_line(str(task.key)))

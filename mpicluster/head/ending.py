@@ -55,7 +55,7 @@ class Ending:
     def next_end(
         self, now: float, runnable: int, is_ready: bool, has_blocked: bool, has_kept: bool
     ) -> lifetime.End | None:
-        """`has_blocked`: tasks wait that cannot run. They are no work, but `scale` may help."""
+        """Return the soonest end. `has_blocked`: tasks wait that only `scale` could help."""
         scheduler = self._scheduler
         if self.has_driver(now):
             self._driver_at = now
@@ -76,7 +76,7 @@ class Ending:
         self._driver_at = time.monotonic()
 
     async def hold(self, client: str, mark: str) -> None:
-        """Comes on the client's own stream, so after all that it has submitted."""
+        """Have the client's tasks finish without it. This comes after all that it has sent."""
         await scheduling.graphs_received(self._scheduler)
         wanted = scheduling.wanted_by(self._scheduler, client)
         unfinished = [task.key for task in wanted if task.state not in ("memory", "erred")]

@@ -47,7 +47,7 @@ class Placer:
         return None if pool is None else _workers(self._groups(Needs(pool)))
 
     def narrow(self, task: TaskState, valid: set[WorkerState] | None) -> set[WorkerState] | None:
-        """`valid` are those that Dask allows, and None is all."""
+        """Return those of Dask's `valid` workers where the task may run now. None is all."""
         if self._is_held(task):
             return set()
         needs = self._table.of(task)
@@ -63,7 +63,7 @@ class Placer:
         return valid
 
     def allowed(self, task: TaskState) -> set[WorkerState]:
-        """Where room may be reserved for it."""
+        """Return the workers where room may be reserved for the task."""
         if self._is_held(task) and task.state != "processing":
             return set()
         valid = dask_scheduler.allowed_by_user(self._scheduler, task)

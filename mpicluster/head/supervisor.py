@@ -293,7 +293,7 @@ class Supervisor:
             await until_set(self._woken, STEP_SECONDS)
 
     def notice_pause(self) -> None:
-        """While this process stood still, as in a suspension, nobody could be heard."""
+        """Excuse everybody's silence if this process has stood still, as in a suspension."""
         pause, self._stepped_at = time.monotonic() - self._stepped_at, time.monotonic()
         if pause > PAUSE_SECONDS:
             self.ending.forgive(pause)
@@ -302,7 +302,7 @@ class Supervisor:
             self._warn_after = self._stepped_at + PAUSE_SECONDS  # its limit may have moved
 
     def step(self, now: float) -> None:
-        """Linear in the workers, and independent of the number of tasks."""
+        """Look at the whole cluster once, and act. Its cost does not grow with the tasks."""
         self.notice_pause()
         self._mark_groups_up()
         has_driver = self.ending.has_driver(now)
@@ -377,7 +377,7 @@ class Supervisor:
             self._reject_tasks(None, list(pools))
 
     def _reject_tasks(self, name: str | None, pools: list[Pool]) -> None:
-        """Tasks that no pool will ever run must not hang."""
+        """Fail or cancel the tasks that none of these pools will ever run."""
         if not all(pool.is_stranded or pool.stopped_by for pool in pools):
             return
         if failure := next((pool.failure_text for pool in pools if pool.failure_text), None):

@@ -45,7 +45,7 @@ class Workers:
         return self._pools[str(group.launch.pool)]
 
     def update(self, address: str) -> None:
-        """A worker has joined or left."""
+        """Note that a worker has joined or left."""
         if worker := self._scheduler.workers.get(address):
             if group := self._group_jobs.group_of(worker):
                 self._group_of[address] = group
@@ -73,7 +73,7 @@ class Workers:
         return self._is_halted or self._group_jobs.is_closed or bool(group and group.is_fenced)
 
     def halt(self) -> None:
-        """No task starts any more."""
+        """Let no task start any more."""
         if not self._is_halted:
             self._is_halted = self._reservations.assigner.is_halted = True
             workers = list(self._scheduler.workers.values())
@@ -95,7 +95,7 @@ class Workers:
             self._pool_of(group).check_budget(group)
 
     def hand_back(self, key: Key, seconds: float, worker: str) -> None:
-        """A worker has too little time left for this task."""
+        """Take back a task for which its worker has too little time left."""
         task, group = self._scheduler.tasks.get(key), self._group_of.get(worker)
         if task and group:
             retried = self._pool_of(group).retried_tasks
@@ -120,7 +120,7 @@ class Workers:
         return cause
 
     def note_leaving(self, worker: WorkerState) -> None:
-        """It is about to be removed."""
+        """Record what is lost with a worker that is about to be removed."""
         group = self._group_of.get(worker.address)
         running = self._reservations.with_ranks_on(worker)
         if not (group and group.is_draining):

@@ -28,7 +28,7 @@ _FINALIZE_SECONDS = 8.0
 
 
 class Unreachable(Exception):
-    """Another worker is."""
+    """Another worker cannot be reached."""
 
 
 class Attempt:
@@ -98,7 +98,7 @@ class Attempt:
             self.passed = "memory"
 
     async def _until(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
-        """False if it has not come true in that time."""
+        """Wait for the condition. Return False if it has not come true in that time."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
         timer = loop.call_at(deadline, self._changed.set) if seconds < math.inf else None
@@ -116,7 +116,7 @@ class Attempt:
                 timer.cancel()
 
     async def _unless_stopped(self, routine: Awaitable[T], seconds: float) -> T | None:
-        """None if a rank has ended first, or a limit was passed."""
+        """Return the routine's result, or None if a rank has ended or a limit was passed first."""
         task = asyncio.ensure_future(routine)
         task.add_done_callback(lambda _: self._changed.set())
         try:
@@ -145,7 +145,7 @@ class Attempt:
     # Its steps
 
     async def start(self, program: Program, name: Hashable, failed: Sequence[FailedLaunch]) -> None:
-        """With a name, a warm world of that name is used."""
+        """Start the ranks, or use a warm world of that name."""
         hold = self._shape, program.kind, name
         held = await self._each(lambda p: self._ask(p, Host.hold, p, *hold), self._all_parts)
         self.is_warm = all(held)
@@ -185,7 +185,7 @@ class Attempt:
             await self._until(lambda: self._have_all_ended, _FAILURE_SECONDS)
 
     async def call(self, call: Call, blocks: Sequence[Any], keep: bool) -> dict[int, Reply] | None:
-        """None if it has come to another end. If a rank has raised, the others may be missing."""
+        """Return the replies by rank, up to the first error. None if it ended in another way."""
         if not self.is_warm:
             ready = self._each(lambda part: self._ask(part, Host.await_ready))
             if await self._unless_stopped(ready, START_SECONDS) is None:
@@ -218,7 +218,7 @@ class Attempt:
         return replies
 
     async def leave(self, keep_as: Hashable = None, saving: float = 0) -> None:
-        """Also when it is cancelled, the ranks are gone before this returns."""
+        """End the ranks or keep them warm. It finishes that even when it is cancelled."""
         leaving = asyncio.ensure_future(self._leave(keep_as, saving))
         try:
             await asyncio.shield(leaving)

@@ -32,7 +32,7 @@ class LimitPassed(Exception):
 
 
 class OutOfMemory(Exception):
-    """Holds a worker of the node that is."""
+    """A node has run out of memory. The argument is one of its workers."""
 
 
 class Unlaunched(ClusterError):
@@ -68,7 +68,7 @@ class Caller:
             shape = next_shape
 
     def take_block(self, reservation: str, worker: str, rank: int) -> Any:
-        """From the worker that looked after that rank of `map_blocks`."""
+        """Fetch a result of `map_blocks` from the worker that looked after that rank."""
         asking = self.host.ask(worker, Host.block, Use(reservation, OF_BLOCKS), rank)
         try:
             return asyncio.run_coroutine_threadsafe(asking, self.loop).result()
@@ -78,18 +78,18 @@ class Caller:
     # What a worker does otherwise
 
     def calling_task(self) -> Any:
-        """Its key."""
+        """Return the key of the task that runs on this thread, if there is one."""
 
     def log_of(self, key: Any) -> OutputFile:
-        """Here it is only for what is too long to be kept."""
+        """Return the file for a call's output. Here it is only made if that is too long."""
         name = f"mpicluster-{os.urandom(8).hex()}.log"
         return OutputFile(Path(tempfile.gettempdir(), name), least=OUTPUT_LIMIT)
 
     def note(self, key: Any, **facts: Any) -> None:
-        """For the task's record."""
+        """Add these facts to the task's record."""
 
     def learn(self, key: Any, kind: str, shape: Shape, peak_memory: int, seconds: float) -> None:
-        """For the rungs that later calls start on."""
+        """Report what a call has used, which decides the rungs that later calls start on."""
 
     async def _with_room(self, shape: Shape, kind: str, key: Any, work: Work[T]) -> T:
         own = os.environ.get(OWN_CORES, "")

@@ -47,7 +47,7 @@ class KeptBlocks(NamedTuple):
 
 
 class _Run:
-    """On one reservation."""
+    """The tries to run a call on one reservation."""
 
     def __init__(
         self, key: Any, assignment: Assignment, program: Program, paths: Mapping[int, str]
@@ -63,7 +63,7 @@ class _Run:
     async def perform(
         self, work: Callable[[Attempt], Awaitable[bool]], name: Hashable = None
     ) -> None:
-        """`work` says whether the world may stay warm, under that name."""
+        """Try until ranks start. `work` says whether the world may stay warm, by that name."""
         caller, parts = self._caller, self._assignment.parts
         await self.output.open()
         caller.note(self._key, first_worker=parts[0].worker, shape=self._shape)
@@ -96,7 +96,7 @@ class _Run:
         return attempt.has_started
 
     def measure(self, used: Sequence[Any]) -> None:
-        """`used` are the ranks' replies or ends. Their peaks may not have come at one time."""
+        """Record the use in the ranks' replies or ends. Their peaks may be at other times."""
         attempt, peaks = self.attempt, [each.peak_memory for each in used]
         attempt.peak_memory = max(attempt.peak_memory, *peaks, 0)
         if self._caller.loop.time() - self._began < 5 and not attempt.passed:  # hardly looked at
@@ -107,7 +107,7 @@ class _Run:
         )
 
     def learn(self, shape: Shape) -> None:
-        """`shape` is as the call has asked for it."""
+        """Report what was used, if the `shape` that the call has asked for has a ladder."""
         if len(shape.memory) > 1 or len(shape.timeout) > 1:
             seconds = self._caller.loop.time() - self._began
             self._caller.learn(
@@ -201,7 +201,7 @@ class _RankRaised(Exception):
 def call(
     shape: Shape, program: Program, call: Call, blocks: Sequence[Any] = (), keep: bool = False
 ) -> list[Any] | KeptBlocks:
-    """The results by rank. With `keep` they stay with their hosts."""
+    """Call a function on each rank, and return the results; with `keep`, where they lie."""
 
     def timed_out(seconds: float) -> Exception:
         return ClusterTimeout(f"{program.name} timed out after {seconds:g} s, and was ended.")

@@ -74,7 +74,7 @@ def _by_own_fault(who: str, end: RankEnd) -> Ending:
 def judge(
     ends: Sequence[RankEnd], ranks: int, launcher: LauncherEnd | None, is_deserted: bool = False
 ) -> Ending:
-    """`ends` are in their order. `is_deserted`: some were still in MPI long after one had ended."""
+    """Say how the task ended. `ends` are in order; `is_deserted`: some hung in MPI after one."""
 
     def who(end: RankEnd) -> str:
         return f"rank {end.rank}" if ranks > 1 else "it"

@@ -68,19 +68,19 @@ class Host:
         return await self.serve(method.__name__, use, *args)
 
     async def _clear_cores(self, use: Use, part: Part) -> None:
-        """Of ordinary tasks."""
+        """Wait until no ordinary task uses the part's cores."""
 
     def _note_change(self) -> None:
         """It has other processes, or holds other cores."""
 
     async def _await_step(self) -> None:
-        """Until the batch system can bear another."""
+        """Wait until the batch system can bear another step."""
 
     def _announce(self, text: str) -> None:
-        """To the user."""
+        """Pass a notice on to the user."""
 
     def _code_stamp(self) -> object:
-        """Changes when a module has been uploaded."""
+        """Return a value that changes when a module has been uploaded."""
 
     async def _fetch(self, blocks: Mapping[int, Any]) -> Mapping[int, Any]:
         return blocks
@@ -95,7 +95,7 @@ class Host:
         return await self.spawn(getattr(self, method)(use, *args), use)
 
     def spawn(self, routine: Coroutine[Any, Any, T], use: Use | None = None) -> "asyncio.Task[T]":
-        """It is cancelled when that use is over."""
+        """Start a routine, which is cancelled when that use is over."""
         task, routines = asyncio.ensure_future(routine), self._routines[use]
         routines.add(task)
         task.add_done_callback(routines.discard)
@@ -118,7 +118,7 @@ class Host:
         return use in self._worlds or not part.seats
 
     async def open(self, use: Use, program: Program) -> Place | None:
-        """None if its rank has been started, as it needs no launcher."""
+        """Make a world, and return where its ranks connect. None if it needs no launcher."""
         if incomplete := self._worlds.pop(use, None):
             await self._warm.end(incomplete)
         shape, part = self._held[use]
@@ -135,7 +135,7 @@ class Host:
     async def launch(
         self, use: Use, places: Mapping[Part, Place], failed: Sequence[FailedLaunch]
     ) -> Route:
-        """A route that has failed twice gives way to the next."""
+        """Start the launcher. A route that has failed twice gives way to the next."""
         world, site = self._worlds[use], self.site
         by_rank = {seat.rank: place for part, place in places.items() for seat in part.seats}
         in_order = [by_rank[rank] for rank in sorted(by_rank)]
@@ -171,7 +171,7 @@ class Host:
     async def _start_helpers(
         self, use: Use, places: Mapping[Part, Place], env: Mapping[str, str]
     ) -> None:
-        """mpiexec does not say when it has asked for the last."""
+        """Start each helper that mpiexec asks for. It does not say which is the last."""
         world, began = self._worlds[use], time.monotonic()
         assert world.folder
         workers = {place.host.partition(".")[0]: part.worker for part, place in places.items()}
@@ -212,7 +212,7 @@ class Host:
     async def call(
         self, use: Use, call: Call, blocks: Mapping[int, Any], keep: bool
     ) -> dict[int, Reply]:
-        """With `keep`, the results stay here."""
+        """Call a function on this worker's ranks. With `keep`, the results stay here."""
         world = self._worlds[use]
         assert isinstance(world, Servers)
         replies = await world.call(world.program.kind, call, await self._fetch(blocks))
@@ -253,7 +253,7 @@ class Host:
             self._note_change()
 
     def drop(self, reservation: str) -> None:
-        """Its caller is gone."""
+        """Give up all that is held for a reservation whose caller is gone."""
         self.blocks.pop(reservation, None)
         self._routines.pop(Use(reservation, OF_BLOCKS), None)
         for use in self._held:
@@ -261,6 +261,6 @@ class Host:
                 self.spawn(self.serve("leave", use))
 
     def says_out_of_memory(self, launcher: LauncherEnd) -> bool:
-        """Slurm can enforce memory without the kernel, and then only says so."""
+        """Return whether the launcher says so. Slurm can enforce memory without the kernel."""
         sign = batch.get(self.site.system).sign_in_log(launcher.said.splitlines())
         return bool(launcher.status and sign and sign[0] is Cause.OUT_OF_MEMORY)

@@ -37,7 +37,7 @@ class LauncherProcess:
             )
 
     async def stop(self, patience: float) -> None:
-        """Unless it ends by itself in that time."""
+        """End it and its helpers, unless it ends by itself in that time."""
         await asyncio.wait([self.end], timeout=patience)
         if not self.end.done():
             self._was_stopped, helpers = True, wrapper.descendants(self.pid)

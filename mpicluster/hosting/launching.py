@@ -75,7 +75,7 @@ def on_own_node(cores: int) -> dict[str, str]:
 
 
 def _slurm_plugin(site: Site, mpi: Mpi) -> str | None:
-    """What started the cluster's own ranks is right only for the same MPI."""
+    """Return srun's --mpi. That of the cluster's own ranks is right only for the same MPI."""
     if site.steps is None:
         return None
     if site.mpi and site.mpi.mpiexec == mpi.mpiexec and site.steps.plugin:
@@ -89,7 +89,7 @@ def _offered_plugin(mpi: Mpi) -> str | None:
 
 
 def _ranks_per_node(places: Sequence[Place]) -> int | None:
-    """If Slurm can be told the layout by that number alone."""
+    """Return the ranks on each node, if Slurm can be told the layout by that alone."""
     nodes = [place.node for place in places]
     *full, last = Counter(nodes).values()
     if nodes == sorted(nodes) and all(count == full[0] >= last for count in full):
@@ -121,7 +121,7 @@ def command(
     places: Sequence[Place],
     env: Mapping[str, str],
 ) -> Launcher:
-    """`places` are by rank, and the first is on this node."""
+    """Return the launcher's command. `places` are by rank, and the first is on this node."""
     hostfile = Path(places[0].socket).with_name("hosts")
     env, own_node = mpi_library.environment(mpi) | dict(env), on_own_node(len(places))
     if route is Route.SRUN:

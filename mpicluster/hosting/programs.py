@@ -60,7 +60,7 @@ def additions(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def variables(site: Site, shape: Shape, seat: Seat, program: Program) -> dict[str, str | None]:
-    """Of one rank, beyond those of its worker or launcher. None takes one away."""
+    """Return one rank's variables, beyond its worker's or launcher's. None takes one away."""
     env: dict[str, str | None] = {OWN_CORES: str(shape.threads), **_UNBUFFERED}
     env |= dict.fromkeys(_THREADS, str(shape.threads))
     env |= {name: os.environ.get(name) for name in ("PATH", *GPU_VARIABLES)}
@@ -81,7 +81,7 @@ def _deciding(env: Mapping[str, str]) -> _Deciding:
 
 
 def linked_mpi(argv: Sequence[str], cwd: str, env: Mapping[str, str]) -> Mpi | None:
-    """Of any program in the command, since `time` and `env` start others."""
+    """Return the MPI of any program in the command, since `time` and `env` start others."""
     for word in argv:
         path = executable(word, cwd, env)
         if path is None:
@@ -120,7 +120,7 @@ def _linked(path: str, _changed: float, env: _Deciding) -> Mpi | None:
 
 @cache
 def _of_mpi4py(env: _Deciding) -> Mpi:
-    """In another process, since this one may want to start MPI in its own way."""
+    """Detect mpi4py's MPI in another process, as this one may start MPI in its own way."""
     done = _output([sys.executable, "-m", mpi_library.__name__], env)
     if not (mpi := mpi_library.detected_in(done.stdout)):
         raise ClusterError(f"The MPI library could not be found out: {done.stderr[-500:]}")

@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 
 class RankGone(Exception):
-    """Its wrapper knows why."""
+    """A rank no longer answers. Its wrapper knows why."""
 
 
 class Servers(World):
@@ -60,7 +60,7 @@ class Servers(World):
             raise RankGone from None
 
     async def await_ready(self) -> None:
-        """They say so once MPI has started."""
+        """Wait until all ranks have said that MPI has started."""
         if not self._is_ready:
             await self.has_all_ranks.wait()
             run = asyncio.get_running_loop().run_in_executor
@@ -111,7 +111,7 @@ class Servers(World):
             self._is_spoiled |= reply.is_spoiled
 
     def is_alive(self) -> bool:
-        """An idle rank says nothing, so whatever can be read is its end."""
+        """Return whether all ranks live. An idle one says nothing, so any news is its end."""
         for rank in self.ranks.values():
             with suppress(BlockingIOError):
                 with suppress(ConnectionError):

@@ -58,7 +58,7 @@ class Warm:
         self._spawn(self.end(world, patience=FINALIZE_SECONDS))
 
     def take(self, name: Hashable, kind: str, memory: float) -> Servers | None:
-        """If it can, one that has last run the same function."""
+        """Take a warm world of that name: if it can be, one that last ran the same function."""
         named = [world for world in reversed(self.worlds) if self.worlds[world][0] == name]
         for world in sorted(named, key=lambda world: world.program.kind != kind):
             if world.is_alive() and world.is_fit_for(kind, memory):
@@ -88,7 +88,7 @@ class Warm:
         spare.close()
 
     async def end(self, world: World, *, patience: float = 0, saving: float = 0) -> None:
-        """Its wrapper is kept, if it can serve another."""
+        """End a world, and keep each of its wrappers that can serve another."""
         await world.end(patience=patience, saving=saving)
         for rank in world.ranks.values():
             if rank.end.result().is_last or len(self.wrappers) >= self._most:

@@ -41,7 +41,7 @@ _LOSS_SECONDS = 60.0
 
 
 def _is_for(assigned: Shape, asked: Shape) -> bool:
-    """The head may have chosen later rungs of its ladders."""
+    """Return whether the shapes agree. The head may have chosen later rungs of the ladders."""
     memory = asked.memory[len(asked.memory) - len(assigned.memory) :]
     timeout = asked.timeout[len(asked.timeout) - len(assigned.timeout) :]
     return assigned == replace(asked, memory=memory, timeout=timeout)
@@ -65,7 +65,7 @@ class WorkerCaller(Caller):
             self._worker.tell_head(TASK_NOTE, note=records.plain(TaskNote(key, **facts)))
 
     def log_of(self, key: Any) -> OutputFile:
-        """All calls of one attempt share it."""
+        """Return the file for the task's output. All calls of one attempt share it."""
         folder, execution = self.host.site.job_folder, self._worker.execution(key)
         assert folder
         name = re.sub(r"[^\w.-]+", "_", str(key or "task"), flags=re.ASCII)[:60].strip("._")

@@ -67,7 +67,7 @@ class Wrapper:
 
     @cached_property
     def memory_kills(self) -> Callable[[], int]:
-        """Under srun it is in another cgroup than its worker."""
+        """Counts the kills for memory in its cgroup, which under srun is not its worker's."""
         return memory_kills.counter(self.pid)
 
     def _read(self) -> None:
@@ -190,12 +190,12 @@ class Rank:
         self._tell(end)
 
     def stop(self, seconds: float) -> None:
-        """With SIGTERM, and after so long with SIGKILL."""
+        """End it with SIGTERM, and after so long with SIGKILL."""
         if not self.end.done():
             self.wrapper.order("end", seconds=seconds)
 
     def kill(self) -> None:
-        """Where its wrapper cannot."""
+        """Kill it ourselves, where its wrapper cannot."""
         if not self.end.done():
             if self._pid:
                 wrapper.send_signal([self._pid, *wrapper.descendants(self._pid)], signal.SIGKILL)
@@ -203,7 +203,7 @@ class Rank:
             self._note_end(RankEnd(stopped_by="loss"))
 
     def is_connected_to_pmix(self) -> bool:
-        """As it is from MPI_Init to MPI_Finalize."""
+        """Return whether it is connected to PMIx, as it is from MPI_Init to MPI_Finalize."""
         address = urlsplit(self._pmix_server.partition(";")[2])
         if self.end.done() or not address.port:
             return False

@@ -38,7 +38,7 @@ def packed(message: "dict[str, Any]") -> bytes:
 
 
 def _read(path: str) -> str:
-    """Nothing, for a process that has ended."""
+    """Return the text of a file in /proc, or nothing if its process has ended."""
     try:
         with open(path, encoding="ascii", errors="replace") as file:
             return file.read()
@@ -54,7 +54,7 @@ def threads(pid: int) -> list[int]:
 
 
 def descendants(pid: int, but: "Container[int]" = ()) -> list[int]:
-    """Parents first. Those in `but` are left out, with their own."""
+    """Return all processes below this one, parents first, without `but` and their own."""
     found = [pid]
     for parent in found:  # which grows
         for thread in threads(parent):
@@ -69,7 +69,7 @@ def _kibibytes(text: str, field: str) -> int:
 
 
 def memory(pids: list[int], *, is_exact: bool = False) -> int:
-    """Without the cache of files. It takes longer to count shared pages only once."""
+    """Return their bytes, less cached files. `is_exact` counts shared pages once, slowly."""
     total = 0
     for pid in pids:
         status = _read(f"/proc/{pid}/status")
@@ -84,7 +84,7 @@ def memory(pids: list[int], *, is_exact: bool = False) -> int:
 
 
 def peak_and_present(pid: int) -> tuple[int, int]:
-    """Of one process's memory. The kernel's own mark also catches a spike between two looks."""
+    """Return a process's peak and present memory. The peak also has spikes between looks."""
     status = _read(f"/proc/{pid}/status")
     of_files = _kibibytes(status, "RssFile")
     peak, present = _kibibytes(status, "VmHWM") - of_files, _kibibytes(status, "VmRSS") - of_files
@@ -100,7 +100,7 @@ def send_signal(pids: list[int], number: int) -> None:
 
 
 class Worker:
-    """The connection to it."""
+    """The connection to the rank's worker."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self.is_gone = connection, False
@@ -230,7 +230,7 @@ class Rank:
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
 
     def _terminate(self) -> None:
-        """Only once: a second signal could spoil its saving."""
+        """Send SIGTERM, and only once: a second signal could spoil its saving."""
         if "status" not in self.end:
             self.end.setdefault("stopped_by", "order")
         if not self._is_terminated:

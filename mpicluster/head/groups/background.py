@@ -42,7 +42,7 @@ class Background:
             await asyncio.sleep(pause)
 
     def spawn(self, routine: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        """A routine that fails ends the cluster: unsupervised, it might never end."""
+        """Start a routine. If it fails, the cluster is ended, or it might never end."""
 
         def done(task: "asyncio.Task[Any]") -> None:
             self._routines.discard(task)

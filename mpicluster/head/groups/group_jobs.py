@@ -67,7 +67,7 @@ class GroupJobs(Background):
             self.groups[own.number] = self.own
 
     def group_of(self, worker: WorkerState) -> GroupState | None:
-        """None for a worker that the user attached."""
+        """Return the worker's group, or None for a worker that the user attached."""
         parts = str(worker.name).rsplit("-", 3)
         group = self.groups.get(int(parts[1])) if len(parts) == 4 and parts[1].isdigit() else None
         return group if group and group.launch.pool == parts[0] else None
@@ -151,7 +151,7 @@ class GroupJobs(Background):
         return None
 
     def _refusal(self, error: Exception) -> Verdict:
-        """With all of the site's words."""
+        """Return the verdict on a job that could not be submitted, with the site's words."""
         lines = str(error).splitlines()
         summary = f"could not be submitted from {self._own}: {lines[-1].rstrip('.')}"
         has_worked = any(g.launch.plan.job_id for g in self.groups.values() if g is not self.own)
@@ -162,7 +162,7 @@ class GroupJobs(Background):
         return Verdict(Cause.REFUSED, summary, tuple(lines) if len(lines) > 1 else (), remedy)
 
     async def serve_rank(self, comm: Comm, hello: Hello) -> None:
-        """For as long as the rank lives."""
+        """Read a rank's messages for as long as it lives."""
         group = self.groups[hello.group]
         if hello.detour:
             self._detours.update([hello.detour])

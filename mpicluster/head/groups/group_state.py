@@ -55,7 +55,7 @@ class Loss(NamedTuple):
 
 
 def rank_of(worker: WorkerState) -> int:
-    """Its node's place in its job."""
+    """Return the place of the worker's node in its job."""
     return int(str(worker.name).rsplit("-", 2)[1])
 
 
@@ -144,7 +144,7 @@ class GroupState:
 
     @property
     def is_fenced(self) -> bool:
-        """Until all have joined, the first worker would be given the whole of `tasks_max`."""
+        """Whether it gets no tasks. Until all have joined, one would get all of `tasks_max`."""
         return self.is_spent or self.is_draining or (not self.is_up and bool(self.tasks_max))
 
     @property
@@ -168,12 +168,12 @@ class GroupState:
         return rank.host if rank else None
 
     def memory_of_workers(self, worker: WorkerState) -> int:
-        """Of all on its node, since any of them may take it."""
+        """Return the memory of all workers on its node, since any of them may take it."""
         rank = self.ranks.get(rank_of(worker))
         return int(worker.memory_limit * (rank.workers if rank else 1))
 
     def has_time_for(self, seconds: float) -> bool:
-        """Or no successor would have more."""
+        """Return whether a task of that length may start: it fits, or fits no successor."""
         if not seconds or seconds > self.successors_longest:
             return True
         return seconds + CLOCK_SLACK < self.works_until - time.monotonic()
@@ -189,12 +189,12 @@ class GroupState:
             self.deadline = now + seen.time_left(self.launch.job.walltime, now - self.started_at)
 
     def check_interval(self) -> float:
-        """Just before its time limit, we must know soon if that is extended."""
+        """Return the most seconds between two looks. Near its time limit, that may change."""
         left = self.deadline - time.monotonic()
         return max(5.0, left / 4) if -60 < left < 300 else math.inf
 
     def sample(self, now: float) -> None:
-        """From the workers' heartbeats, for the advice on what a request has wasted."""
+        """Note the workers' spill and CPU use, for the advice on what a request has wasted."""
         seconds, workers = now - self._sampled_at, self.workers.values()
         if seconds < SAMPLE_SECONDS or not workers:
             return

@@ -72,7 +72,7 @@ class Node:
         self.free.give_back(*self.taken.pop(turn))
 
     def free_of_earlier(self, turn: Turn) -> Free:
-        """If it had no overtakers."""
+        """Return what would be free if no task had overtaken this turn."""
         free = Free(self.offer)
         for other, taken in self.taken.items():
             if other < turn:
@@ -108,7 +108,7 @@ class _Room:
         return shape.ranks_on(self._all_idle if only_idle else self._all, self.gpus, self.memory)
 
     def withhold(self, shape: Shape, parts: Iterable[Part]) -> None:
-        """So many cores, whichever they are."""
+        """Keep back the room of these parts: as many cores, whichever they are."""
         for part in parts:
             self._take_cores(len(part.cores), part.worker)
             self.memory -= shape.memory_per_rank * len(part.seats)
@@ -119,7 +119,7 @@ class _Room:
         self._count()
 
     def _take_cores(self, number: int, near: str | None) -> dict[str, list[int]]:
-        """Idle ones first, and of one worker if that can be."""
+        """Take so many cores: idle ones first, and of one worker if that can be."""
         taken: dict[str, list[int]] = {}
         order = sorted(self.cores, key=lambda worker: (worker != near, self._idle(worker) < number))
         for only_idle in (True, False):
@@ -133,7 +133,7 @@ class _Room:
         return taken
 
     def _take_gpus(self, shape: Shape) -> tuple[int, ...]:
-        """A part of one is taken where it leaves the least."""
+        """Take one rank's GPUs. A part of one is taken where it leaves the least."""
         able = [gpu for gpu, free in enumerate(self.gpus) if free >= shape.gpu_parts]
         chosen = sorted(able, key=self.gpus.__getitem__)[: math.ceil(shape.gpus)]
         for gpu in chosen:
@@ -203,7 +203,7 @@ class Round:
         return self._rooms[group]
 
     def _find(self, request: Request) -> tuple[int, list[int]] | None:
-        """The cores of ordinary tasks are taken only if no idle ones will do."""
+        """Return a group, and a node for each rank. Idle cores are tried first."""
         follows_blocks = len(request.holders) > 1
         passes = [False] if follows_blocks else [True, False]
         for only_idle in passes:
@@ -244,7 +244,7 @@ def _withhold(rooms: Mapping[int, _Room], shape: Shape, parts: Parts) -> None:
 
 
 def _seated(request: Request, nodes: Sequence[int], rooms: Mapping[int, _Room]) -> Parts:
-    """The part with rank 0 comes first."""
+    """Give each rank its cores on its node. The part with rank 0 comes first."""
     ranks: dict[int, list[int]] = {}
     for rank, node in enumerate(nodes):
         ranks.setdefault(node, []).append(rank)
@@ -255,7 +255,7 @@ def _seated(request: Request, nodes: Sequence[int], rooms: Mapping[int, _Room]) 
 
 
 def _nodes_by_rank(request: Request, rooms: Mapping[int, _Room], only_idle: bool) -> list[int]:
-    """Nothing if it does not fit."""
+    """Return the node of each rank, or nothing if the request does not fit."""
     shape = request.shape
 
     def space(spans: bool) -> dict[int, int]:
@@ -278,7 +278,7 @@ def _nodes_by_rank(request: Request, rooms: Mapping[int, _Room], only_idle: bool
 
 
 def _packed(ranks: int, room: dict[int, int]) -> list[int]:
-    """On the fewest nodes, and the rest where it leaves the smallest gap."""
+    """Put the ranks on the fewest nodes, and the rest where it leaves the smallest gap."""
     nodes: list[int] = []
     while left := ranks - len(nodes):
         node = min(room, key=lambda node: (room[node] < left, abs(room[node] - left)))
@@ -287,7 +287,7 @@ def _packed(ranks: int, room: dict[int, int]) -> list[int]:
 
 
 def _spread(shape: Shape, room: dict[int, int]) -> list[int]:
-    """Evenly, with the odd ranks on the first nodes."""
+    """Spread the ranks evenly, with the odd ones on the first nodes."""
     assert shape.nodes
     each, odd = divmod(shape.ranks, shape.nodes)
     nodes: list[int] = []
@@ -303,7 +303,7 @@ def _spread(shape: Shape, room: dict[int, int]) -> list[int]:
 
 
 def _near(holders: Sequence[int | None], room: dict[int, int]) -> list[int]:
-    """Each on its block's node if there is room, and else where there is most."""
+    """Put each rank on its block's node if there is room, and else where there is most."""
     nodes: dict[int, int] = {}
     for is_beside_block in (True, False):
         for rank, holder in enumerate(holders):

@@ -136,7 +136,7 @@ class _Step:
         return max(1, math.ceil(sum(group.results_size for group in self.seen.groups)))
 
     def wanted_for_results(self) -> int:
-        """Whatever the demand, somebody has to take them over."""
+        """Return the nodes that must take over leaving groups' results, whatever the demand."""
         holders, needed = self.holders(), self.nodes_to_hold_results()
         if not holders:
             return 0
@@ -306,7 +306,7 @@ class _Step:
 
     @property
     def rung(self) -> int:
-        """The highest that a task waits for."""
+        """The highest rung that a task waits for."""
         return max(self.history.rung, self.seen.reserved.rung)
 
     def able(self) -> list[Group]:
@@ -334,7 +334,7 @@ class _Step:
                 self.leaving[group.number] = Leave.SURPLUS
 
     def cheapest_first(self) -> list[Group]:
-        """Queued groups go first, unless they are all that the tasks on the ladder wait for."""
+        """Return the groups in the order to give them up: queued first, unless awaited."""
         able = self.able() if self.rung and self.seen.has_work else []
         awaited = able[:1] if all(group.phase is not Phase.RUNNING for group in able) else []
         return sorted(
@@ -383,7 +383,7 @@ class _Step:
         return not (is_last and group.holds_results and group.nodes == 1)
 
     def keep_group_on_rung(self) -> None:
-        """The tasks that failed wait for their rung, even where the pool is full without it."""
+        """Make room in a full pool for a group on the rung that failed tasks wait for."""
         is_full = 0 < self.wanted() <= _nodes(self.staying())
         if is_full and self.seen.has_work and self.history.ceiling is None and not self.able():
             for group in self.cheapest_first():
@@ -435,7 +435,7 @@ class _Step:
                 self.break_stall(group, is_awaited)
 
     def break_stall(self, group: Group, is_awaited: bool) -> None:
-        """The group waits for a successor, which may be waiting for the group's nodes."""
+        """Retire or resume a group whose successor may be waiting for its nodes."""
         is_too_small = self.history.rung > 0 or group.rung < self.rung
         is_unable = is_too_small or (group.is_late and is_awaited)
         if is_unable and not group.busy:  # to do the work that waits

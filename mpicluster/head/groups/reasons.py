@@ -18,7 +18,7 @@ class Reason(Enum):
 
 
 def of_group(group: Group, target: Target, history: History, seen: Observed) -> Reason | None:
-    """None for one that is to go now."""
+    """Return why the group is kept, or None if it is to go now."""
     if group.busy:
         return Reason.RUNNING_TASKS
     staying = [g for g in seen.groups if g.number not in history.leaving and g.phase != Phase.ENDED]

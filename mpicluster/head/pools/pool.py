@@ -124,7 +124,7 @@ class Pool:
         return [g for g in groups if g.phase is Phase.RUNNING and g.number not in leaving]
 
     def on_rung(self, rung: int) -> list[GroupState]:
-        """Those that are on it or above. If none ever will be, any has to do."""
+        """Return the groups on this rung or above; or all, if none ever will be."""
         if rung:
             able = [group for group in self.staying() if group.rung >= rung]
             if able or (self.history.ceiling is None and not self.target.stopped):
@@ -249,7 +249,7 @@ class Pool:
         return [g for g in groups if g.launch.nodes >= reserved.widest and g.rung >= reserved.rung]
 
     def drain(self, by: str, now: float) -> None:
-        """The cluster's drain. Only a task that has started is a reason for a job."""
+        """Give back idle groups in the cluster's drain. Buy a job only for a started task."""
         awaited = self._wide_enough() if self.reserved.widest else []
         awaited = [g for g in awaited if not (g.has_ended or g.released_at or g.is_fenced)]
         if self.reserved.widest and not (awaited or self._has_bought_for_drain):
@@ -336,7 +336,7 @@ class Pool:
         return task_specs.name_of_key(self._scheduler, key)
 
     def _tell_of_memory(self, group: GroupState, cause: Cause | None) -> None:
-        """With retries, the retry says it."""
+        """Announce that a worker ran out of memory, unless a retry will say so."""
         if cause is Cause.OUT_OF_MEMORY and group.losses and not self.request.max_retries:
             loss = group.losses[0]
             self.out_of_memory_tasks.update(self._lost[group.number])
@@ -359,7 +359,7 @@ class Pool:
                     self._announce(f"{words} It is paused, and takes no tasks.")
 
     def retry_for_memory(self, group: GroupState, worker: str, task: TaskState) -> bool:
-        """As if the worker had been killed for memory. False if there are no retries."""
+        """Retry a task as if its worker had run out of memory. False if there are no retries."""
         if not self.request.max_retries:
             return False
         group.killed_for_memory.add(worker)
@@ -371,7 +371,7 @@ class Pool:
         return True
 
     def check_budget(self, group: GroupState) -> None:
-        """The tasks that needed this rung come first, or the ladder could cycle for ever."""
+        """Fence a group past its `tasks_max`. Retried tasks go first, or rungs could cycle."""
         limit = group.tasks_max
         if limit and group.assigned >= limit and not group.is_spent:
             is_needed = group.rung >= self.history.rung > 0 and self.retried_tasks.are_waiting()
@@ -450,7 +450,7 @@ class Pool:
         return failed
 
     async def _reopen(self, group: GroupState) -> None:
-        """After this step, so that the retried tasks are placed first."""
+        """Give the group tasks again; after this step, so that retried tasks go first."""
         if not group.is_fenced:
             handover.unfence(self._scheduler, group.workers.values())
 

@@ -35,7 +35,7 @@ def timeout_of(shape: Shape) -> float:
 
 
 def has_time(group: GroupState, shape: Shape) -> bool:
-    """For its timeout; unless no later job would surely have it either."""
+    """Return whether the group outlasts the task's timeout, or no later job surely would."""
     seconds = timeout_of(shape)
     return group.has_time_for(seconds) or seconds + CLOCK_SLACK > group.successors_longest
 

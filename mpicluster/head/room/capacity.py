@@ -27,7 +27,7 @@ class Size(NamedTuple):
         return shape.ranks_on(self.cores or shape.cores, gpus, self.memory or math.inf)
 
     def fewest_nodes(self, shape: Shape) -> float:
-        """Infinite if no number of such nodes would do."""
+        """Return how many such nodes the task needs: infinity if no number would do."""
         each = self.ranks_on_node(shape)
         if not each or (shape.nodes and shape.nodes * each < shape.ranks):
             return math.inf
@@ -50,7 +50,7 @@ def _of_offer(nodes: int, offer: Offer) -> Size:
 
 
 def group_holds(group: GroupState, shape: Shape) -> bool:
-    """Its nodes may differ, and the one with the head has less memory."""
+    """Return whether the task fits the group's nodes, which may differ from each other."""
     sizes = (_of_offer(1, node.offer) for node in group.nodes.values())
     ranks = sorted((size.ranks_on_node(shape) for size in sizes), reverse=True)
     if not shape.nodes:
@@ -70,7 +70,7 @@ def present(pool: Pool) -> list[GroupState]:
 
 
 def _largest_job(pool: Pool) -> int:
-    """In nodes. The head's group cannot make way."""
+    """Return the most nodes that a new job may have. The head's group cannot make way."""
     history = pool.history
     nodes = pool.target.maximum if history.ceiling is None else history.ceiling
     groups = [group for group in pool.groups.values() if group.number not in history.leaving]
@@ -78,7 +78,7 @@ def _largest_job(pool: Pool) -> int:
 
 
 def next_size(pool: Pool, rung: int) -> Size:
-    """Of the largest job that the pool may ask for on that rung."""
+    """Return the size of the largest job that the pool may ask for on that rung."""
     request, nodes = pool.request, _largest_job(pool)
     asked = request.rung(rung)
     size = Size(nodes, cores=asked.cpus_per_task, gpus=asked.gpus or 0, memory=None)
@@ -107,7 +107,7 @@ def _rungs(pool: Pool) -> range:
 
 
 def rung_for(pool: Pool, shape: Shape, *, of_any_size: bool = False) -> int | None:
-    """The lowest from the pool's present one on which a new job could hold it."""
+    """Return the lowest rung, from the present one on, where a new job could hold the task."""
     for rung in _rungs(pool):
         size = next_size(pool, rung)
         if size.holds(shape) or (of_any_size and size.fewest_nodes(shape) < math.inf):

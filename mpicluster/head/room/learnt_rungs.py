@@ -16,7 +16,7 @@ class LearntRungs:
 
     @staticmethod
     def _name(kind: str, shape: Shape, limit: Limit) -> Hashable:
-        """The same for every rung."""
+        """Return the key of a function and a limit, which is the same on every rung."""
         return kind, shape.ranks, shape.threads, limit, getattr(shape, limit)[-1:]
 
     def note(self, kind: str, shape: Shape, task: Hashable, limit: Limit, needed: float) -> None:
@@ -28,7 +28,7 @@ class LearntRungs:
             del self._needed[next(iter(self._needed))]
 
     def apply(self, kind: str, shape: Shape) -> Shape:
-        """One task alone shows nothing."""
+        """Return the shape on the rungs that most tasks needed. One alone shows nothing."""
         for limit in get_args(Limit):
             ladder = getattr(shape, limit)
             if len(ladder) > 1:

@@ -36,7 +36,7 @@ class Ledger:
     def add(
         self, kind: Kind, task: TaskState | None, name: str = "", caller: str = ""
     ) -> Reservation:
-        """Without a caller, its task waits on the head."""
+        """Queue a new reservation. Without a caller, its task waits on the head."""
         priority = task.priority[0] if task and task.priority else 0
         arrival = next(self._arrivals)
         reservation = Reservation(
@@ -66,7 +66,7 @@ class Ledger:
     def assign(
         self, reservation: Reservation, group: GroupState, given: Assignment, caller: str
     ) -> None:
-        """Its nodes have counted it already."""
+        """Record the room that it was given, which its nodes have counted already."""
         self.queues.discard(reservation)
         if not reservation.was_asked:
             self.callers[caller] += 1
@@ -91,7 +91,7 @@ class Ledger:
     def revoke(
         self, reservation: Reservation, error: str | None = None, *, is_invalid: bool = False
     ) -> None:
-        """What it has stays taken until its worker says that the ranks are gone."""
+        """Withdraw a reservation. Its room stays taken until its ranks are known to be gone."""
         self._part_from_task(reservation)
         if reservation.caller:
             kind = "InvalidRequest" if is_invalid else "ClusterError"

@@ -20,7 +20,7 @@ class Waiting(NamedTuple):
 
 
 def _nodes(size: capacity.Size, shape: Shape, tasks: int) -> float:
-    """Without the nodes' size, Dask's own target has to do."""
+    """Return the nodes that the tasks fill; 0 for an unknown size, so Dask's target counts."""
     if size.cores is None:
         return 0
     return tasks * shape.ranks / (size.ranks_on_node(shape) or math.inf)

@@ -73,7 +73,7 @@ class Reservations:
     # What the scheduler asks
 
     def worker_for(self, task: TaskState, needs: Needs) -> set[WorkerState] | None:
-        """The one that it is bound to, or none while it waits. None if it may go anywhere."""
+        """Return the task's one worker, an empty set while it waits, or None for any worker."""
         workers = self._scheduler.workers
         if reservation := self.ledger.by_task.get(task.key):
             return {workers[reservation.caller]} if reservation.caller in workers else set()
@@ -98,7 +98,7 @@ class Reservations:
     # What the head asks
 
     def pools_for(self, task: TaskState) -> Collection[str] | None:
-        """Those that could hold it. None for an ordinary task, or if that is not known yet."""
+        """Return the pools that could hold it. None for an ordinary task, or until known."""
         reservation = self.ledger.by_task.get(task.key)
         if reservation is None:
             return None
@@ -111,7 +111,7 @@ class Reservations:
         return [task for task in tasks if task and task.processing_on not in (worker, None)]
 
     def running_tasks(self) -> int:
-        """Of all kinds. One that waits for room does not run."""
+        """Count the running tasks of all kinds. One that waits for room does not run."""
         ledger, running = self.ledger, 0
         waiting = Counter(reservation.caller for reservation in ledger.waiting_callers())
         for address, worker in self._scheduler.workers.items():
@@ -287,14 +287,14 @@ class Reservations:
             pool.reserved = node_demand.of_pool(pool, self.ledger.shapes, waiting, holding_blocks)
 
     def _is_served_at_origin(self, queue: Queue) -> bool:
-        """So no job is kept or bought for it while the cluster drains."""
+        """Return whether, in a drain, its own group can hold it, so that it needs no job."""
         origin = queue.kind.origin
         if origin is None or not self.assigner.is_halted:
             return False
         return capacity.group_holds(origin, self.assigner.shape_of(queue))
 
     def _decide_soon(self) -> None:
-        """Not inside one of the scheduler's transitions, and once for many events."""
+        """Decide after the scheduler's present transition, and once for many events."""
         if not self._is_due:
             self._is_due = True
             asyncio.get_running_loop().call_soon(self._decide_now)
@@ -316,7 +316,7 @@ class Reservations:
             self._decide_soon()  # for those beyond the look ahead
 
     def _route(self, queue: Queue) -> None:
-        """Refuses those that nothing could ever hold."""
+        """Choose the pools for a queue, and refuse its tasks if nothing could ever hold them."""
         shape, origin, task = self.assigner.shape_of(queue), queue.kind.origin, queue.first.task
         pools = [
             pool for name, pool in self._pools.items() if queue.kind.needs.pool in (None, name)

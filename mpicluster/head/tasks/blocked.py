@@ -57,7 +57,7 @@ class BlockedTasks:
         self._kind_of.clear()
 
     def waiting(self) -> Iterator[Waiting]:
-        """Those with no worker, and the queued ones."""
+        """Yield the tasks with no worker, and the queued ones, with the pools that could help."""
         for tasks in self._alike.values():
             task = next(iter(tasks))
             yield Waiting(asked_by(task).pool, self._able(task), tasks)

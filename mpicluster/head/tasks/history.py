@@ -66,7 +66,7 @@ class TaskHistory:
     # What happens
 
     def transition(self, task: TaskState, start: str, finish: str, told: Mapping[str, Any]) -> None:
-        """`told` is what the worker has sent with it."""
+        """Record a task's change of state. `told` is what the worker has sent with it."""
         if finish == "memory" and start == "processing":
             self._succeed(task, told)
         elif finish != "processing" and task in self._running:
@@ -91,7 +91,7 @@ class TaskHistory:
             self._end(task, attempt, start, seconds)
 
     def fail(self, task: TaskState, told: Mapping[str, Any]) -> None:
-        """Its worker says that it has raised. Dask may retry it."""
+        """Record an attempt that has raised an error. Dask may retry it."""
         attempt = self._attempt_of(task)
         attempt.state, attempt.runs_again = AttemptState.FAILED, task.retries > 0
         attempt.error = call_text.shortened(told["exception_text"], _LONGEST_ERROR)
@@ -107,7 +107,7 @@ class TaskHistory:
             self._end(task, attempt, attempt.start, seconds)
 
     def lose_worker(self, worker: WorkerState, running: Iterable[TaskState], why: str) -> None:
-        """`running` may have started too lately for a heartbeat to tell."""
+        """Record its tasks as cut short, with `running`, which no heartbeat may have shown."""
         if self._is_closed:
             return
         self._note_heartbeat(worker)

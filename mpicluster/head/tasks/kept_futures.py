@@ -38,7 +38,7 @@ class KeptFutures:
         return bool(self._lost_at)
 
     def keep(self, client: str) -> None:
-        """It is about to be removed."""
+        """Take over the futures of a client that is about to be removed."""
         if keys := [task.key for task in scheduling.wanted_by(self._scheduler, client)]:
             scheduling.want(self._scheduler, keys, _PREFIX + client)
             self._lost_at[_PREFIX + client], self._look_at = time.monotonic(), 0
@@ -59,7 +59,7 @@ class KeptFutures:
         return [task for task in self._tasks() if task.state not in ("memory", "erred")]
 
     async def take(self, keys: Iterable[Key], client: str, is_back: bool) -> None:
-        """For a client that recovers them; or that is back, and names all that it holds."""
+        """Give kept futures to a client that recovers them, or that is back and names its own."""
         scheduler = self._scheduler
         await scheduling.graphs_received(scheduler)
         known = [key for key in keys if key in scheduler.tasks]

@@ -35,7 +35,7 @@ class _Waiting(NamedTuple):
 
 
 def _working_time(group: GroupState, rung: int) -> float:
-    """Of a group like this one on that rung."""
+    """Return the seconds for which a group like this one can work on that rung."""
     walltime = group.launch.group.rung(rung).walltime
     start_up = min(group.up_at, time.monotonic()) - group.started_at
     return walltime - start_up - policy.last_moment(walltime)
@@ -51,7 +51,7 @@ def rung_for(group: GroupState, seconds: float) -> int:
 
 
 def _rung_after_walltime(group: GroupState) -> int:
-    """The next, unless the ladder only offers more memory, which would not help."""
+    """Return the next rung, unless the ladder only offers more memory, which would not help."""
     request = group.launch.group
     kinds = [request.rung(k)._replace(memory=None, tasks_max=None) for k in _rungs(group)]
     if len(set(kinds[group.rung :])) > 1:
@@ -105,7 +105,7 @@ class LongTasks:
         return any(not group.has_time_for(needs.seconds) for needs in own)
 
     def outlasting(self, group: GroupState) -> dict[Key, float]:
-        """Those that have had most of the group's time so far, and are not known to end soon."""
+        """Return the tasks that have had most of the group's time, and may not end soon."""
         most, tasks = MOST * (time.monotonic() - group.up_at), self._scheduler.tasks
         running = running_for(group.workers.values()).items()
         return {key: s for key, s in running if s > max(most, self._duration(tasks[key]))}
@@ -142,7 +142,7 @@ class LongTasks:
             self._told = {group: told for group, told in self._told.items() if group.workers}
 
     def tell(self, group: GroupState, successor_has: float) -> None:
-        """`successor_has`: the seconds for which the cluster could still use a successor."""
+        """Tell its workers the time left. `successor_has`: how long a successor could work."""
         now = time.monotonic()
         self._measure(now)
         ends = group.works_until
@@ -164,7 +164,7 @@ class LongTasks:
     def hand_back(
         self, group: GroupState, task: TaskState, seconds: float, least_rung: int
     ) -> None:
-        """A worker has refused it, and is about to have it scheduled anew."""
+        """Note what a task needs that a worker has refused for lack of time."""
         if scheduling.is_pinned(task):
             self._pinned.add(task.key)
             self._send(group, group.workers.values())

@@ -19,7 +19,7 @@ def probably_started(worker: WorkerState, number: int) -> list[TaskState]:
 
 
 def running_on(worker: WorkerState) -> list[TaskState]:
-    """One more than it has threads, as the end of the first may not have reached us."""
+    """Return the tasks that may be running: one more than it has threads, as news lags."""
     first = probably_started(worker, worker.nthreads + 1)
     heard = [
         task for task in (*worker.executing, *worker.long_running) if task in worker.processing
@@ -75,7 +75,7 @@ class RetriedTasks:
         )
 
     def blame(self, lost: list[Key]) -> list[Key]:
-        """Of several tasks that have not had their turn alone, none is blamed the first time."""
+        """Return the lost tasks to blame. The first time that there are several, none is."""
         lost = [key for key in lost if key in self._keys]
         if self._alone in lost:
             lost = [self._alone]
@@ -86,7 +86,7 @@ class RetriedTasks:
         return lost
 
     def fail_when_ready(self, key: Key, error: Exception) -> None:
-        """It fails as soon as it can: its inputs may have to be computed again first."""
+        """Fail the task as soon as it can be: its inputs may have to be computed again first."""
         self._doomed[key] = error
 
     def release(self, rung: int, *, one_at_a_time: bool = False) -> None:

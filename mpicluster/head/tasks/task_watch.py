@@ -84,7 +84,7 @@ class TaskWatch(SchedulerPlugin):
             hook(task, finish)
 
     def runnable(self) -> int:
-        """A task that waits for inputs has an ancestor among these."""
+        """Count the tasks that run or could. One that waits for inputs has an ancestor here."""
         scheduler = self._scheduler
         running = sum(len(worker.processing) for worker in scheduler.workers.values())
         return running + len(scheduler.queued) + len(scheduler.unrunnable)
@@ -99,7 +99,7 @@ class TaskWatch(SchedulerPlugin):
         return [task.key for task in islice(waiting, BATCH)]
 
     def fail(self, pool: str | None, error_for: Callable[[str], Exception]) -> None:
-        """Some of the tasks that wait for this pool; with None, for any."""
+        """Fail a batch of the tasks that wait for this pool; with None, for any."""
         for key in self._some(pool):
             task = self._scheduler.tasks.get(key)
             if task and task.state == "processing":
@@ -109,6 +109,6 @@ class TaskWatch(SchedulerPlugin):
                 scheduling.fail_task(self._scheduler, key, error_for(task_specs.name(task)))
 
     def cancel(self, pool: str | None, why: str) -> None:
-        """The same, but cancels their futures, and those of all tasks that need them."""
+        """Cancel the futures of such a batch, and those of all tasks that need them."""
         tasks = filter(None, map(self._scheduler.tasks.get, self._some(pool)))
         scheduling.cancel_futures(self._scheduler, tasks, "pool-stopped", why)

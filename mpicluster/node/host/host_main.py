@@ -36,7 +36,7 @@ _FILES_FOR_WORKER = 10
 
 
 def _forget_launcher() -> None:
-    """Otherwise a task that uses MPI, or a job submitted from here, would try to join our world."""
+    """Drop the launcher's variables, or a task's MPI or a job from here would join our world."""
     kept = os.environ.get(KEPT_VARIABLES, "").split()
     for name in [name for name in os.environ if name.startswith(RANK_VARIABLES)]:
         if name not in kept:
@@ -83,7 +83,7 @@ def _preferred_endpoint(launch: Launch, endpoints: list[Endpoint], nodes: Nodes)
 
 
 def _workers_interface(launch: Launch, endpoint: Endpoint, nodes: Nodes) -> str | None:
-    """None for their route to the head, which from a login host is often a slower network."""
+    """Return the workers' interface. None is their route to the head, which is often slower."""
     if launch.group.interface or launch.record.request.head != "here" or not launch.system.remote:
         return launch.group.interface
     fabrics = filter(network.is_fabric, network.common(next(iter(nodes.values())), nodes))
@@ -116,7 +116,7 @@ def _require_open_files(workers: int) -> None:
 
 
 def _preloads(launch: Launch) -> list[str]:
-    """What is imported counts against each worker's memory, which a small one cannot spare."""
+    """Return the modules to import before the fork. A small worker cannot spare the memory."""
     context, processes = launch.record.context, launch.group.processes
     if context.preload is not None:
         return context.preload

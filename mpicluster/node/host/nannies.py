@@ -68,7 +68,7 @@ class MemoryKills:
         self._explained = self._seen = memory_kills.count()
 
     def are_any_unexplained(self) -> bool:
-        """Since the call before last. A worker's death would have been told of by now."""
+        """Return whether a kill that the last call saw has not turned out to be a worker's."""
         is_any = self._seen > self._explained
         self._explained = max(self._explained, self._seen)
         self._seen = memory_kills.count()
@@ -119,7 +119,7 @@ class Nannies:
         return {nanny.pid for nanny in self._nannies.values() if nanny.pid}
 
     def _on_sigterm(self) -> None:
-        """The batch system has also signalled the programs, and will kill what stays too long."""
+        """Let the programs save, and leave. The batch system has signalled them too."""
 
         async def leave() -> None:
             await self._table.await_end(SIGNALLED_SECONDS)
@@ -181,7 +181,7 @@ class Nannies:
         return orders.result()
 
     async def _keep_worker(self, index: int, address: str, host: str) -> None:
-        """A Nanny ends with a worker that closes cleanly, but we still hold the node."""
+        """Run one Nanny after another: it ends with a worker that closes, but the node stays."""
         while not self._leaving:
             nanny = self._nannies[index] = self._nanny(index, address, host)
             await nanny.start()
@@ -229,7 +229,7 @@ class Nannies:
             self._table.kill_left_by_workers()
 
     async def _obey(self) -> int:
-        """Until told to exit. A head on a lost node is noticed by TCP's keep-alive."""
+        """Obey the head, and return the exit status. TCP's keep-alive notices a lost head."""
         try:
             while True:
                 order: ToRank = records.check(await self._comm.read(), ToRank, "The head's order")

@@ -36,7 +36,7 @@ def _with_descendants(pids: Iterable[int]) -> set[int]:
 
 
 def _below_node() -> list[int]:
-    """Parents first. The node's own children are Python's helper processes."""
+    """Return the processes below the node's own, parents first, without Python's helpers."""
     node = psutil.Process()
     helpers = node.children()
     return [process.pid for process in node.children(recursive=True) if process not in helpers]
@@ -98,7 +98,7 @@ class ProcessTable:
     # Its CPUs
 
     def _keep_workers_off_cpus(self, *, also_new: bool = False) -> None:
-        """With the programs of their ordinary tasks. If none is free, they have to share."""
+        """Bind the workers and their programs to the unreserved CPUs, or to all if none is."""
         taken = {cpu for holdings in self._holdings.values() for cpu in holdings.cpus}
         free = self._cpus - taken or self._cpus
         if not self._cpus or (free == self._free_cpus and not also_new):
@@ -117,7 +117,7 @@ class ProcessTable:
     # What they use
 
     def measure(self) -> Usage:
-        """A process that has ended lives on in the CPU times of its parent."""
+        """Return the node's use so far. An ended process counts in its parent's CPU times."""
         node = psutil.Process()
         own = {process.pid: process for process in (node, *node.children(recursive=True))}
         elsewhere = _with_descendants(pid for pid in self._wrappers() if pid not in own)
@@ -150,22 +150,22 @@ class ProcessTable:
             await asyncio.sleep(0.1)
 
     def kill_left_by_workers(self) -> None:
-        """They would run beside their tasks' next attempts."""
+        """Kill the programs of dead workers, which would run beside their tasks' next attempts."""
         wrapper.send_signal(list(filter(_has_lost_worker, _below_node())), signal.SIGKILL)
         for worker in [worker for worker in self._holdings if not identity(worker)]:
             self.hear(Holdings(worker))
             del self._holdings[worker]
 
     def kill_all(self) -> None:
-        """One that outlived the job's step would keep it from ending."""
+        """Kill all workers and programs. One that outlived the job's step would hold it up."""
         wrapper.send_signal([*_below_node(), *_with_descendants(self._wrappers())], signal.SIGKILL)
 
     def terminate_ranks(self) -> None:
-        """Their wrappers see to it that each gets SIGTERM only once."""
+        """Send the ranks SIGTERM. Their wrappers see to it that each gets it only once."""
         wrapper.send_signal(self._wrappers(), wrapper.TERMINATE)
 
     def _are_any(self) -> bool:
-        """Launchers count, as the ranks on other nodes would go with them."""
+        """Return whether programs run. Launchers count, as other nodes' ranks go with them."""
         busy = [team for team in self.teams() if not team.is_idle]
         if any(_alive(self.members(team)) or self._same(team.launchers) for team in busy):
             return True

@@ -59,7 +59,7 @@ def _best_place(job: Job) -> str:
 
 
 def make_folder(configured: str | None, job: Job) -> str:
-    """A private one: on the node's own disk, else on a shared one, and only then in memory."""
+    """Make a private folder: on the node's disk, else on a shared one, and last in memory."""
     if configured:
         configured = os.path.expanduser(os.path.expandvars(configured))  # as known on this node
         files.make_folders(Path(configured))

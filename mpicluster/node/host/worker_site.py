@@ -20,7 +20,7 @@ _SLINGSHOT_SLOTS = 2
 
 
 def _steps() -> Steps | None:
-    """In a container, a step's ranks would start outside it."""
+    """Return how to start Slurm steps, if we can. Those of a container would be outside it."""
     is_in_container = os.environ.keys() & {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"}
     if STEP_PLUGIN not in os.environ or "SLURMD_NODENAME" not in os.environ or is_in_container:
         return None
