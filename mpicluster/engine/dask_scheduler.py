@@ -4,7 +4,9 @@ import asyncio
 import math
 import shutil
 import tempfile
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Protocol
 
 import dask
@@ -22,7 +24,7 @@ from .mpi_tasks import BlockKey, Collective
 
 class Placer(Protocol):
     def takes_queued_tasks(self, worker: WorkerState) -> bool:
-        """Not if its cores are all reserved, for one."""
+        """Return whether Dask may give it queued tasks: not if its cores are all reserved."""
 
     def has_needs(self, task: TaskState) -> bool:
         """Whether some workers will not do for it."""
@@ -34,7 +36,7 @@ class Placer(Protocol):
         """The workers of its pool, if it has one."""
 
     def admission(self, task: TaskState) -> object:
-        """Not None if it is to start even on a worker with no free thread."""
+        """Return what lets it start on a worker with no free thread, or None if it must wait."""
 
 
 class HookedScheduler(Scheduler):
@@ -60,20 +62,20 @@ class HookedScheduler(Scheduler):
         return {}
 
     def serve_http(self) -> None:
-        """Instead of Dask's own server, which is open to everyone."""
+        """Start an HTTP server in place of Dask's own, which is open to everyone."""
 
     async def on_start(self) -> None:
-        """It listens now."""
+        """The scheduler has begun to listen."""
 
     async def on_close(self) -> None:
-        """It still runs, but is about to close."""
+        """The scheduler still runs, but is about to close."""
 
     def on_worker_leaving(self, worker: WorkerState, is_expected: bool) -> bool:
-        """If true, Dask does not count the loss against the worker's tasks."""
+        """Return True if Dask is not to count the loss against the worker's tasks."""
         return is_expected
 
     def on_task_raised(self, task: TaskState, report: Mapping[str, Any]) -> None:
-        """Before Dask retries or fails it."""
+        """The task has raised an error, and Dask is about to retry or fail it."""
 
     def on_client_lost(self, client: str) -> None:
         """It has not closed, and its futures are about to be released."""
@@ -81,11 +83,25 @@ class HookedScheduler(Scheduler):
     def on_fire_and_forget(self, keys: Collection[Key]) -> None:
         """They are to run though nobody holds their futures."""
 
+    def scattering(self) -> AbstractAsyncContextManager[None]:
+        """Return the context in which a client's `scatter` is served."""
+        return nullcontext()
+
+    def before_gather(self) -> None:
+        """A client has asked for results."""
+
+    def on_gathered(self, keys: Collection[Key]) -> None:
+        """Their results are about to be sent to the client."""
+
+    def before_restart(self) -> Callable[[], bool]:
+        """Return a test of whether all workers are back that are still wanted."""
+        return lambda: True
+
     def before_checking_workers(self) -> None:
         """Dask is about to drop those that have been silent."""
 
     def most_memory_of(self, worker: WorkerState) -> int:
-        """What it could hold at most."""
+        """Return the most bytes that the worker could hold."""
         return int(worker.memory_limit)
 
     def is_fenced(self, worker: WorkerState) -> bool:
@@ -115,7 +131,7 @@ class HookedScheduler(Scheduler):
     # Clients
 
     async def add_client(self, comm: Any, client: str, versions: dict[str, Any]) -> None:
-        """One may be back before its earlier connection is known to be dead."""
+        """Serve a client, after closing an earlier connection of its own that seems alive."""
         while earlier := self.client_comms.get(client):
             earlier.abort()
             await asyncio.sleep(0.02)
@@ -131,7 +147,36 @@ class HookedScheduler(Scheduler):
             self.on_fire_and_forget(keys)
         super().client_desires_keys(keys, client)
 
+    async def scatter(self, *args: Any, **kwargs: Any) -> Any:
+        async with self.scattering():
+            return await super().scatter(*args, **kwargs)
+
+    async def gather(self, keys: Collection[Key], serializers: Any = None) -> Any:
+        self.before_gather()
+        reply = await super().gather(keys, serializers)
+        self.on_gathered(keys)
+        return reply
+
     # Workers
+
+    async def restart_workers(
+        self, workers: Any = None, *, wait_for_workers: bool = True, **kwargs: Any
+    ) -> Any:
+        """Dask would wait for as many workers as there were, though `adapt` may let some go."""
+        old = set(self.workers if workers is None else workers)
+        timeout = kwargs.get("timeout", 30)
+        deadline = time.monotonic() + timeout
+        are_all_back = self.before_restart()
+        outcome = await super().restart_workers(workers, wait_for_workers=False, **kwargs)
+        if not wait_for_workers:
+            return outcome
+        while old & self.workers.keys() or not are_all_back():
+            if time.monotonic() > deadline:
+                if kwargs.get("on_error") == "return":
+                    return dict.fromkeys(outcome, "timed out")
+                raise TimeoutError(f"Not all workers were back after {timeout} s.")
+            await asyncio.sleep(0.05)
+        return outcome
 
     async def remove_worker(
         self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True
@@ -161,19 +206,20 @@ class HookedScheduler(Scheduler):
     # Tasks
 
     def is_rootish(self, ts: TaskState) -> bool:
-        """Dask queues these, and gives each to any worker that is idle."""
+        """Return whether Dask may queue the task, and give it to any worker that is idle."""
         return super().is_rootish(ts) and not self.placer.has_needs(ts)
 
     def valid_workers(self, ts: TaskState) -> set[WorkerState] | None:
         valid = super().valid_workers(ts)
         if shuffles.has_pinned(ts):  # anywhere else it would reschedule itself for ever
             return valid
-        if ts.loose_restrictions and self.placer.has_needs(ts):
-            return self.placer.narrow(ts, valid) or self.placer.narrow(ts, None)
-        return self.placer.narrow(ts, valid)
+        narrowed = self.placer.narrow(ts, valid)
+        if not narrowed and ts.loose_restrictions and self.placer.has_needs(ts):
+            return self.placer.narrow(ts, None)
+        return narrowed
 
     def decide_worker_non_rootish(self, ts: TaskState) -> WorkerState | None:
-        """With loose restrictions Dask would take any worker, but ours are never loose."""
+        """Choose a worker. Where Dask would loosen the user's restrictions, ours still hold."""
         if ts.loose_restrictions and self.placer.has_needs(ts) and not self.valid_workers(ts):
             return None
         return super().decide_worker_non_rootish(ts)
@@ -209,13 +255,13 @@ def _admit(order: dict[str, Any], task: TaskState, admission: object) -> None:
 
 
 def allowed_by_user(scheduler: Scheduler, task: TaskState) -> set[WorkerState] | None:
-    """By `workers=` and `resources=`. None is all."""
+    """Return the workers that its `workers=` and `resources=` allow. None is all."""
     valid = Scheduler.valid_workers(scheduler, task)
     return None if task.loose_restrictions and not valid else valid
 
 
 def with_resources(scheduler: Scheduler, task: TaskState) -> set[WorkerState]:
-    """Those that take tasks and have its `resources=`, whatever its `workers=`."""
+    """Return the running workers that have its `resources=`, whatever its `workers=`."""
     needed = (task.resource_restrictions or {}).items()
     return {
         worker

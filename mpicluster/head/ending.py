@@ -55,7 +55,7 @@ class Ending:
     def next_end(
         self, now: float, runnable: int, is_ready: bool, has_blocked: bool, has_kept: bool
     ) -> lifetime.End | None:
-        """`has_blocked`: tasks wait that cannot run. They are no work, but `scale` may help."""
+        """Return the soonest end. `has_blocked`: tasks wait that only `scale` could help."""
         scheduler = self._scheduler
         if self.has_driver(now):
             self._driver_at = now
@@ -76,7 +76,7 @@ class Ending:
         self._driver_at = time.monotonic()
 
     async def hold(self, client: str, mark: str) -> None:
-        """Comes on the client's own stream, so after all that it has submitted."""
+        """Have the client's tasks finish without it. This comes after all that it has sent."""
         await scheduling.graphs_received(self._scheduler)
         wanted = scheduling.wanted_by(self._scheduler, client)
         unfinished = [task.key for task in wanted if task.state not in ("memory", "erred")]
@@ -127,9 +127,10 @@ class Ending:
     def stop_is_due(self, now: float) -> bool:
         if self.stopped_by is None or self._callers or (self.is_draining and self._has_running()):
             return False
-        self._callers_done_at = self._callers_done_at or now
+        if self._callers_done_at is None:
+            self._callers_done_at = now
         tasks = [self._scheduler.tasks.get(key) for key in self._unfetched]
         is_awaited = any(task and task.state == "memory" and task.who_wants for task in tasks)
-        return now - self._callers_done_at > (
-            RESULT_SECONDS if is_awaited else 0.1 + self.is_draining
-        )
+        least = 1.1 if self.is_draining else 0.1
+        patience = RESULT_SECONDS if is_awaited else least
+        return now - self._callers_done_at > patience

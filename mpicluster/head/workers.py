@@ -33,12 +33,8 @@ class Workers:
         wake: Callable[[], None],
     ) -> None:
         self._scheduler, self._group_jobs, self._pools = scheduler, group_jobs, pools
-        self._reservations, self._long, self._history, self._wake = (
-            reservations,
-            long_tasks,
-            history,
-            wake,
-        )
+        self._reservations, self._long = reservations, long_tasks
+        self._history, self._wake = history, wake
         self._group_of: dict[str, GroupState] = {}
         self._announced: set[str] = set()
         self._is_halted = False
@@ -49,7 +45,7 @@ class Workers:
         return self._pools[str(group.launch.pool)]
 
     def update(self, address: str) -> None:
-        """A worker has joined or left."""
+        """Note that a worker has joined or left."""
         if worker := self._scheduler.workers.get(address):
             if group := self._group_jobs.group_of(worker):
                 self._group_of[address] = group
@@ -77,7 +73,7 @@ class Workers:
         return self._is_halted or self._group_jobs.is_closed or bool(group and group.is_fenced)
 
     def halt(self) -> None:
-        """No task starts any more."""
+        """Let no task start any more."""
         if not self._is_halted:
             self._is_halted = self._reservations.assigner.is_halted = True
             workers = list(self._scheduler.workers.values())
@@ -99,7 +95,7 @@ class Workers:
             self._pool_of(group).check_budget(group)
 
     def hand_back(self, key: Key, seconds: float, worker: str) -> None:
-        """A worker has too little time left for this task."""
+        """Take back a task for which its worker has too little time left."""
         task, group = self._scheduler.tasks.get(key), self._group_of.get(worker)
         if task and group:
             retried = self._pool_of(group).retried_tasks
@@ -124,7 +120,7 @@ class Workers:
         return cause
 
     def note_leaving(self, worker: WorkerState) -> None:
-        """It is about to be removed."""
+        """Record what is lost with a worker that is about to be removed."""
         group = self._group_of.get(worker.address)
         running = self._reservations.with_ranks_on(worker)
         if not (group and group.is_draining):
@@ -159,12 +155,12 @@ class Workers:
         keys = [task.key for task in running]
         charged = [] if pool.request.max_retries else [task.key for task in worker.processing]
         loss = Loss(
-            worker.address,
-            time.monotonic(),
-            group.memory_of_workers(worker),
-            keys,
-            charged,
-            running_for([worker]),
+            worker=worker.address,
+            at=time.monotonic(),
+            limit=group.memory_of_workers(worker),
+            tasks=keys,
+            charged=charged,
+            running=running_for([worker]),
         )
         group.losses.append(loss)
         if pool.request.max_retries:
@@ -183,9 +179,8 @@ class Workers:
 
     def _fail_before_dask_does(self, worker: WorkerState, cause: str) -> None:
         allowed = self._scheduler.allowed_failures
-        for task in [
-            task for task in worker.processing if scheduling.count_deaths(task) >= allowed
-        ]:
+        doomed = [task for task in worker.processing if scheduling.count_deaths(task) >= allowed]
+        for task in doomed:
             error = KilledForMemory(task.key, worker.clean(), allowed, cause)
             scheduling.fail_task(self._scheduler, task.key, error)
 

@@ -6,10 +6,10 @@ import subprocess
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ..base.timeouts import STOP_SECONDS
 from ..base.units import format_memory
 from ..checkpoints import tracing
 from ..errors import AttemptsExhausted, ClusterError, ClusterTimeout, Interrupted
-from ..net.messages import STOP_SECONDS
 from ..net.needs import Shape
 from ..net.reservation_messages import Assignment
 from . import output, warm
@@ -47,7 +47,7 @@ class KeptBlocks(NamedTuple):
 
 
 class _Run:
-    """On one reservation."""
+    """The tries to run a call on one reservation."""
 
     def __init__(
         self, key: Any, assignment: Assignment, program: Program, paths: Mapping[int, str]
@@ -63,7 +63,7 @@ class _Run:
     async def perform(
         self, work: Callable[[Attempt], Awaitable[bool]], name: Hashable = None
     ) -> None:
-        """`work` says whether the world may stay warm, under that name."""
+        """Try until ranks start. `work` says whether the world may stay warm, by that name."""
         caller, parts = self._caller, self._assignment.parts
         await self.output.open()
         caller.note(self._key, first_worker=parts[0].worker, shape=self._shape)
@@ -96,7 +96,7 @@ class _Run:
         return attempt.has_started
 
     def measure(self, used: Sequence[Any]) -> None:
-        """`used` are the ranks' replies or ends. Their peaks may not have come at one time."""
+        """Record the use in the ranks' replies or ends. Their peaks may be at other times."""
         attempt, peaks = self.attempt, [each.peak_memory for each in used]
         attempt.peak_memory = max(attempt.peak_memory, *peaks, 0)
         if self._caller.loop.time() - self._began < 5 and not attempt.passed:  # hardly looked at
@@ -107,11 +107,15 @@ class _Run:
         )
 
     def learn(self, shape: Shape) -> None:
-        """`shape` is as the call has asked for it."""
+        """Report what was used, if the `shape` that the call has asked for has a ladder."""
         if len(shape.memory) > 1 or len(shape.timeout) > 1:
             seconds = self._caller.loop.time() - self._began
             self._caller.learn(
-                self._key, self._program.kind, shape, self.attempt.peak_memory, seconds
+                self._key,
+                self._program.kind,
+                shape,
+                peak_memory=self.attempt.peak_memory,
+                seconds=seconds,
             )
 
     def raise_if_limited(self, timed_out: Callable[[float], Exception]) -> None:
@@ -199,7 +203,7 @@ class _RankRaised(Exception):
 def call(
     shape: Shape, program: Program, call: Call, blocks: Sequence[Any] = (), keep: bool = False
 ) -> list[Any] | KeptBlocks:
-    """The results by rank. With `keep` they stay with their hosts."""
+    """Call a function on each rank, and return the results; with `keep`, where they lie."""
 
     def timed_out(seconds: float) -> Exception:
         return ClusterTimeout(f"{program.name} timed out after {seconds:g} s, and was ended.")

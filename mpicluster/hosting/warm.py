@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
+from ..base.timeouts import FINALIZE_SECONDS
 from ..net.needs import Shape
 from ..net.reservation_messages import Part
 from .servers import Servers
@@ -13,8 +14,6 @@ from .wrapped_ranks import Wrapper
 
 #: A process ends after having no task for so long.
 IDLE_SECONDS = 30.0
-#: For servers to leave MPI by themselves.
-_EXIT_SECONDS = 3.0
 #: With these, OpenMP stays with the CPUs that its process had at first.
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
@@ -56,10 +55,10 @@ class Warm:
 
     def _retire(self, world: Servers) -> None:
         self._remove(world)
-        self._spawn(self.end(world, patience=_EXIT_SECONDS))
+        self._spawn(self.end(world, patience=FINALIZE_SECONDS))
 
     def take(self, name: Hashable, kind: str, memory: float) -> Servers | None:
-        """If it can, one that has last run the same function."""
+        """Take a warm world of that name: if it can be, one that last ran the same function."""
         named = [world for world in reversed(self.worlds) if self.worlds[world][0] == name]
         for world in sorted(named, key=lambda world: world.program.kind != kind):
             if world.is_alive() and world.is_fit_for(kind, memory):
@@ -89,7 +88,7 @@ class Warm:
         spare.close()
 
     async def end(self, world: World, *, patience: float = 0, saving: float = 0) -> None:
-        """Its wrapper is kept, if it can serve another."""
+        """End a world, and keep each of its wrappers that can serve another."""
         await world.end(patience=patience, saving=saving)
         for rank in world.ranks.values():
             if rank.end.result().is_last or len(self.wrappers) >= self._most:

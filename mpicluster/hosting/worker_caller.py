@@ -41,7 +41,7 @@ _LOSS_SECONDS = 60.0
 
 
 def _is_for(assigned: Shape, asked: Shape) -> bool:
-    """The head may have chosen later rungs of its ladders."""
+    """Return whether the shapes agree. The head may have chosen later rungs of the ladders."""
     memory = asked.memory[len(asked.memory) - len(assigned.memory) :]
     timeout = asked.timeout[len(asked.timeout) - len(assigned.timeout) :]
     return assigned == replace(asked, memory=memory, timeout=timeout)
@@ -65,7 +65,7 @@ class WorkerCaller(Caller):
             self._worker.tell_head(TASK_NOTE, note=records.plain(TaskNote(key, **facts)))
 
     def log_of(self, key: Any) -> OutputFile:
-        """All calls of one attempt share it."""
+        """Return the file for the task's output. All calls of one attempt share it."""
         folder, execution = self.host.site.job_folder, self._worker.execution(key)
         assert folder
         name = re.sub(r"[^\w.-]+", "_", str(key or "task"), flags=re.ASCII)[:60].strip("._")
@@ -77,7 +77,7 @@ class WorkerCaller(Caller):
         return OutputFile(path, on_made=tell)
 
     def learn(self, key: Any, kind: str, shape: Shape, peak_memory: int, seconds: float) -> None:
-        used = Used(key, kind, shape, peak_memory, seconds)
+        used = Used(key, kind, shape, peak_memory=peak_memory, seconds=seconds)
         self._worker.tell_head(OPERATION, message=records.plain(used))
 
     # With the head
@@ -140,7 +140,16 @@ class WorkerCaller(Caller):
         inbox, worker = self._inboxes[reservation], self._worker
         has_called = worker.execution(key).has_called
         with worker.waiting(key):
-            await self._ask_head(Ask(reservation, shape, worker.address, key, kind, has_called))
+            await self._ask_head(
+                Ask(
+                    reservation,
+                    shape,
+                    worker=worker.address,
+                    key=key,
+                    kind=kind,
+                    has_called=has_called,
+                )
+            )
             said = await inbox.get()
         if isinstance(said, Revoke):
             self._raise(key, said)
@@ -167,6 +176,6 @@ class WorkerCaller(Caller):
         if revoke.error is None:
             self._worker.execution(key).must_run_again = True
             raise Interrupted
-        raise (InvalidRequest if revoke.error_type == "InvalidRequest" else ClusterError)(
-            revoke.error
-        )
+        if revoke.error_type == "InvalidRequest":
+            raise InvalidRequest(revoke.error)
+        raise ClusterError(revoke.error)

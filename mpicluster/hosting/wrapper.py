@@ -18,8 +18,10 @@ import time
 TERMINATE, KILL_FOR_MEMORY = signal.SIGURG, signal.SIGVTALRM
 #: For a rank that has aborted to write its last words, and for a rank's children to follow it.
 _LAST_SECONDS = 1.0
-#: Once its worker is gone: for the job's SIGTERM to arrive here too, and then for the rank to save.
-_ORPHAN_SECONDS, _SAVE_SECONDS = 0.5, 25.0
+#: Once its worker is gone: for the job's SIGTERM to arrive here too.
+_ORPHAN_SECONDS = 0.5
+#: Then for the rank to save its state. It is a copy of that in `base/timeouts.py`.
+SIGNALLED_SECONDS = 25.0
 _OF_RANK = ("PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID")
 _PASSING = (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 _PR_SET_CHILD_SUBREAPER = 36
@@ -36,7 +38,7 @@ def packed(message: "dict[str, Any]") -> bytes:
 
 
 def _read(path: str) -> str:
-    """Nothing, for a process that has ended."""
+    """Return the text of a file in /proc, or nothing if its process has ended."""
     try:
         with open(path, encoding="ascii", errors="replace") as file:
             return file.read()
@@ -52,7 +54,7 @@ def threads(pid: int) -> list[int]:
 
 
 def descendants(pid: int, but: "Container[int]" = ()) -> list[int]:
-    """Parents first. Those in `but` are left out, with their own."""
+    """Return all processes below this one, parents first, without `but` and their own."""
     found = [pid]
     for parent in found:  # which grows
         for thread in threads(parent):
@@ -67,7 +69,7 @@ def _kibibytes(text: str, field: str) -> int:
 
 
 def memory(pids: list[int], *, is_exact: bool = False) -> int:
-    """Without the cache of files. It takes longer to count shared pages only once."""
+    """Return their bytes, less cached files. `is_exact` counts shared pages once, slowly."""
     total = 0
     for pid in pids:
         status = _read(f"/proc/{pid}/status")
@@ -82,7 +84,7 @@ def memory(pids: list[int], *, is_exact: bool = False) -> int:
 
 
 def peak_and_present(pid: int) -> tuple[int, int]:
-    """Of one process's memory. The kernel's own mark also catches a spike between two looks."""
+    """Return a process's peak and present memory. The peak also has spikes between looks."""
     status = _read(f"/proc/{pid}/status")
     of_files = _kibibytes(status, "RssFile")
     peak, present = _kibibytes(status, "VmHWM") - of_files, _kibibytes(status, "VmRSS") - of_files
@@ -98,7 +100,7 @@ def send_signal(pids: list[int], number: int) -> None:
 
 
 class Worker:
-    """The connection to it."""
+    """The connection to the rank's worker."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self.is_gone = connection, False
@@ -221,15 +223,14 @@ class Rank:
             self.end["cpu_seconds"] = self.end.get("cpu_seconds", 0) + sum(usage[:2])
             if pid == self._pid:
                 self.end["status"] = os.waitstatus_to_exitcode(status)
-                self.end["peak_memory"] = usage.ru_maxrss * (
-                    1 if sys.platform == "darwin" else 1024
-                )
+                unit = 1 if sys.platform == "darwin" else 1024
+                self.end["peak_memory"] = usage.ru_maxrss * unit
 
     def _kill_within(self, seconds: float) -> None:
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
 
     def _terminate(self) -> None:
-        """Only once: a second signal could spoil its saving."""
+        """Send SIGTERM, and only once: a second signal could spoil its saving."""
         if "status" not in self.end:
             self.end.setdefault("stopped_by", "order")
         if not self._is_terminated:
@@ -260,7 +261,7 @@ class Rank:
             select.select([self._signals], [], [], _ORPHAN_SECONDS)
             if select.select([self._signals], [], [], 0)[0]:
                 self._obey_signals()
-            self._kill_within(_SAVE_SECONDS if self._is_terminated else 0)
+            self._kill_within(SIGNALLED_SECONDS if self._is_terminated else 0)
 
     def _measure(self, period: float) -> float:
         """Returns when to do it again."""
@@ -305,7 +306,7 @@ class Rank:
             self._kill_within(_LAST_SECONDS)
         # After a success they may stay, as one may still be writing a result.
         is_ending = self._kill_at < _NEVER or self._is_terminated
-        leave_at = time.monotonic() + (_SAVE_SECONDS if is_ending else _LAST_SECONDS)
+        leave_at = time.monotonic() + (SIGNALLED_SECONDS if is_ending else _LAST_SECONDS)
         while (are_left := self._has_children()) and time.monotonic() < leave_at:
             self._wait(leave_at)
         return are_left
@@ -337,7 +338,8 @@ def _serve(worker: Worker, signals: int, relay: PmiRelay | None) -> bool:
     while select.select([signals], [], [], 0)[0]:
         os.read(signals, 1024)
     try:
-        rank = Rank(worker, signals, pid := _spawn_bound(order, files, relay), relay)
+        pid = _spawn_bound(order, files, relay)
+        rank = Rank(worker, signals, pid, relay)
     except OSError as error:
         os.write(files[1], os.fsencode(f"{order['argv'][0]} cannot be started: {error}\n"))
         worker.tell("ended", status=127)

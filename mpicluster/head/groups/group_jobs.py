@@ -15,22 +15,19 @@ from ...base import files, records
 from ...base.notices import logger
 from ...base.passing import Backoff, is_passing
 from ...base.states import Cause, JobState, JobStatus, Verdict
+from ...base.timeouts import CANCEL_SECONDS, STOP_SECONDS, WIND_UP_SECONDS
 from ...engine import detours, tls
 from ...errors import ClusterError, SubmissionDeferred, SubmissionRefused, Unanswered
 from ...jobs import acting, looking, poller, scripts, submission
 from ...jobs.faults import cut_off
 from ...jobs.looking import JobView
 from ...jobs.tracker import DOUBTFUL_SILENCE
-from ...net.messages import STOP_SECONDS, ExitRank, FromRank, Hello, NodeUsage, ProgramKilled
+from ...net.messages import ExitRank, FromRank, Hello, NodeUsage, ProgramKilled
 from ...store.record import ENDED_BATCH, Launch
 from . import quota_conflicts
 from .background import Background, until_set
 from .group_state import GroupState, Rank
 
-#: A job that has not left this long after it was let go, or lost a rank, is cancelled.
-LEAVE_SECONDS = 45.0
-#: How long the ranks get to report and close when the cluster ends.
-WIND_UP_SECONDS = STOP_SECONDS + 1.5
 #: How often the head asks whether its own time limit has changed, until that limit is near.
 OWN_CHECK_SECONDS = 300.0
 _UNWANTED = Verdict(Cause.STOPPED, "was no longer wanted")
@@ -70,7 +67,7 @@ class GroupJobs(Background):
             self.groups[own.number] = self.own
 
     def group_of(self, worker: WorkerState) -> GroupState | None:
-        """None for a worker that the user attached."""
+        """Return the worker's group, or None for a worker that the user attached."""
         parts = str(worker.name).rsplit("-", 3)
         group = self.groups.get(int(parts[1])) if len(parts) == 4 and parts[1].isdigit() else None
         return group if group and group.launch.pool == parts[0] else None
@@ -86,7 +83,13 @@ class GroupJobs(Background):
         ):
             job = job._replace(after=request.after)  # the head itself could not wait for them
         launch = submission.plan(
-            self._record, number, pool, rung, job, request.system, self._own.number
+            self._record,
+            number=number,
+            pool=pool,
+            rung=rung,
+            job=job,
+            system=request.system,
+            head=self._own.number,
         )
         group = self.groups[number] = GroupState(launch, rung)
         self.submitting[number] = self.spawn(self._submit(group))
@@ -148,7 +151,7 @@ class GroupJobs(Background):
         return None
 
     def _refusal(self, error: Exception) -> Verdict:
-        """With all of the site's words."""
+        """Return the verdict on a job that could not be submitted, with the site's words."""
         lines = str(error).splitlines()
         summary = f"could not be submitted from {self._own}: {lines[-1].rstrip('.')}"
         has_worked = any(g.launch.plan.job_id for g in self.groups.values() if g is not self.own)
@@ -159,10 +162,13 @@ class GroupJobs(Background):
         return Verdict(Cause.REFUSED, summary, tuple(lines) if len(lines) > 1 else (), remedy)
 
     async def serve_rank(self, comm: Comm, hello: Hello) -> None:
-        """For as long as the rank lives."""
+        """Read a rank's messages for as long as it lives."""
         group = self.groups[hello.group]
-        self._detours.update([hello.detour] if hello.detour else [])
-        rank = Rank(comm, hello.host, hello.cpus, hello.memory, hello.workers)
+        if hello.detour:
+            self._detours.update([hello.detour])
+        rank = Rank(
+            comm, host=hello.host, cpus=hello.cpus, memory=hello.memory, workers=hello.workers
+        )
         group.ranks[hello.rank] = rank
         if hello.rank == 0:  # on the node whose clock stamped the job's start
             group.began(hello.time_left)
@@ -207,7 +213,7 @@ class GroupJobs(Background):
         orders = [
             g.send(ExitRank(0)) if g.launch.holds_head else self.release(g, outcome) for g in groups
         ]
-        await asyncio.wait([asyncio.ensure_future(asyncio.gather(*orders))], timeout=LEAVE_SECONDS)
+        await asyncio.wait([asyncio.ensure_future(asyncio.gather(*orders))], timeout=CANCEL_SECONDS)
         deadline = time.monotonic() + WIND_UP_SECONDS
         comms = [rank.comm for group in groups for rank in group.ranks.values()]
         while time.monotonic() < deadline and not all(comm.closed() for comm in comms):
@@ -270,9 +276,9 @@ class GroupJobs(Background):
         since, now = group.released_at or group.silent_since, time.monotonic()
         if since is None or view.state is JobState.ENDED:
             return
-        patience = 0 if view.state is JobState.QUEUED else LEAVE_SECONDS
+        patience = 0 if view.state is JobState.QUEUED else CANCEL_SECONDS
         if now >= self._cancel_after.get(group.number, since + patience):
-            self._cancel_after[group.number] = now + LEAVE_SECONDS
+            self._cancel_after[group.number] = now + CANCEL_SECONDS
             lost = Verdict(Cause.NODE_FAILURE, "lost a node, and had to be cancelled")
             try:
                 acting.cancel(view, _UNWANTED if group.released_at else lost)

@@ -102,7 +102,8 @@ class _Step:
     ) -> None:
         self.target, self.request, self.seen = target, target.request, seen
         self.recipient_elsewhere = recipient_elsewhere
-        dormant, rung = history.dormant and not seen.has_work, max(history.rung, seen.needed_rung)
+        dormant = history.dormant and not seen.has_work
+        rung = max(history.rung, seen.needed_rung)
         has_renewed = history.has_renewed and not seen.has_new_work
         self.history = replace(history, dormant=dormant, rung=rung, has_renewed=has_renewed)
         self.leaving = dict(history.leaving)
@@ -135,7 +136,7 @@ class _Step:
         return max(1, math.ceil(sum(group.results_size for group in self.seen.groups)))
 
     def wanted_for_results(self) -> int:
-        """Whatever the demand, somebody has to take them over."""
+        """Return the nodes that must take over leaving groups' results, whatever the demand."""
         holders, needed = self.holders(), self.nodes_to_hold_results()
         if not holders:
             return 0
@@ -211,7 +212,8 @@ class _Step:
     def climb(self, group: Group, cause: Cause) -> None:
         is_behind = group.rung < self.history.rung  # a sibling has already paid for this rung
         is_exhausted = not is_behind and group.rung >= self.request.max_retries
-        is_exhausted |= group.number in self.leaving and self.history.ceiling == 0
+        if group.number in self.leaving and self.history.ceiling == 0:
+            is_exhausted = True
         if is_exhausted and not group.had_tasks:
             self.leaving[group.number] = Leave.REPLACED
             self.give_up(group, cause)
@@ -293,7 +295,9 @@ class _Step:
             if any(group.phase is Phase.SILENT for group in self.staying()):
                 return  # until its nodes are free, a new job could only be too narrow
             self.make_way_for_widest()
-        missing = self.wanted() - _nodes(self.staying()) if self.seen.may_buy else 0
+        if not self.seen.may_buy:
+            return
+        missing = self.wanted() - _nodes(self.staying())
         if (large := min(missing, self.large_nodes_lacking())) > 0:
             self.actions.append(Submit(self.rung, large, is_for_size=True))
             missing -= large
@@ -302,7 +306,7 @@ class _Step:
 
     @property
     def rung(self) -> int:
-        """The highest that a task waits for."""
+        """The highest rung that a task waits for."""
         return max(self.history.rung, self.seen.reserved.rung)
 
     def able(self) -> list[Group]:
@@ -330,7 +334,7 @@ class _Step:
                 self.leaving[group.number] = Leave.SURPLUS
 
     def cheapest_first(self) -> list[Group]:
-        """Queued groups go first, unless they are all that the tasks on the ladder wait for."""
+        """Return the groups in the order to give them up: queued first, unless awaited."""
         able = self.able() if self.rung and self.seen.has_work else []
         awaited = able[:1] if all(group.phase is not Phase.RUNNING for group in able) else []
         return sorted(
@@ -348,7 +352,9 @@ class _Step:
     def shrink(self) -> None:
         surplus = _nodes(self.staying()) - self.wanted()
         excess = _nodes(self.staying()) - max(self.target.maximum, self.wanted_for_results())
-        movable = [g for g in self.cheapest_first() if not g.holds_head] if surplus > 0 else []
+        if surplus <= 0:
+            return
+        movable = [group for group in self.cheapest_first() if not group.holds_head]
         if self.seen.reserved.widest > 1 and len(wide := self.wide_enough()) == 1 and excess <= 0:
             movable = [group for group in movable if group not in wide]
         for must_fit in (True, False):
@@ -377,7 +383,7 @@ class _Step:
         return not (is_last and group.holds_results and group.nodes == 1)
 
     def keep_group_on_rung(self) -> None:
-        """The tasks that failed wait for their rung, even where the pool is full without it."""
+        """Make room in a full pool for a group on the rung that failed tasks wait for."""
         is_full = 0 < self.wanted() <= _nodes(self.staying())
         if is_full and self.seen.has_work and self.history.ceiling is None and not self.able():
             for group in self.cheapest_first():
@@ -429,7 +435,7 @@ class _Step:
                 self.break_stall(group, is_awaited)
 
     def break_stall(self, group: Group, is_awaited: bool) -> None:
-        """The group waits for a successor, which may be waiting for the group's nodes."""
+        """Retire or resume a group whose successor may be waiting for its nodes."""
         is_too_small = self.history.rung > 0 or group.rung < self.rung
         is_unable = is_too_small or (group.is_late and is_awaited)
         if is_unable and not group.busy:  # to do the work that waits

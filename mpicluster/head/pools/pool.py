@@ -12,10 +12,11 @@ from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
 from ...base.states import Cause, Verdict
+from ...base.timeouts import SAVE_SECONDS, SLACK_SECONDS, STOP_SECONDS
 from ...engine import handover, scheduling, task_specs
 from ...jobs import causes
 from ...manage.stopping import stopped_by
-from ...net.messages import STOP_SECONDS, EndPrograms, ExitRank, KillWorker
+from ...net.messages import EndPrograms, ExitRank, KillWorker
 from ...net.reservation_messages import Offer
 from ...request import GroupRequest
 from ...store.formats import PoolReport, SizeOrder
@@ -53,8 +54,6 @@ from .upkeep import Upkeep
 PAUSE_SECONDS = 60.0
 #: How often a drain or a handover that is not through is tried again.
 AGAIN_SECONDS = 2.0
-#: Before a walltime, programs get at most so long to save their state.
-SAVE_SECONDS = 30.0
 #: Of a worker's memory, what results can fill before Dask spills them.
 RESULTS_SHARE = 0.6
 _OF_A_TASK = (Cause.CRASH, Cause.OUT_OF_MEMORY)
@@ -111,7 +110,9 @@ class Pool:
 
     def resize(self, order: SizeOrder) -> None:
         by, idle = order.stopped_by, order.idle or IDLE_SECONDS
-        self.target = Target(self.request, order.minimum, order.maximum, by is not None, idle)
+        self.target = Target(
+            self.request, order.minimum, order.maximum, stopped=by is not None, idle=idle
+        )
         self.history = replace(
             self.history, ceiling=None, dormant=False, has_renewed=False, interruptions=0
         )
@@ -123,7 +124,7 @@ class Pool:
         return [g for g in groups if g.phase is Phase.RUNNING and g.number not in leaving]
 
     def on_rung(self, rung: int) -> list[GroupState]:
-        """Those that are on it or above. If none ever will be, any has to do."""
+        """Return the groups on this rung or above; or all, if none ever will be."""
         if rung:
             able = [group for group in self.staying() if group.rung >= rung]
             if able or (self.history.ceiling is None and not self.target.stopped):
@@ -164,8 +165,9 @@ class Pool:
             g for g in present if g.deadline - now < policy.lead_time(g.launch.job.walltime)
         ]
         needed = self._long.needed_rung(self.name, [g for g in expiring if not g.launch.holds_head])
-        for seconds in self.reserved.timeouts if present else ():
-            needed = max(needed, rung_for(present[0], seconds))
+        if present:
+            for seconds in self.reserved.timeouts:
+                needed = max(needed, rung_for(present[0], seconds))
         seen = Observed(
             groups=groups,
             has_work=has_work,
@@ -222,16 +224,18 @@ class Pool:
             if group.released_at or not group.is_up:
                 continue
             left, lead = group.deadline - now, policy.last_moment(group.launch.job.walltime)
-            has_successor = self.history.ceiling is None and not group.launch.holds_head
-            has_successor &= policy.outlives(head_deadline - now, left)
-            self._long.tell(group, (head_deadline - group.deadline) * has_successor)
+            may_be_renewed = self.history.ceiling is None and not group.launch.holds_head
+            has_successor = may_be_renewed and policy.outlives(head_deadline - now, left)
+            self._long.tell(group, head_deadline - group.deadline if has_successor else 0)
             left = min(left, head_deadline - now)
             # Results move first, as the workers are frozen while their programs save.
             is_moving = group.number in self.history.leaving and self._recipients()
             saving = min(SAVE_SECONDS, lead / 2 if is_moving else lead)
             if left < saving and not group.is_cut:
                 self._group_jobs.spawn(group.send(EndPrograms(left)))
-            group.is_cut = left < (min(SAVE_SECONDS, lead) + 5 if group.is_cut else saving)
+            if group.is_cut:  # until its walltime is extended
+                saving = min(SAVE_SECONDS, lead) + SLACK_SECONDS
+            group.is_cut = left < saving
 
     @property
     def can_serve_drain(self) -> bool:
@@ -245,7 +249,7 @@ class Pool:
         return [g for g in groups if g.launch.nodes >= reserved.widest and g.rung >= reserved.rung]
 
     def drain(self, by: str, now: float) -> None:
-        """The cluster's drain. Only a task that has started is a reason for a job."""
+        """Give back idle groups in the cluster's drain. Buy a job only for a started task."""
         awaited = self._wide_enough() if self.reserved.widest else []
         awaited = [g for g in awaited if not (g.has_ended or g.released_at or g.is_fenced)]
         if self.reserved.widest and not (awaited or self._has_bought_for_drain):
@@ -253,8 +257,8 @@ class Pool:
             rung = max(self.history.rung, self.reserved.rung)
             awaited = [self._submit(Submit(rung, self.reserved.widest), now)]
         for group in self.groups.values():
-            is_busy = any(worker.processing for worker in group.workers.values())
-            is_busy |= group.number in self.reserved.busy or group in awaited
+            has_tasks = any(worker.processing for worker in group.workers.values())
+            is_busy = has_tasks or group.number in self.reserved.busy or group in awaited
             is_needed = is_busy or any(worker.has_what for worker in group.workers.values())
             group.kept_for = "it runs tasks" if is_busy else "idle; it waits for the drain to end"
             if not (is_needed or group.released_at or group.launch.holds_head):
@@ -264,8 +268,8 @@ class Pool:
     def _observe(self, group: GroupState, now: float, all_are_wanted: bool) -> Group:
         workers = group.workers.values()
         has_ranks = group.number in self.reserved.busy  # whose task may be in another group
-        busy = has_ranks or any(worker.processing for worker in workers)
-        busy |= group.number in self.reserved.holding_blocks
+        has_tasks = any(worker.processing for worker in workers)
+        busy = has_ranks or has_tasks or group.number in self.reserved.holding_blocks
         is_needed = (
             group.number in self.reserved.needed_for_size or group.rung <= self.reserved.rung
         )
@@ -280,28 +284,23 @@ class Pool:
         if group.has_ended:  # on a lost node, nothing has closed their connections
             self._group_jobs.spawn(group.send(ExitRank(1)))
             for worker in workers:
-                stimulus = f"lost-{worker.address}"
-                self._group_jobs.spawn(
-                    self._scheduler.remove_worker(worker.address, stimulus_id=stimulus)
-                )
+                removal = scheduling.remove_lost_worker(self._scheduler, worker.address)
+                self._group_jobs.spawn(removal)
         is_judged, cause = group.trouble(now)
         if is_judged:
             self._lost[group.number] = [key for loss in group.losses for key in loss.tasks]
             self._tell_of_memory(group, cause)
-            for loss in group.losses if cause not in (None, *_OF_A_TASK) else ():
-                for task in filter(None, map(self._scheduler.tasks.get, loss.charged)):
-                    scheduling.count_deaths(task, -1)
-                if cause is Cause.WALLTIME:  # which came sooner than we knew
-                    self._long.cut_short(group, loss.running)
+            if cause is not None and cause not in _OF_A_TASK:
+                self._excuse_tasks(group, cause)
             group.losses.clear()
         group.sample(now)
         self._check_pauses(group, now)
         self.check_budget(group)
         return Group(
-            group.number,
-            group.launch.nodes,
-            group.rung,
-            group.phase,
+            number=group.number,
+            nodes=group.launch.nodes,
+            rung=group.rung,
+            phase=group.phase,
             trouble=cause if is_judged else None,
             had_tasks=bool(self._lost.get(group.number)),
             holds_head=group.launch.holds_head,
@@ -317,6 +316,14 @@ class Pool:
             oversized_for=now - (group.needed_for_size_at or now),
         )
 
+    def _excuse_tasks(self, group: GroupState, cause: Cause) -> None:
+        """Take back the deaths that Dask has counted against them, as the job was at fault."""
+        for loss in group.losses:
+            for task in filter(None, map(self._scheduler.tasks.get, loss.charged)):
+                scheduling.count_deaths(task, -1)
+            if cause is Cause.WALLTIME:  # which came sooner than we knew
+                self._long.cut_short(group, loss.running)
+
     def _results_size(self, group: GroupState) -> float:
         workers = group.workers.values()
         per_node = sum(worker.memory_limit for worker in workers) / group.launch.nodes
@@ -329,7 +336,7 @@ class Pool:
         return task_specs.name_of_key(self._scheduler, key)
 
     def _tell_of_memory(self, group: GroupState, cause: Cause | None) -> None:
-        """With retries, the retry says it."""
+        """Announce that a worker ran out of memory, unless a retry will say so."""
         if cause is Cause.OUT_OF_MEMORY and group.losses and not self.request.max_retries:
             loss = group.losses[0]
             self.out_of_memory_tasks.update(self._lost[group.number])
@@ -352,17 +359,19 @@ class Pool:
                     self._announce(f"{words} It is paused, and takes no tasks.")
 
     def retry_for_memory(self, group: GroupState, worker: str, task: TaskState) -> bool:
-        """As if the worker had been killed for memory. False if there are no retries."""
+        """Retry a task as if its worker had run out of memory. False if there are no retries."""
         if not self.request.max_retries:
             return False
         group.killed_for_memory.add(worker)
         limit = group.launch.job.memory or 0
-        group.losses.append(Loss(worker, time.monotonic(), limit, [task.key], [], {}))
+        group.losses.append(
+            Loss(worker, at=time.monotonic(), limit=limit, tasks=[task.key], charged=[], running={})
+        )
         self.retried_tasks.add(task)
         return True
 
     def check_budget(self, group: GroupState) -> None:
-        """The tasks that needed this rung come first, or the ladder could cycle for ever."""
+        """Fence a group past its `tasks_max`. Retried tasks go first, or rungs could cycle."""
         limit = group.tasks_max
         if limit and group.assigned >= limit and not group.is_spent:
             is_needed = group.rung >= self.history.rung > 0 and self.retried_tasks.are_waiting()
@@ -429,9 +438,10 @@ class Pool:
         self, group: GroupState, cause: Cause, new_rung: int | None
     ) -> FailedAttempt:
         failed = FailedAttempt(str(group.launch), cause, self.request.rung(group.rung))
-        for key in self._lost.get(group.number, []) if cause in _OF_A_TASK else ():
-            if key in self.retried_tasks and key in self._scheduler.tasks:
-                self._table.entry(self._scheduler.tasks[key]).attempts.append(failed)
+        if cause in _OF_A_TASK:
+            for key in self._lost.get(group.number, []):
+                if key in self.retried_tasks and key in self._scheduler.tasks:
+                    self._table.entry(self._scheduler.tasks[key]).attempts.append(failed)
         if new_rung is None:
             group.cause = cause
         else:
@@ -440,7 +450,7 @@ class Pool:
         return failed
 
     async def _reopen(self, group: GroupState) -> None:
-        """After this step, so that the retried tasks are placed first."""
+        """Give the group tasks again; after this step, so that retried tasks go first."""
         if not group.is_fenced:
             handover.unfence(self._scheduler, group.workers.values())
 
@@ -458,7 +468,9 @@ class Pool:
         how = "in place" if in_place else await self._where(successor, "as")
         attempts = self.request.max_retries + 1
         self._announce(
-            announcements.retry(failed, how, self.request.rung(rung), rung + 1, attempts)
+            announcements.retry(
+                failed, how, resources=self.request.rung(rung), attempt=rung + 1, attempts=attempts
+            )
         )
 
     async def _announce_expiry(self, group: GroupState, successor: GroupState | None) -> None:
@@ -527,18 +539,16 @@ class Pool:
         if group.deadline - now < policy.last_moment(group.launch.job.walltime):
             self._long.cut_short(group, running_for(workers))
             seconds = max(seconds, min(SAVE_SECONDS, group.deadline - now))
-        for worker in workers if self.request.max_retries else ():
-            self.retried_tasks.add_lost_results(worker)
+        if self.request.max_retries:
+            for worker in workers:
+                self.retried_tasks.add_lost_results(worker)
         is_busy = any(worker.processing for worker in workers)
         releasing = self._group_jobs.spawn(self._group_jobs.release(group, outcome, seconds))
         # A task must not start again while its program is still saving its state.
-        while is_busy and group.workers and time.monotonic() < now + seconds + 5:
+        while is_busy and group.workers and time.monotonic() < now + seconds + SLACK_SECONDS:
             await asyncio.sleep(0.1)
         for worker in workers:
-            # With an id that it has seen before, Dask would restart those shuffles again.
-            await scheduler.remove_worker(
-                worker.address, stimulus_id=f"retire-{worker.address}", expected=True, close=False
-            )
+            await scheduling.remove_retired_worker(scheduler, worker.address)
         await releasing
 
     def report(self) -> PoolReport:

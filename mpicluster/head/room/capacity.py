@@ -27,7 +27,7 @@ class Size(NamedTuple):
         return shape.ranks_on(self.cores or shape.cores, gpus, self.memory or math.inf)
 
     def fewest_nodes(self, shape: Shape) -> float:
-        """Infinite if no number of such nodes would do."""
+        """Return how many such nodes the task needs: infinity if no number would do."""
         each = self.ranks_on_node(shape)
         if not each or (shape.nodes and shape.nodes * each < shape.ranks):
             return math.inf
@@ -47,11 +47,11 @@ class Size(NamedTuple):
 
 
 def _of_offer(nodes: int, offer: Offer) -> Size:
-    return Size(nodes, offer.cores, offer.gpus, offer.memory)
+    return Size(nodes, cores=offer.cores, gpus=offer.gpus, memory=offer.memory)
 
 
 def group_holds(group: GroupState, shape: Shape) -> bool:
-    """Its nodes may differ, and the one with the head has less memory."""
+    """Return whether the task fits the group's nodes, which may differ from each other."""
     sizes = (_of_offer(1, node.offer) for node in group.nodes.values())
     ranks = sorted((size.ranks_on_node(shape) for size in sizes), reverse=True)
     if not shape.nodes:
@@ -71,7 +71,7 @@ def present(pool: Pool) -> list[GroupState]:
 
 
 def _largest_job(pool: Pool) -> int:
-    """In nodes. The head's group cannot make way."""
+    """Return the most nodes that a new job may have. The head's group cannot make way."""
     history = pool.history
     nodes = pool.target.maximum if history.ceiling is None else history.ceiling
     groups = [group for group in pool.groups.values() if group.number not in history.leaving]
@@ -79,10 +79,10 @@ def _largest_job(pool: Pool) -> int:
 
 
 def next_size(pool: Pool, rung: int) -> Size:
-    """Of the largest job that the pool may ask for on that rung."""
+    """Return the size of the largest job that the pool may ask for on that rung."""
     request, nodes = pool.request, _largest_job(pool)
     asked = request.rung(rung)
-    size = Size(nodes, asked.cpus_per_task, asked.gpus or 0, None)
+    size = Size(nodes, cores=asked.cpus_per_task, gpus=asked.gpus or 0, memory=None)
     if isinstance(request.processes, int) and size.cores:
         size = size._replace(cores=max(size.cores, request.processes))
     if asked.gpus is None and any("gpu" in line for line in request.extra):
@@ -97,11 +97,8 @@ def next_size(pool: Pool, rung: int) -> Size:
         seen = request.rung(seen_rung)
         if seen.needs_same_job(asked):
             return _of_offer(nodes, offer)
-        if (seen.queue, seen.cpus_per_task, seen.gpus) == (
-            asked.queue,
-            asked.cpus_per_task,
-            asked.gpus,
-        ):
+        has_same_devices = seen.cpus_per_task == asked.cpus_per_task and seen.gpus == asked.gpus
+        if seen.queue == asked.queue and has_same_devices:
             size = size._replace(cores=offer.cores, gpus=offer.gpus)
     return size
 
@@ -111,10 +108,10 @@ def _rungs(pool: Pool) -> range:
 
 
 def rung_for(pool: Pool, shape: Shape, *, of_any_size: bool = False) -> int | None:
-    """The lowest from the pool's present one on which a new job could hold it."""
+    """Return the lowest rung, from the present one on, where a new job could hold the task."""
     for rung in _rungs(pool):
         size = next_size(pool, rung)
-        if size.fewest_nodes(shape) < math.inf if of_any_size else size.holds(shape):
+        if size.holds(shape) or (of_any_size and size.fewest_nodes(shape) < math.inf):
             return rung
     return None
 

@@ -36,10 +36,16 @@ class Ledger:
     def add(
         self, kind: Kind, task: TaskState | None, name: str = "", caller: str = ""
     ) -> Reservation:
-        """Without a caller, its task waits on the head."""
-        turn = task.priority[0] if task and task.priority else 0, next(self._arrivals)
+        """Queue a new reservation. Without a caller, its task waits on the head."""
+        priority = task.priority[0] if task and task.priority else 0
+        arrival = next(self._arrivals)
         reservation = Reservation(
-            name or f"head-{turn[1]}", kind, turn, task, caller or None, was_asked=bool(caller)
+            name=name or f"head-{arrival}",
+            kind=kind,
+            turn=(priority, arrival),
+            task=task,
+            caller=caller or None,
+            was_asked=bool(caller),
         )
         self.by_name[reservation.name] = reservation
         if task:
@@ -60,7 +66,7 @@ class Ledger:
     def assign(
         self, reservation: Reservation, group: GroupState, given: Assignment, caller: str
     ) -> None:
-        """Its nodes have counted it already."""
+        """Record the room that it was given, which its nodes have counted already."""
         self.queues.discard(reservation)
         if not reservation.was_asked:
             self.callers[caller] += 1
@@ -85,7 +91,7 @@ class Ledger:
     def revoke(
         self, reservation: Reservation, error: str | None = None, *, is_invalid: bool = False
     ) -> None:
-        """What it has stays taken until its worker says that the ranks are gone."""
+        """Withdraw a reservation. Its room stays taken until its ranks are known to be gone."""
         self._part_from_task(reservation)
         if reservation.caller:
             kind = "InvalidRequest" if is_invalid else "ClusterError"

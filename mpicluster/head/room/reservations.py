@@ -60,7 +60,9 @@ class Reservations:
         self._scheduler, self._pools, self._table = scheduler, pools, table
         self._announce, self._on_fault = announce, on_fault
         self.ledger = Ledger(scheduler, self._decide_soon)
-        self.assigner = Assigner(scheduler, pools, self.ledger, allowed, long_tasks.hand_back)
+        self.assigner = Assigner(
+            scheduler, pools, self.ledger, allowed=allowed, hand_back=long_tasks.hand_back
+        )
         self._group_of: dict[str, GroupState] = {}
         #: The reservation of each Collective, whose workers hold its results until all are taken.
         self._blocks: dict[Key, Reservation] = {}
@@ -71,7 +73,7 @@ class Reservations:
     # What the scheduler asks
 
     def worker_for(self, task: TaskState, needs: Needs) -> set[WorkerState] | None:
-        """The one that it is bound to, or none while it waits. None if it may go anywhere."""
+        """Return the task's one worker, an empty set while it waits, or None for any worker."""
         workers = self._scheduler.workers
         if reservation := self.ledger.by_task.get(task.key):
             return {workers[reservation.caller]} if reservation.caller in workers else set()
@@ -96,9 +98,11 @@ class Reservations:
     # What the head asks
 
     def pools_for(self, task: TaskState) -> Collection[str] | None:
-        """Those that could hold it. None for an ordinary task, or if that is not known yet."""
+        """Return the pools that could hold it. None for an ordinary task, or until known."""
         reservation = self.ledger.by_task.get(task.key)
-        queue = reservation and self.ledger.queues.of(reservation)
+        if reservation is None:
+            return None
+        queue = self.ledger.queues.of(reservation)
         return queue.route if queue else None
 
     def with_ranks_on(self, worker: WorkerState) -> list[TaskState]:
@@ -107,7 +111,7 @@ class Reservations:
         return [task for task in tasks if task and task.processing_on not in (worker, None)]
 
     def running_tasks(self) -> int:
-        """Of all kinds. One that waits for room does not run."""
+        """Count the running tasks of all kinds. One that waits for room does not run."""
         ledger, running = self.ledger, 0
         waiting = Counter(reservation.caller for reservation in ledger.waiting_callers())
         for address, worker in self._scheduler.workers.items():
@@ -211,8 +215,8 @@ class Reservations:
     def hear_used(self, message: Fields, worker: str) -> None:
         used: Used = records.check(message, Used, "A worker's message")
         learnt = self.assigner.learnt
-        learnt.note(used.kind, used.shape, used.key, "memory", used.peak_memory)
-        learnt.note(used.kind, used.shape, used.key, "timeout", used.seconds)
+        learnt.note(used.kind, used.shape, task=used.key, limit="memory", needed=used.peak_memory)
+        learnt.note(used.kind, used.shape, task=used.key, limit="timeout", needed=used.seconds)
 
     def _hear_ask(self, ask: Ask) -> None:
         if earlier := self.ledger.by_task.get(ask.key):  # the task needs other than it seemed to
@@ -240,8 +244,9 @@ class Reservations:
             _note_launch(reservation)
         if limit := release.passed:
             needed = getattr(shape, limit)[0] * 1.001
+            key = task.key if task else None
             self.assigner.learnt.note(
-                reservation.kind.name, shape, task and task.key, limit, needed
+                reservation.kind.name, shape, task=key, limit=limit, needed=needed
             )
             if task and not reservation.was_asked:
                 self._table.revise(task, shape=shape.climbed(limit))
@@ -282,14 +287,14 @@ class Reservations:
             pool.reserved = node_demand.of_pool(pool, self.ledger.shapes, waiting, holding_blocks)
 
     def _is_served_at_origin(self, queue: Queue) -> bool:
-        """So no job is kept or bought for it while the cluster drains."""
+        """Return whether, in a drain, its own group can hold it, so that it needs no job."""
         origin = queue.kind.origin
         if origin is None or not self.assigner.is_halted:
             return False
         return capacity.group_holds(origin, self.assigner.shape_of(queue))
 
     def _decide_soon(self) -> None:
-        """Not inside one of the scheduler's transitions, and once for many events."""
+        """Decide after the scheduler's present transition, and once for many events."""
         if not self._is_due:
             self._is_due = True
             asyncio.get_running_loop().call_soon(self._decide_now)
@@ -311,7 +316,7 @@ class Reservations:
             self._decide_soon()  # for those beyond the look ahead
 
     def _route(self, queue: Queue) -> None:
-        """Refuses those that nothing could ever hold."""
+        """Choose the pools for a queue, and refuse its tasks if nothing could ever hold them."""
         shape, origin, task = self.assigner.shape_of(queue), queue.kind.origin, queue.first.task
         pools = [
             pool for name, pool in self._pools.items() if queue.kind.needs.pool in (None, name)

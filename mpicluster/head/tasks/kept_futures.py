@@ -38,7 +38,7 @@ class KeptFutures:
         return bool(self._lost_at)
 
     def keep(self, client: str) -> None:
-        """It is about to be removed."""
+        """Take over the futures of a client that is about to be removed."""
         if keys := [task.key for task in scheduling.wanted_by(self._scheduler, client)]:
             scheduling.want(self._scheduler, keys, _PREFIX + client)
             self._lost_at[_PREFIX + client], self._look_at = time.monotonic(), 0
@@ -59,18 +59,20 @@ class KeptFutures:
         return [task for task in self._tasks() if task.state not in ("memory", "erred")]
 
     async def take(self, keys: Iterable[Key], client: str, is_back: bool) -> None:
-        """For a client that recovers them; or that is back, and names all that it holds."""
+        """Give kept futures to a client that recovers them, or that is back and names its own."""
         scheduler = self._scheduler
         await scheduling.graphs_received(scheduler)
         known = [key for key in keys if key in scheduler.tasks]
         scheduling.want(scheduler, known, client)
-        scheduling.tell_cancelled(scheduler, client, set(keys).difference(known), "lost", _UNKNOWN)
+        unknown = set(keys).difference(known)
+        scheduling.tell_cancelled(scheduler, client, unknown, reason="lost", why=_UNKNOWN)
         if is_back:
             self._release(_PREFIX + client)
-        for name in [] if is_back else list(self._lost_at):
-            scheduling.stop_wanting(scheduler, known, name)
-            if not scheduling.wanted_by(scheduler, name):
-                self._release(name)
+        else:
+            for name in list(self._lost_at):
+                scheduling.stop_wanting(scheduler, known, name)
+                if not scheduling.wanted_by(scheduler, name):
+                    self._release(name)
         self.note_change()
 
     def _release(self, name: str) -> None:

@@ -17,6 +17,7 @@ from distributed.system import MEMORY_LIMIT
 from ...base import preloads
 from ...base.processes import allow_open_files
 from ...base.states import Cause, Verdict
+from ...base.timeouts import SIGNALLED_SECONDS
 from ...batch import mpi_library
 from ...batch.runner import RANK_VARIABLES
 from ...engine import dask_mpi, dask_worker, fork_server, preloading, setup, tls
@@ -26,7 +27,7 @@ from ...store.formats import Endpoint
 from ...store.record import Launch
 from ..job.job_main import KEPT_VARIABLES
 from . import shares, spill, worker_site
-from .nannies import SIGNALLED_SECONDS, Nannies, Node
+from .nannies import Nannies, Node
 
 _LEAST_TO_PRELOAD = 2**29
 Nodes = dict[str, network.Interfaces]
@@ -35,7 +36,7 @@ _FILES_FOR_WORKER = 10
 
 
 def _forget_launcher() -> None:
-    """Otherwise a task that uses MPI, or a job submitted from here, would try to join our world."""
+    """Drop the launcher's variables, or a task's MPI or a job from here would join our world."""
     kept = os.environ.get(KEPT_VARIABLES, "").split()
     for name in [name for name in os.environ if name.startswith(RANK_VARIABLES)]:
         if name not in kept:
@@ -61,11 +62,13 @@ def _preferred_endpoint(launch: Launch, endpoints: list[Endpoint], nodes: Nodes)
     if wanted and any(endpoint.interface == wanted for endpoint in endpoints):
         endpoints = [endpoint for endpoint in endpoints if endpoint.interface == wanted]
     everywhere = network.common(next(iter(nodes.values())), nodes)
-    endpoints = [
+    usable = [
         endpoint
         for endpoint in endpoints
         if endpoint.interface in everywhere or not network.is_fabric(endpoint.interface)
-    ] or endpoints
+    ]
+    if usable:
+        endpoints = usable
     if launch.holds_head:
         return next((e for e in endpoints if e.interface in everywhere), endpoints[0])
     for endpoint in endpoints[:-1]:
@@ -80,7 +83,7 @@ def _preferred_endpoint(launch: Launch, endpoints: list[Endpoint], nodes: Nodes)
 
 
 def _workers_interface(launch: Launch, endpoint: Endpoint, nodes: Nodes) -> str | None:
-    """None for their route to the head, which from a login host is often a slower network."""
+    """Return the workers' interface. None is their route to the head, which is often slower."""
     if launch.group.interface or launch.record.request.head != "here" or not launch.system.remote:
         return launch.group.interface
     fabrics = filter(network.is_fabric, network.common(next(iter(nodes.values())), nodes))
@@ -113,7 +116,7 @@ def _require_open_files(workers: int) -> None:
 
 
 def _preloads(launch: Launch) -> list[str]:
-    """What is imported counts against each worker's memory, which a small one cannot spare."""
+    """Return the modules to import before the fork. A small worker cannot spare the memory."""
     context, processes = launch.record.context, launch.group.processes
     if context.preload is not None:
         return context.preload
@@ -124,7 +127,9 @@ def _preloads(launch: Launch) -> list[str]:
 def _node(launch: Launch, rank: int, scratch: str, security: Security, meet: Any) -> Node:
     system, job = launch.system, launch.job
     claimed, memory = system.allocation(job)
-    claimed, memory, gpus = claimed or CPU_COUNT, memory or MEMORY_LIMIT, system.gpus(job) or 0
+    claimed = claimed or CPU_COUNT
+    memory = memory or MEMORY_LIMIT
+    gpus = system.gpus(job) or 0
     cpus = shares.count_cpus(
         claimed, shares.usable_cores(), system.gives_one_thread_per_core(), system.cores
     )
@@ -135,7 +140,17 @@ def _node(launch: Launch, rank: int, scratch: str, security: Security, meet: Any
         cpus = shares.Cpus(workers, workers)
     divided = shares.divide(cpus, available, gpus, workers)
     site = worker_site.of_node(launch, cpus, gpus, divided)
-    return Node(launch, rank, cpus.threads, memory, divided, site, scratch, security, meet)
+    return Node(
+        launch=launch,
+        rank=rank,
+        cpus=cpus.threads,
+        memory=memory,
+        shares=divided,
+        site=site,
+        scratch=scratch,
+        security=security,
+        meet=meet,
+    )
 
 
 def run(launch: Launch) -> int:
@@ -152,7 +167,7 @@ def run(launch: Launch) -> int:
         _forget_launcher()
         preloading.load(name for name in names if name not in shared)
 
-    fork_server.start(prepare_fork_server, partial(shutil.rmtree, scratch, True))
+    fork_server.start(prepare_fork_server, partial(shutil.rmtree, scratch, ignore_errors=True))
 
     library = _join_world(launch)
     rank = library.COMM_WORLD.Get_rank()
@@ -169,13 +184,14 @@ def run(launch: Launch) -> int:
 
     heads: list[Any] = []
     meet = partial(_meet, launch, library, nodes, heads)
-    Nannies.node = _node(launch, rank, scratch, security, meet)
+    Nannies.node = _node(launch, rank, scratch=scratch, security=security, meet=meet)
     _require_open_files(len(Nannies.node.shares))
 
     def make_head() -> Scheduler:
         from ...head.scheduler import Head
 
-        heads.append(head := Head(launch))
+        head = Head(launch)
+        heads.append(head)
         return head
 
     dask_mpi.run(Nannies, make_head if launch.holds_head else None)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from ...base import memory_kills, records
 from ...base.states import Cause, Verdict
+from ...base.timeouts import CLOSE_SECONDS, OVERRUN_SECONDS, SIGNALLED_SECONDS, STOP_SECONDS
 from ...engine import tls
 from ...engine.dask_worker import ReportingNanny
 from ...engine.detours import SECOND_HOST
@@ -24,7 +25,6 @@ from ...hosting.cluster_worker import ClusterWorker
 from ...hosting.site import Site
 from ...jobs.faults import cut_off, declare_fault
 from ...net.messages import (
-    STOP_SECONDS,
     EndPrograms,
     ExitRank,
     FromRank,
@@ -43,12 +43,7 @@ from .process_table import ProcessTable
 from .shares import Share
 
 USAGE_PERIOD, MEMORY_PERIOD = 3.0, 0.1
-#: For the workers to close well. One that is busy is then killed.
-CLOSE_SECONDS = 0.5
 JOIN_SECONDS = 600
-SIGNALLED_SECONDS = 25.0
-#: A job that is still there so long after its programs were ended has been given more time.
-OVERRUN_SECONDS = 120.0
 
 
 class Node(NamedTuple):
@@ -73,8 +68,9 @@ class MemoryKills:
         self._explained = self._seen = memory_kills.count()
 
     def are_any_unexplained(self) -> bool:
-        """Since the call before last. A worker's death would have been told of by now."""
-        is_any, self._explained = self._seen > self._explained, max(self._explained, self._seen)
+        """Return whether a kill that the last call saw has not turned out to be a worker's."""
+        is_any = self._seen > self._explained
+        self._explained = max(self._explained, self._seen)
         self._seen = memory_kills.count()
         return is_any
 
@@ -123,7 +119,7 @@ class Nannies:
         return {nanny.pid for nanny in self._nannies.values() if nanny.pid}
 
     def _on_sigterm(self) -> None:
-        """The batch system has also signalled the programs, and will kill what stays too long."""
+        """Let the programs save, and leave. The batch system has signalled them too."""
 
         async def leave() -> None:
             await self._table.await_end(SIGNALLED_SECONDS)
@@ -136,7 +132,8 @@ class Nannies:
         self._comm.abort()  # or the head would take the workers' deaths for crashes
         for nanny in self._nannies.values():
             nanny.close_gracefully()  # or it would start another worker
-        self._leaving = self._leaving or asyncio.ensure_future(leave())
+        if self._leaving is None:
+            self._leaving = asyncio.ensure_future(leave())
 
     def _clear_up(self) -> None:
         self._table.kill_all()
@@ -154,12 +151,18 @@ class Nannies:
         os.environ[SECOND_HOST] = second_host
         self._comm = await connect(address, **node.security.get_connection_args("worker"))
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_sigterm)
-        size = node.cpus, node.memory, len(node.shares), node.launch.time_left()
-        detour = (host, second_host) if second_host else None
-        hello = records.plain(
-            Hello(node.launch.number, node.rank, os.uname().nodename, *size, detour)
+        hello = Hello(
+            group=node.launch.number,
+            rank=node.rank,
+            host=os.uname().nodename,
+            cpus=node.cpus,
+            memory=node.memory,
+            workers=len(node.shares),
+            time_left=node.launch.time_left(),
+            detour=(host, second_host) if second_host else None,
         )
-        await self._comm.write({"op": "mpicluster_rank", "reply": False, "hello": hello})
+        message = {"op": "mpicluster_rank", "reply": False, "hello": records.plain(hello)}
+        await self._comm.write(message)
 
         keeping = [self._keep_worker(index, address, host) for index in range(len(node.shares))]
         orders = asyncio.ensure_future(self._obey())
@@ -178,7 +181,7 @@ class Nannies:
         return orders.result()
 
     async def _keep_worker(self, index: int, address: str, host: str) -> None:
-        """A Nanny ends with a worker that closes cleanly, but we still hold the node."""
+        """Run one Nanny after another: it ends with a worker that closes, but the node stays."""
         while not self._leaving:
             nanny = self._nannies[index] = self._nanny(index, address, host)
             await nanny.start()
@@ -226,7 +229,7 @@ class Nannies:
             self._table.kill_left_by_workers()
 
     async def _obey(self) -> int:
-        """Until told to exit. A head on a lost node is noticed by TCP's keep-alive."""
+        """Obey the head, and return the exit status. TCP's keep-alive notices a lost head."""
         try:
             while True:
                 order: ToRank = records.check(await self._comm.read(), ToRank, "The head's order")
@@ -279,9 +282,8 @@ class Nannies:
             limits, victim = watch.look(list(nannies))
             for pid, limit in limits.items():
                 before = told.get(pid, self.node.shares[0].memory)
-                if abs(limit - before) > before / 20 and (
-                    pid not in telling or telling[pid].done()
-                ):
+                is_telling = pid in telling and not telling[pid].done()
+                if abs(limit - before) > before / 20 and not is_telling:
                     told[pid] = limit
                     telling[pid] = asyncio.ensure_future(nannies[pid].set_memory_limit(limit))
             if victim and isinstance(victim.who, Team):
