@@ -53,13 +53,14 @@ def rank_pid():
     return psutil.Process().parent().ppid()
 
 
-def run_trapping(name, saves_for=0, children=1):
+def run_trapping(name, saves_for=0, children=0):
     """A program that never ends by itself, and on SIGTERM saves its state and exits with 0."""
     import subprocess
 
     trap = f"trap 'sleep {saves_for}; echo saved >>{name}; exit 0' TERM"
-    # It misses the signal if any of its children is ended before it.
+    # With children, it misses the signal if any of them is ended before it.
     start = "sleep 999 & " * children
-    script = f"{trap}; {start}echo started >>{name}; wait -n"
+    waiting = "wait -n" if children else "while :; do sleep 999 & wait; done"
+    script = f"{trap}; {start}echo started >>{name}; {waiting}"
     subprocess.run(["bash", "-c", script], check=True)
     return note(name, "taken for a result")

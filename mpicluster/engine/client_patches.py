@@ -23,7 +23,16 @@ from distributed.client import FutureCancelledError, futures_of
 from ..checkpoints.outcomes import MARK
 from ..errors import ClusterError, ClusterFailed
 from ..jobs import ends, outcome
-from ..net.messages import FETCHED, GRACE, GREETING, HEAD_FOLDER, IS_CALL, KEPT_KEYS, TAKE_KEPT
+from ..net.messages import (
+    FETCHED,
+    GRACE,
+    GREETING,
+    HEAD_FOLDER,
+    IS_CALL,
+    KEPT_KEYS,
+    RETRIED,
+    TAKE_KEPT,
+)
 from ..store.record import Launch
 from . import compatibility, needed_names
 
@@ -219,6 +228,14 @@ async def _fetching(method: Any, future: "Future[Any]", *args: Any, **kwargs: An
             _tell_fetched(future.client, [future.key])
 
 
+async def _retry(method: Any, client: Client, futures: Any) -> None:
+    """It is a call of its own, and may overtake the word that the earlier error was fetched."""
+    await method(client, futures)
+    if client in _heads:
+        keys = [future.key for future in futures_of(futures)]
+        client._send_to_scheduler_safe({"op": RETRIED, "keys": keys})
+
+
 def _sync(method: Any, client: Client, /, *args: Any, **kwargs: Any) -> Any:
     try:
         if client not in _ends:
@@ -271,6 +288,7 @@ def install() -> None:
     _patch(Client, "_ensure_connected", _ensure_connected)
     _patch(Client, "_reconnect", _reconnect)
     _patch(Client, "_gather", _gather)
+    _patch(Client, "_retry", _retry)
     _patch(Client, "_send_to_scheduler", _send)
     _patch(Client, "sync", _sync)
     _patch(Client, "close", _close)

@@ -37,6 +37,7 @@ FOR_CLIENTS: Table = {
         "async _ensure_connected(timeout, ...)",
         "async _gather(futures, ...)",
         "async _reconnect()",
+        "async _retry(futures)",
         "_send_to_scheduler(msg)",
         "close(timeout, ...)",
         "map(func, *, key, pure, ...)",

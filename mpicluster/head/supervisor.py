@@ -166,6 +166,7 @@ class Supervisor:
                 messages.TAKE_KEPT: self.kept.take,
                 messages.GREETING: self.unheard.greet,
                 messages.FETCHED: self.unheard.hear_fetched,
+                messages.RETRIED: self.unheard.hear_retried,
             },
         )
         # A login host is more likely to share the ordinary network than the fabric.

@@ -196,7 +196,8 @@ class Host:
     async def help(self, use: Use, line: str, settings: Mapping[str, str]) -> None:
         """Run a launcher's helper."""
         world = self._worlds[use]
-        helper = world.run_launcher(["/bin/sh", "-c", line], os.environ | dict(settings))
+        outlasting = f"trap '' TERM; {line}"  # the job's SIGTERM, while the ranks save
+        helper = world.run_launcher(["/bin/sh", "-c", outlasting], os.environ | dict(settings))
         end = await asyncio.shield(helper.end)
         if end.status and not world.ranks:
             raise ClusterError(f"status {end.status}: {end.said}")

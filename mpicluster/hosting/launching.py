@@ -24,6 +24,7 @@ from .wrapped_ranks import WRAPPER
 #: Stands in for ssh: leaves the command where the worker finds it, and waits until it has been run.
 AGENT = "agent"
 _AGENT = """
+trap '' TERM
 mkfifo "$0.$$.done" && exec 3<>"$0.$$.done" || exit
 printf %s "$*" >"$0.$$" && mv "$0.$$" "$0-$$" || exit
 while [ -e "$0" ] && ! read -t 2 _ <&3; do :; done

@@ -70,6 +70,13 @@ class UnheardFailures:
             unvisited += task.dependencies - visited
             visited |= task.dependencies
 
+    def hear_retried(self, keys: Iterable[Key], client: str) -> None:
+        """What was fetched of these until now was an earlier error."""
+        for task in filter(None, map(self._scheduler.tasks.get, keys)):
+            self._excused.discard(task.key)
+            if task.state == "erred":
+                self._note(task)
+
     def report(self) -> Unheard:
         first = list(islice(self._errors.items(), NAMED_FAILURES))
         return Unheard(
