@@ -34,6 +34,7 @@ __all__ = [
     "StopFailed",
     "SubmissionRefused",
     "checkpoint",
+    "connect",
     "stop",
     "stop_workflow",
     "task",
@@ -43,6 +44,7 @@ __all__ = [
 _MODULE_OF = {
     "MPICluster": "cluster",
     "checkpoint": "checkpoints.checkpointing",
+    "connect": "remote.connecting",
     "stop": "manage.selection",
     "stop_workflow": "manage.workflow",
     "task": "hosting.functions",
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from .hosting.functions import task
     from .manage.selection import stop
     from .manage.workflow import stop_workflow
+    from .remote.connecting import connect
 else:
 
     def __getattr__(name):

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
+from ..base import frozen_modules
 from ..base.passing import past_hiccups
 from ..base.units import MIB
 
@@ -31,9 +32,13 @@ class State(NamedTuple):
     stamp: tuple[int, int]
 
 
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
 def _hash(path: str, size: int) -> str:
     with open(path, "rb") as file:
-        return hashlib.sha256(file.read(size)).hexdigest()[:32]
+        return _digest(file.read(size))
 
 
 @lru_cache(maxsize=2**16)
@@ -44,6 +49,8 @@ def _settled_hash(path: str, size: int, _stamps: object) -> str:
 def of(path: str) -> State | None:
     """None if there is no such file. Pipes and devices are none."""
     try:
+        if (source := frozen_modules.source_of(path)) is not None:  # the code that runs here
+            return State(_digest(source), len(source), (0, 0))
         return _state(path)
     except (OSError, ValueError):
         return None
@@ -86,7 +93,7 @@ def is_cache(path: str) -> bool:
 
 
 def of_listing(pattern: str, cwd: str) -> str:
-    return hashlib.sha256(os.fsencode("\0".join(matches(pattern, cwd)))).hexdigest()[:32]
+    return _digest(os.fsencode("\0".join(matches(pattern, cwd))))
 
 
 def possible_paths(words: Collection[str], cwd: str) -> list[str]:

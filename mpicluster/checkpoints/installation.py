@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from types import FunctionType, ModuleType
 
+from ..base import frozen_modules
+
 _PACKAGES = re.compile(r"/(site|dist)-packages(/|$)")
 _LIBRARIES = tuple(
     os.path.join(os.path.dirname(path), "") for path in (os.__file__, os.path.dirname(__file__))
@@ -87,7 +89,8 @@ class ImportedModules:
         if len(sys.modules) != self._known:
             self._known = len(sys.modules)
             for path in own_module_files():
-                self.stamps.setdefault(path, _stamp(path))
+                if frozen_modules.source_of(path) is None:
+                    self.stamps.setdefault(path, _stamp(path))
 
 
 def edited(stamps: Mapping[str, int | None]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -26,6 +27,14 @@ _COMMANDS = {
     "doctor": "examining",
     "clean": "changing",
 }
+#: For the mpicluster on a laptop.
+_HIDDEN = {"tunnel-end": "tunnel_end"}
+
+
+def _load(name: str) -> click.Command:
+    module = import_module(f".{(_COMMANDS | _HIDDEN)[name]}", __name__)
+    command: click.Command = getattr(module, f"{name.replace('-', '_')}_command")
+    return command
 
 
 def _for_terminal(message: str) -> click.ClickException:
@@ -37,13 +46,21 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name not in _COMMANDS | _HIDDEN:
             if ctx.resilient_parsing:
                 return None
             ctx.fail(f"No such command {cmd_name!r}{did_you_mean(cmd_name, _COMMANDS) or '.'}")
-        module = import_module(f".{_COMMANDS[cmd_name]}", __name__)
-        command: click.Command = getattr(module, f"{cmd_name}_command")
-        return command
+        return _load(cmd_name)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if (host := ctx.params.get("ssh")) is None or ctx.resilient_parsing:
+            return super().resolve_command(ctx, args)
+        from .over_ssh import Forwarding
+
+        name, *rest = args
+        return name, Forwarding(name, host, ours=partial(_load, name)), rest
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -59,7 +76,8 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="mpicluster")
-def main() -> None:
+@click.option("--ssh", metavar="HOST", help="Run the command on this login host, through ssh.")
+def main(ssh: str | None) -> None:
     """Dask clusters as MPI batch jobs."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="replace")  # a locale may lack the letters of a task's call

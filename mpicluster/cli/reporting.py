@@ -14,7 +14,7 @@ from .printing import remark
 _START = 1000
 
 
-def _write(path: Path, page: str, signature: str) -> None:
+def write_page(path: Path, page: str, signature: str) -> None:
     """Replace an earlier report, but no other file."""
     try:
         if path.is_file():
@@ -51,5 +51,5 @@ def report_command(cluster: str | None, path: Path | None) -> None:
     else:
         from ..show import report_page
 
-        _write(path, report_page.render(evidence), report_page.SIGNATURE)
+        write_page(path, report_page.render(evidence), report_page.SIGNATURE)
         remark(f"Wrote {path}")

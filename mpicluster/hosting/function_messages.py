@@ -9,6 +9,8 @@ class Setting(NamedTuple):
     cwd: str
     cpus: Sequence[int]
     function: bytes
+    #: The file of a detached run's frozen modules.
+    modules: str | None = None
 
 
 class Reply(NamedTuple):

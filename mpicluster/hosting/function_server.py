@@ -20,6 +20,7 @@ from typing import Any
 import cloudpickle
 from tblib import pickling_support
 
+from ..base import frozen_modules
 from ..checkpoints.installation import ImportedModules
 from ..errors import ClusterError, InvalidRequest
 from . import channel, wrapper
@@ -118,6 +119,7 @@ class Server:
                 f"{self._mpi.get_vendor()[0]}, which does not match the launcher"
             )
         sys.path[:] = setting.path
+        frozen_modules.use(setting.modules)
         os.chdir(setting.cwd)
         if self._has_served and setting.cpus != self._cpus:
             for thread in wrapper.threads(self._pid):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..base import frozen_modules
 from ..checkpoints import installation
 from ..net.needs import Shape
 from ..net.reservation_messages import Part, Seat
@@ -70,7 +71,8 @@ class Servers(World):
     def _exchange(self, seat: Seat, call: Call, *arguments: channel.Frames) -> Reply:
         connection = self.ranks[seat.rank].channel
         assert connection
-        setting = Setting(sys.path, os.getcwd(), self._site.cpus_of(seat.cores), call.function)
+        cpus = self._site.cpus_of(seat.cores)
+        setting = Setting(sys.path, os.getcwd(), cpus, call.function, frozen_modules.in_use)
         with suppress(OSError):  # which receiving meets too
             channel.send(connection, channel.dump(setting), *arguments)
         reply: Reply = channel.load(self._receive(seat.rank))

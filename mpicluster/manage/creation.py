@@ -215,9 +215,11 @@ def create(
 
     if values.get("reuse"):
         _check_reuse(values, script)
-    documents: dict[str, str | bytes] = (
-        {SCRIPT_COPY: source} if source and script else detaching.copy_of(script)
-    )
+    documents: dict[str, str | bytes]
+    if source and script:
+        documents = {SCRIPT_COPY: source}
+    else:
+        documents = detaching.copy_of(script, values.get("preload") or ())
     with ExitStack() as stack:
         if is_real and values.get("reuse"):
             stack.enter_context(registry.starting(wanted.name, longest=2 * SUBMIT_TIMEOUT))

@@ -1,24 +1,36 @@
-"""What `run --detach` adds to a submission: the script as it is now, and its continuations."""
+"""What `run --detach` adds to a submission: its code as it is now, and its continuations."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..base import files
+from ..base import files, records
+from ..base.frozen_modules import Module, Modules
 from ..errors import ClusterError, InvalidOption, InvalidRequest
 from ..jobs import scripts, submission, tracker
-from ..store.record import SCRIPT_COPY, Launch
+from ..store.record import MODULE_COPIES, SCRIPT_COPY, Launch
+from . import own_modules
 from .stopping import Stop
 
 
-def copy_of(script: Sequence[str]) -> dict[str, str | bytes]:
+def _frozen_modules(script: str, preload: Iterable[str]) -> Modules:
+    frozen = Modules(time.time(), {})
+    for name, path in own_modules.of_script(script, preload).items():
+        if path.endswith(".py"):
+            frozen.by_name[name] = Module(path, Path(path).read_bytes())
+    return frozen
+
+
+def copy_of(script: Sequence[str], preload: Iterable[str] = ()) -> dict[str, str | bytes]:
     if not script:
         return {}
     try:
         source = Path(script[0]).read_bytes()
         compile(source, script[0], "exec", dont_inherit=True)
+        modules = _frozen_modules(script[0], preload)
     except (OSError, SyntaxError, ValueError) as error:
         raise InvalidRequest(f"{script[0]} cannot run, so nothing was submitted: {error}") from None
-    return {SCRIPT_COPY: source}
+    return {SCRIPT_COPY: source, MODULE_COPIES: records.to_json(modules)}
 
 
 def check_resubmit(first: Launch, is_real: bool) -> None:

@@ -18,6 +18,7 @@ from ..request.frozen import SPEC_AS_TYPED, SPEC_RESOLVED
 from ..store import registry, task_log
 from ..store.record import (
     CONTEXT,
+    MODULE_COPIES,
     RECORD,
     SCHEDULER_FILE,
     SCRIPT,
@@ -29,7 +30,7 @@ from ..store.record import (
 
 _TOP_FILES = (SCHEDULER_FILE, SCRIPT, RECORD)
 _CLUSTER_FILES = {
-    *(*_TOP_FILES, SCRIPT_COPY),
+    *(*_TOP_FILES, SCRIPT_COPY, MODULE_COPIES),
     *(keys.CERTIFICATE, keys.KEY, keys.TOKEN, SPEC_AS_TYPED, SPEC_RESOLVED),
     *(CONTEXT, "head.json", "lease", "superseded", "ended.json", "dashboard.json", "dashboard.log"),
 }

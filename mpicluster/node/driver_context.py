@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from types import CodeType, FrameType
 
+from ..base import frozen_modules
 from ..store.formats import Context
-from ..store.record import Launch
+from ..store.record import MODULE_COPIES, Launch
 
 #: Those that we import only once the user's folders are on the path.
 _LATE = sys.stdlib_module_names | {"mpi4py", "bokeh"}
@@ -84,3 +85,4 @@ def entering(launch: Launch) -> Iterator[None]:
     sys.path[:] = [*installed, *before, *after]
     yield
     sys.path[:] = dict.fromkeys([*map(os.path.abspath, asked), *before, *sys.path])
+    frozen_modules.use(launch.record.folder / MODULE_COPIES)

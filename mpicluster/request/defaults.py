@@ -123,7 +123,7 @@ def point_out_unread(system: str) -> None:
     sections = dask.config.get("mpicluster", None)
     names = [str(name) for name in sections] if isinstance(sections, Mapping) else []
     for name in names:
-        if name.lower() not in (*batch.names(), batch.ALLOCATION):
+        if name.lower() not in (*batch.names(), batch.ALLOCATION, "ssh"):
             hint = did_you_mean(name, batch.names()) or f"; keywords go under mpicluster.{system}"
             warn_once(f"mpicluster.{name} in Dask's configuration is not read{hint}")
     if system not in map(str.lower, names) and from_jobqueue(system):

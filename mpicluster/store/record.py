@@ -28,7 +28,7 @@ from .formats import (
 
 FOLDER_PREFIX, SPILL_PREFIX = "mpicluster-", "mpicluster-spill-"
 RECORD, SCRIPT, SCHEDULER_FILE = "cluster.json", "scheduler.sh", "scheduler.json"
-CONTEXT, SCRIPT_COPY = "context.json", "script.py"
+CONTEXT, SCRIPT_COPY, MODULE_COPIES = "context.json", "script.py", "modules.json"
 #: The head adds jobs to ended.json so many at a time.
 ENDED_BATCH = 10
 

@@ -1,0 +1,1 @@
+"""Reaches a centre's own mpicluster from a laptop, through the system's ssh."""

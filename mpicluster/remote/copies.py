@@ -1,0 +1,71 @@
+"""The files that a command takes to the centre."""
+
+import io
+import os
+import tarfile
+from pathlib import Path
+
+from ..base.notices import logger
+from ..errors import InvalidRequest
+from ..manage import own_modules
+
+
+def at_centre(path: str) -> str:
+    """Return its place below the host's folder. So relative paths hold, and no projects mix."""
+    return os.path.abspath(path).lstrip("/")
+
+
+class Copies:
+    def __init__(self) -> None:
+        #: The content and the status of each file, by its place at the centre.
+        self._files: dict[str, tuple[bytes, os.stat_result]] = {}
+        #: Where the centre notes which modules came with the script.
+        self.module_list = ""
+
+    @property
+    def places(self) -> list[str]:
+        return list(self._files)
+
+    def _read(self, path: str, place: str) -> None:
+        try:
+            self._files[place] = Path(path).read_bytes(), os.stat(path)
+        except OSError as error:
+            raise InvalidRequest(f"Cannot copy {path}: {error.strerror}.") from None
+
+    def add(self, path: str) -> str:
+        """Return the word for its copy. An absolute path that is not here is the centre's."""
+        if path.startswith(("/", "~", "$")) and not os.path.exists(path):
+            return path
+        self._read(path, at_centre(path))
+        relative = os.path.relpath(path)
+        return f"./{relative}" if relative.startswith("-") else relative
+
+    def add_modules(self, script: str, also: list[str]) -> None:
+        """Put the user's own modules beside the script, wherever they are found here."""
+        folder, name = os.path.split(at_centre(script))
+        found = own_modules.of_script(script, also)
+        compiled = {key.partition(".")[0] for key in found if not found[key].endswith(".py")}
+        for package in sorted(compiled):
+            logger.warning(f"{package} has compiled code, so it is not copied. Install it there.")
+        places = []
+        for module, path in found.items():
+            parts = module.split(".")
+            if parts[0] not in compiled:
+                ending = "/__init__.py" if path.endswith("/__init__.py") else ".py"
+                places.append(os.path.join(folder, *parts) + ending)
+                self._read(path, places[-1])
+        self.module_list = os.path.join(folder, f".{name}.modules")
+        listed = b"".join(os.fsencode(place) + b"\0" for place in places)
+        self._files[self.module_list] = listed, os.stat(script)
+
+    def archive(self) -> bytes:
+        if not self._files:
+            return b""
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as archive:
+            for place, (content, status) in self._files.items():
+                entry = tarfile.TarInfo(f"files/{place}")
+                entry.size, entry.mtime = len(content), int(status.st_mtime)
+                entry.mode = status.st_mode & 0o755 | 0o600
+                archive.addfile(entry, io.BytesIO(content))
+        return packed.getvalue()
