@@ -147,7 +147,8 @@ async def _resume(client: Client) -> bool:
     except (OSError, asyncio.TimeoutError):
         return False
     keys = [key for key, state in client.futures.items() if state.status != "cancelled"]
-    client._send_to_scheduler_safe({"op": TAKE_KEPT, "keys": keys, "is_back": True})
+    # Not at once, but after what was submitted during the cut, or the head would call that lost.
+    client._send_to_scheduler({"op": TAKE_KEPT, "keys": keys, "is_back": True})
     for topic in client._event_handlers:
         client._send_to_scheduler_safe(
             {"op": "subscribe-topic", "topic": topic, "client": client.id}

@@ -59,8 +59,6 @@ class Copies:
         self._files[self.module_list] = listed, os.stat(script)
 
     def archive(self) -> bytes:
-        if not self._files:
-            return b""
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as archive:
             for place, (content, status) in self._files.items():

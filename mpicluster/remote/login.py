@@ -81,9 +81,8 @@ class Login:
         self.host, self.ssh, self.shows_errors = host, ssh, shows_errors
         self.has_begun = False
         self._errors = ""
-        copies = copies or Copies()
-        archive = copies.archive()
-        self._request = _script(host, words, copies, len(archive)) + b"\0" + archive
+        archive = copies.archive() if copies else b""
+        self._request = _script(host, words, copies or Copies(), len(archive)) + b"\0" + archive
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(
             ssh.command(_REMOTE), bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe

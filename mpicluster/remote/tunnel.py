@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from .. import errors
@@ -59,6 +60,7 @@ class Tunnel:
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._login: Login | None = None
+        self._pause, self._opened_at = _FIRST_PAUSE, 0.0
         try:
             self._open(Ssh(host.name), cluster, is_first=True)
         except BaseException:
@@ -86,7 +88,7 @@ class Tunnel:
             ssh.forward(self._dashboard_port, LOOPBACK, offer.dashboard_port)
             if self._with_scheduler:
                 ssh.forward(self.port, offer.host, offer.port)
-            self.is_open = True
+            self.is_open, self._opened_at = True, time.monotonic()
 
     def _hang_up(self) -> None:
         with self._lock:
@@ -97,12 +99,14 @@ class Tunnel:
 
     def _open_again(self) -> None:
         """Raises if the cluster has ended meanwhile, or if there is no use in trying on."""
-        pause, is_refused, problem = _FIRST_PAUSE, False, ""
+        if time.monotonic() - self._opened_at > _LONGEST_PAUSE:  # it is not cut again and again
+            self._pause = _FIRST_PAUSE
+        is_refused, problem = False, ""
         for _ in range(_ATTEMPTS):
             self._hang_up()
-            if self._closed.wait(pause):
+            if self._closed.wait(self._pause):
                 return
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             try:
                 ssh = Ssh(self._host.name)
                 if ssh.is_shared or not is_refused:  # more refusals could lock the account

@@ -100,7 +100,7 @@ class Laptop:
             f"Host *\n HostName {LOGIN}\n Port {self._port}\n BatchMode yes\n HostKeyAlias site\n"
             f" IdentityFile {self._here}/user\n IdentitiesOnly yes\n IdentityAgent none\n"
             f" UserKnownHostsFile {self._here}/known\n UpdateHostKeys no\n"
-            " ServerAliveInterval 2\n GatewayPorts yes\n"
+            " ServerAliveInterval 2\n ServerAliveCountMax 2\n GatewayPorts yes\n"
         )
         ssh = self._here / "bin/ssh"
         ssh.write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {self._here}/config "$@"\n')

@@ -63,12 +63,16 @@ def test_a_client_keeps_its_futures_through_cuts_and_learns_of_the_end(laptop):
     code = """
         import os, sys, time, mpicluster
         client = mpicluster.connect("behind")
-        print(client.submit(lambda: os.uname().nodename).result(), "mpi4py.MPI" in sys.modules)
         held = client.submit(os.urandom, 8)
         before = held.result()
+        print(client.submit(lambda: os.uname().nodename).result(), "mpi4py.MPI" in sys.modules)
         for _ in range(2):
             input()
-            print(held.result() == before, client.submit(sum, [1, 2], pure=False).result())
+            while client.status == "running":
+                time.sleep(0.01)
+            during = client.submit(len, held, pure=False)
+            print("submitted")
+            print(held.result() == before, during.result())
         try:
             client.submit(time.sleep, 600).result()
         except mpicluster.ClusterFailed as error:
@@ -83,16 +87,15 @@ def test_a_client_keeps_its_futures_through_cuts_and_learns_of_the_end(laptop):
     assert laptop.files_with_keys() == []
     assert laptop.logins() == 2
 
-    until(lambda: onlooker().info().tasks.done == 2)
+    go_on(python)
     laptop.cut()
-    go_on(python)
-    assert said(python) == "True 3"
+    assert (said(python), said(python)) == ("submitted", "True 8")
 
-    laptop.set_network("down")
-    until(lambda: not laptop.listeners())
     go_on(python)
+    laptop.set_network("down")
+    assert said(python) == "submitted"
     laptop.set_network("up")
-    assert said(python) == "True 3"
+    assert said(python) == "True 8"
 
     onlooker().close()
     assert "The cluster has ended" in said(python)
