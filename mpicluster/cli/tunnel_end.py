@@ -41,6 +41,10 @@ def _offer(record: Record, with_scheduler: bool) -> Offer:
     return offer
 
 
+def _has_head(observation: tracker.Observation, _: object) -> bool:
+    return dashboard.has_head(observation.record)
+
+
 def _raise_its_end(watched: tracker.Tracker) -> NoReturn:
     first = watched.record.head().endpoints
     while True:
@@ -63,9 +67,8 @@ def tunnel_end_command(cluster: str | None, scheduler: bool) -> None:
     try:
         record = selection.find(cluster, settle=True)
         watched = tracker.Tracker(record)
-        has_head: waiting.Goal = lambda *_: dashboard.has_head(record)  # noqa: E731
         waiting.wait(
-            watched, waiting.is_running if scheduler else has_head, math.inf, lambda _: None
+            watched, waiting.is_running if scheduler else _has_head, math.inf, lambda _: None
         )
         _tell(_offer(record, scheduler))
         _raise_its_end(watched)

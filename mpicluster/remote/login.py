@@ -118,7 +118,9 @@ class Login:
     def output(self) -> Iterator[bytes]:
         greeting = b"".join(self._stream.part()).decode(errors="replace")
         if not self._stream.is_at_mark:
-            raise self._failure(f"ssh could not run a command on {self.host.name}", greeting)
+            name = self.host.name
+            what = f"ssh could not run a command on {name}. Check that `ssh {name} true` works."
+            raise self._failure(what, greeting)
         self._send(self._request)
         self.has_begun = True
         yield from filter(None, self._stream.part())
@@ -137,13 +139,16 @@ class Login:
                 f"folder with mpicluster.ssh.{name}.folder in Dask's configuration."
             )
         if not ending.isdigit():
-            raise self._failure(f"The connection to {name} was lost before the command had ended")
+            raise self._failure(
+                f"The connection to {name} was lost before the command had ended. See what it "
+                f"has done with `mpicluster --ssh {name} list --all`."
+            )
         return int(ending)
 
     def _failure(self, what: str, printed: str = "") -> ConnectionFailed:
-        evidence = [printed[-_KEPT_CHARACTERS:].strip(), self.last_errors()]
-        advice = f"{what}. Check that `ssh {self.host.name}` works."
-        return ConnectionFailed("\n".join(filter(None, [advice, *evidence])))
+        errors = self.last_errors()  # which waits until they have all been shown
+        evidence = [printed[-_KEPT_CHARACTERS:].strip(), "" if self.shows_errors else errors]
+        return ConnectionFailed("\n".join(filter(None, [what, *evidence])))
 
     def close(self) -> None:
         """A command that still runs there gets a hangup."""

@@ -102,6 +102,22 @@ def test_a_client_keeps_its_futures_through_cuts_and_learns_of_the_end(laptop):
     until(lambda: not laptop.listeners())
 
 
+def test_another_python_is_refused_and_leaves_no_tunnel(laptop, slurm):
+    slurm.start()
+    code = """
+        import platform, mpicluster
+        platform.python_version = lambda: "3.0.1"
+        try:
+            mpicluster.connect("centre")
+        except mpicluster.ClusterError as error:
+            print(repr(error))
+        input()
+    """
+    python = laptop.start_python(code)
+    assert f"uv venv --python 3.{sys.version_info.minor} " in said(python)
+    assert laptop.listeners() == []
+
+
 def test_tunnels_use_a_shared_connection_and_leave_nothing_on_it(laptop, slurm):
     cluster = slurm.start()
     laptop.start("ssh", "-N", "shared")
