@@ -140,7 +140,8 @@ async def _reconnect(method: Any, client: Client) -> None:
     while client.status == "connecting":
         cause, answers = None, True  # as far as can be told with no sight of its files
         with suppress(ClusterError, OSError):
-            cause, answers = await asyncio.to_thread(ends.of_head, Path(_heads[client]))
+            look = getattr(client, "_look_at_head", ends.of_head)  # a laptop's has its own
+            cause, answers = await asyncio.to_thread(look, Path(_heads[client]))
         if not cause and answers and await _resume(client):
             return
         waited = time.monotonic() - began
@@ -155,7 +156,8 @@ async def _resume(client: Client) -> bool:
     except (OSError, asyncio.TimeoutError):
         return False
     keys = [key for key, state in client.futures.items() if state.status != "cancelled"]
-    client._send_to_scheduler_safe({"op": TAKE_KEPT, "keys": keys, "is_back": True})
+    # Not at once, but after what was submitted during the cut, or the head would call that lost.
+    client._send_to_scheduler({"op": TAKE_KEPT, "keys": keys, "is_back": True})
     for topic in client._event_handlers:
         client._send_to_scheduler_safe(
             {"op": "subscribe-topic", "topic": topic, "client": client.id}
