@@ -15,7 +15,7 @@ from ..base.states import Cause
 from ..errors import ClusterError
 from ..net.needs import Shape
 from ..net.reservation_messages import Part
-from . import launching, programs
+from . import launching, programs, wrapper
 from .endings import LauncherEnd
 from .function_messages import Reply
 from .launching import Place, Route
@@ -196,8 +196,9 @@ class Host:
     async def help(self, use: Use, line: str, settings: Mapping[str, str]) -> None:
         """Run a launcher's helper."""
         world = self._worlds[use]
-        outlasting = f"trap '' TERM; {line}"  # the job's SIGTERM, while the ranks save
-        helper = world.run_launcher(["/bin/sh", "-c", outlasting], os.environ | dict(settings))
+        # It must outlast the job's SIGTERM, while the ranks save. Unlike bash, dash unblocks that.
+        outlasting = f"trap '' TERM; {line}"
+        helper = world.run_launcher(["/bin/bash", "-c", outlasting], os.environ | dict(settings))
         end = await asyncio.shield(helper.end)
         if end.status and not world.ranks:
             raise ClusterError(f"status {end.status}: {end.said}")
@@ -259,7 +260,7 @@ class Host:
         self._routines.pop(Use(reservation, OF_BLOCKS), None)
         for use in self._held:
             if use.reservation == reservation:
-                self.spawn(self.serve("leave", use))
+                self.spawn(self.serve("leave", use, None, wrapper.ORPHAN_SECONDS))
 
     def says_out_of_memory(self, launcher: LauncherEnd) -> bool:
         """Return whether the launcher says so. Slurm can enforce memory without the kernel."""

@@ -19,7 +19,7 @@ TERMINATE, KILL_FOR_MEMORY = signal.SIGURG, signal.SIGVTALRM
 #: For a rank that has aborted to write its last words, and for a rank's children to follow it.
 _LAST_SECONDS = 1.0
 #: Once its worker is gone: for the job's SIGTERM to arrive here too.
-_ORPHAN_SECONDS = 0.5
+ORPHAN_SECONDS = 0.5
 #: Then for the rank to save its state. It is a copy of that in `base/timeouts.py`.
 SIGNALLED_SECONDS = 25.0
 _OF_RANK = ("PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID")
@@ -240,7 +240,9 @@ class Rank:
     def _obey_signals(self) -> None:
         for number in os.read(self._signals, 1024):
             if number == signal.SIGTERM and "status" not in self.end:  # the rank has had it too
-                self.end.setdefault("stopped_by", "signal")
+                if self.end.setdefault("stopped_by", "signal") == "order":
+                    # Another node has had it first, and its loss was the reason for that order.
+                    self._kill_at = time.monotonic() + SIGNALLED_SECONDS
                 self._is_terminated = True
             elif number == TERMINATE:
                 self.end.setdefault("stopped_by", "signal")
@@ -258,7 +260,7 @@ class Rank:
                 self.end.setdefault("stopped_by", "order")
             self._kill_within(order["seconds"])
         else:
-            select.select([self._signals], [], [], _ORPHAN_SECONDS)
+            select.select([self._signals], [], [], ORPHAN_SECONDS)
             if select.select([self._signals], [], [], 0)[0]:
                 self._obey_signals()
             self._kill_within(SIGNALLED_SECONDS if self._is_terminated else 0)
