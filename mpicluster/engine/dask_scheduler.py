@@ -139,7 +139,10 @@ class HookedScheduler(Scheduler):
 
     def remove_client(self, client: str, stimulus_id: str | None = None) -> None:
         if self.status is Status.running and not scheduling.is_in_task(client):
+            broken = self.client_comms.pop(client, None)  # Dask would log each write to it
             self.on_client_lost(client)
+            if broken:
+                self.client_comms[client] = broken
         super().remove_client(client, stimulus_id)
 
     def client_desires_keys(self, keys: Collection[Key], client: str) -> None:

@@ -12,7 +12,7 @@ from ..net.reservation_messages import Assignment, Part
 from . import endings
 from .endings import Ending, LauncherEnd, RankEnd
 from .function_messages import Reply
-from .host import FailedLaunch, Host, Use
+from .host import FailedLaunch, Host, LetGo, Unreachable, Use
 from .launching import Route
 from .output import Output
 from .programs import Program
@@ -25,10 +25,6 @@ START_SECONDS = 600.0
 _FAILURE_SECONDS = 1.0
 #: MPI_Finalize is collective, so a rank that is in MPI so long after another's end is stuck.
 _FINALIZE_SECONDS = 8.0
-
-
-class Unreachable(Exception):
-    """Another worker cannot be reached."""
 
 
 class Attempt:
@@ -72,7 +68,7 @@ class Attempt:
             while not self._is_leaving:
                 await self._hear(await self._ask(part, Host.events))
         except (Exception, asyncio.CancelledError) as error:  # as its host leaves, for one
-            self._fault = error if isinstance(error, Exception) else Unreachable("it has let go")
+            self._fault = error if isinstance(error, Exception) else LetGo()
             self._changed.set()
 
     async def _hear(self, events: Sequence[Event]) -> None:

@@ -15,7 +15,6 @@ from typing import Any, ClassVar, TypeVar
 from ..errors import ClusterError, Interrupted, InvalidRequest
 from ..net.needs import Limit, Shape
 from ..net.reservation_messages import Assignment, Part, Seat
-from .attempts import Unreachable
 from .host import OF_BLOCKS, Host, Use
 from .output import OUTPUT_LIMIT, OutputFile
 from .site import OWN_CORES, Site

@@ -31,6 +31,15 @@ T = TypeVar("T")
 OF_BLOCKS = -1
 
 
+class Unreachable(Exception):
+    """Another worker cannot be reached."""
+
+
+class LetGo(Unreachable):
+    def __str__(self) -> str:
+        return "it has let go of the task"
+
+
 class Use(NamedTuple):
     """One try to start ranks on what has been reserved."""
 
@@ -180,6 +189,8 @@ class Host:
         async def start(done: Path, host: str, line: str) -> None:
             try:
                 await self.ask(workers[host.partition(".")[0]], Host.help, use, line, settings)
+            except LetGo:  # it has heard of the task's end before we have
+                pass
             except Exception as error:  # mpiexec would wait for ever
                 world.tell(LauncherEnd(1, f"the launcher's helper on {host} failed: {error}"))
             finally:

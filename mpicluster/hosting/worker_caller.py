@@ -30,9 +30,8 @@ from ..net.reservation_messages import (
     Used,
 )
 from ..store.task_log import OUTPUT
-from .attempts import Unreachable
 from .caller import Caller, LimitPassed, OutOfMemory, Unlaunched, Work
-from .host import Host
+from .host import Host, Unreachable
 from .output import OutputFile
 
 T = TypeVar("T")

@@ -12,8 +12,7 @@ from ..engine.reserving_worker import ReservingWorker
 from ..errors import ClusterError
 from ..net.messages import HOLDINGS, Holdings, Team
 from ..net.reservation_messages import OPERATION, AskStep, Notice, Part
-from .attempts import Unreachable
-from .host import Host, Use
+from .host import Host, LetGo, Unreachable, Use
 from .site import Site
 
 _OPERATION = "mpicluster_host"
@@ -48,7 +47,7 @@ class WorkerHost(Host):
         served = self.spawn(self.serve(*request))
         await asyncio.wait([served])
         if served.cancelled():
-            return self._worker.pickled((Unreachable("it has let go of the task"), None))
+            return self._worker.pickled((LetGo(), None))
         error = served.exception()
         return self._worker.pickled((error, None if error else served.result()))
 

@@ -102,6 +102,15 @@ def test_every_bad_end_of_a_rank_fails_its_task_and_no_other(on):
 
 
 @ONE_LIBRARY
+def test_a_good_end_is_one_whichever_worker_hears_of_it_first(on):
+    def member():
+        return [mpi.run(["true"], ranks=2, nodes=2).returncode for _ in range(5)]
+
+    for worker in on.client.nthreads():
+        assert on.client.submit(member, workers=worker, pure=False).result() == [0] * 5
+
+
+@ONE_LIBRARY
 def test_a_program_gets_the_launcher_of_its_own_mpi(on, library, need):
     foreign = mpi_libraries.build_model("Open MPI" if library == "MPICH" else "MPICH", need)
     assert on.result(mpi.run, [foreign], ranks=3).stdout == "3 ranks, sum 3\n"
