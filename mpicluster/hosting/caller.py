@@ -15,7 +15,7 @@ from typing import Any, ClassVar, TypeVar
 from ..errors import ClusterError, Interrupted, InvalidRequest
 from ..net.needs import Limit, Shape
 from ..net.reservation_messages import Assignment, Part, Seat
-from .host import OF_BLOCKS, Host, Use
+from .host import OF_BLOCKS, Host, Unreachable, Use
 from .output import OUTPUT_LIMIT, OutputFile
 from .site import OWN_CORES, Site
 
