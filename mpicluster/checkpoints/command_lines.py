@@ -13,7 +13,7 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 class Word(NamedTuple):
     #: Relative to the command's folder, or absolute.
     path: str
-    role: Literal["file", "program", "pattern", "output"] = "file"
+    role: Literal["file", "program", "pattern", "output", "log"] = "file"
 
 
 def words(argv: Sequence[str], env: Mapping[str, str]) -> Iterator[Word]:
@@ -61,12 +61,15 @@ def _of_shell(line: str, env: Mapping[str, str]) -> Iterator[Word]:
         if before == "cd":
             folder = os.path.join(folder, word)
         elif re.fullmatch(r"[&;|]*>[>|]?", before):
-            yield Word(os.path.join(folder, word), "output")
+            yield Word(os.path.join(folder, word), "log" if before.endswith(">>") else "output")
         elif re.fullmatch(r"-[a-z]*c", before) and " " in word:
             yield from (
                 own if own.role == "program" else own._replace(path=os.path.join(folder, own.path))
                 for own in _of_shell(word, env)
             )
+        elif _VARIABLE.search(word) and re.search(r"\w", _VARIABLE.sub("", word)):
+            # The line sets that variable itself, so it may stand for anything.
+            yield Word(os.path.join(folder, _VARIABLE.sub("*", word)), "pattern")
         elif re.search(r"[*?[]", word):
             yield Word(os.path.join(folder, word), "pattern")
         elif word not in _SHELLS and not re.fullmatch(r"[();<>|&]+", word):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from msgspec import Struct
 
-from . import file_states
+from . import command_lines, file_states
 from .file_states import State
 from .tracing import Trace
 
@@ -65,12 +65,21 @@ def of_trace(
             found.inputs[path] = before and before.content
             if not (before and after and before.content == after.content):
                 found.doubted.append(path)
-    for path in file_states.possible_paths(argument_words, trace.cwd):
+    in_lines = _named_in_lines(trace.launched.intersection(argument_words))
+    for path in file_states.possible_paths({*argument_words, *in_lines}, trace.cwd):
         if path not in found.inputs and os.path.exists(trace.locate(path)):
             found.required.append(path)
     for pattern, names in trace.listings.items():
         found.listings[pattern] = names, file_states.of_listing(pattern, trace.cwd)
     return found
+
+
+def _named_in_lines(lines: Iterable[str]) -> Iterator[str]:
+    """Yield the files of the arguments that were run as a shell's lines, but not their logs."""
+    for line in lines:
+        for word in command_lines.words(["sh", "-c", line], os.environ):
+            if word.role in ("file", "output"):
+                yield word.path
 
 
 def _is_output(trace: Trace, path: str, before: State | None, after: State | None) -> bool:

@@ -47,6 +47,8 @@ class Trace:
     listings: dict[str, str] = field(default_factory=dict)
     #: The programs that were found on the PATH.
     programs: dict[str, str] = field(default_factory=dict)
+    #: The words of its command lines, of which one may be a whole line for a shell.
+    launched: set[str] = field(default_factory=set)
     #: When it first started a program, in nanoseconds.
     launched_at: int | None = None
     #: Those that were overwritten before anything had read them, once their watches have ended.
@@ -97,7 +99,7 @@ class Trace:
     def launch(self, argv: Sequence[str], cwd: str, env: Mapping[str, str]) -> None:
         for word in command_lines.words(argv, env):
             path = self.spell(os.path.join(cwd, word.path))
-            if word.role == "output":
+            if word.role in ("output", "log"):
                 self.write(path)
             elif word.role == "pattern":
                 self.list(path)
@@ -110,6 +112,7 @@ class Trace:
                 self.meet(program)
                 if env.get("PATH") == os.environ.get("PATH"):
                     self.programs[word.path] = program
+        self.launched.update(argv)
         line = "\0".join([self.spell(cwd), *argv])
         self.places.add(hashlib.sha256(os.fsencode(line)).hexdigest()[:32])
         self.launched_at = self.launched_at or time.time_ns()
@@ -147,6 +150,7 @@ class Trace:
         self.is_interrupted |= inner.is_interrupted
         self.written |= inner.written
         self.places |= inner.places
+        self.launched |= inner.launched
         self.programs |= inner.programs
         self.launched_at = self.launched_at or inner.launched_at
 

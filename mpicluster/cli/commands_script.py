@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from subprocess import CalledProcessError, TimeoutExpired
 from typing import Any
@@ -48,8 +48,11 @@ def _problem(line: str) -> str | None:
 
 def script(path: str, lines: Sequence[Line], needs: Mapping[str, Any]) -> str:
     """A program that holds the lines as they are now."""
-    call = f"main({os.path.abspath(path)!a}, {list(lines)!a}, {dict(needs)!a})"
-    return f"from {__name__} import main\n\nraise SystemExit({call})\n"
+    return f"{_opening(path)}{list(lines)!a},\n{dict(needs)!a}))\n"
+
+
+def _opening(path: str) -> str:
+    return f"from {__name__} import main\n\nraise SystemExit(main({os.path.abspath(path)!a},\n"
 
 
 class Command:
@@ -71,13 +74,40 @@ class Command:
         return ()
 
 
+def is_of(script: str, path: str) -> bool:
+    """Whether that program runs this file."""
+    return script.startswith(_opening(path))
+
+
 def main(path: str, lines: Sequence[Line], needs: Mapping[str, Any]) -> int:
+    name, done, failed = Path(path).name, 0, []
+    try:
+        for number, problem in _run(path, lines, needs):
+            if problem:
+                failed.append(number)
+                print(f"{name}, line {number}: {problem}", file=sys.stderr, flush=True)
+            else:
+                done += 1
+    except ClusterFailed as error:
+        left = count(len(lines) - done - len(failed), "line")
+        print(f"{error}\n{name}: {left} did not finish. Run it again for those.", file=sys.stderr)
+    if failed:
+        listed = ", ".join(map(str, sorted(failed)[:50])) + (", ..." if len(failed) > 50 else "")
+        summary = f"{len(failed)} of {count(len(lines), 'line')} failed: {listed}"
+        print(f"{name}: {summary}", file=sys.stderr)
+    return 0 if done == len(lines) else 1
+
+
+def _run(
+    path: str, lines: Sequence[Line], needs: Mapping[str, Any]
+) -> Iterator[tuple[int, str | None]]:
+    """Print each line's output as it ends, and yield its number, with what went wrong."""
     from distributed import Client, as_completed
 
     from ..checkpoints.checkpointing import checkpoint
+    from ..engine.client_patches import tell_unhandled
 
-    run, repeats, name = checkpoint(Command(needs), f"{path}.done"), Counter[str](), Path(path).name
-    failed = []
+    run, repeats = checkpoint(Command(needs), f"{path}.done"), Counter[str]()
     with Client() as client:
         numbers = {}
         for number, line in lines:
@@ -91,21 +121,14 @@ def main(path: str, lines: Sequence[Line], needs: Mapping[str, Any]) -> int:
             except Exception as error:
                 if isinstance(error, ClusterFailed) and future.cancelled():
                     raise
-                failed.append(number)
-                print(
-                    f"{name}, line {number}: {_explained(line, error)}", file=sys.stderr, flush=True
-                )
+                # Or a drain, which ends the run before we can, would find no failure.
+                client.sync(tell_unhandled, client, [future.key])
+                yield number, _explained(line, error)
             else:
                 print(stdout, end="", flush=True)
                 print(stderr, end="", file=sys.stderr, flush=True)
+                yield number, None
             future.release()
-    if failed:
-        listed = ", ".join(map(str, sorted(failed)[:50])) + (", ..." if len(failed) > 50 else "")
-        print(
-            f"{name}: {len(failed)} of {count(len(lines), 'line')} failed: {listed}",
-            file=sys.stderr,
-        )
-    return 1 if failed else 0
 
 
 def _explained(line: str, error: Exception) -> str:

@@ -57,13 +57,10 @@ def _exit_on_signal(number: int, _: object) -> None:
     sys.exit(128 + number)
 
 
-def _run_here(cluster: MPICluster, command: list[str], source: str | None) -> int:
+def _run_here(cluster: MPICluster, command: list[str]) -> int:
     env = os.environ | keys.client_environment(cluster._record, cluster.scheduler_address)
     for name in ("MPICLUSTER_JOB_START", "MPICLUSTER_WORKER"):  # of a cluster that we run in
         env.pop(name, None)
-    if source:
-        files.replace(copy := cluster._record.folder / SCRIPT_COPY, source)
-        command = [str(copy)]
     with subprocess.Popen([sys.executable, *command], env=env) as process:
         try:
             assert cluster._watcher
@@ -83,7 +80,10 @@ def _run_attached(cluster: MPICluster, script: list[str], source: str | None) ->
     name = os.path.basename(script[0])
     cluster._expect_verdict(name)
     try:
-        status = _run_here(cluster, script, source)
+        if source:
+            files.replace(copy := cluster._record.folder / SCRIPT_COPY, source)
+            script = [str(copy)]
+        status = _run_here(cluster, script)
     except BaseException as error:
         cluster._close(
             False, by=f"the end of {name}", as_told=outcome.of_error(error, "mpicluster run")
@@ -104,6 +104,17 @@ def _script(words: Sequence[str]) -> list[str]:
         )
         raise click.UsageError(missing)
     return [os.path.abspath(words[0]), *words[1:]]
+
+
+def _refuse_second_run(commands: str) -> None:
+    """Each line would run twice at once, and write to the same files."""
+    for other in MPICluster.list():
+        script = files.read_text(other._record.folder / SCRIPT_COPY) or ""
+        if commands_script.is_of(script, commands):
+            raise InvalidRequest(
+                f"The cluster {other.name} is still working on {commands}. Wait for it, or end it "
+                f"with `mpicluster stop {other.job_id}`. Nothing was submitted."
+            )
 
 
 def _task_needs(flags: dict[str, Any]) -> dict[str, Any]:
@@ -148,6 +159,8 @@ def run_command(
     if commands:
         if rest:
             raise click.UsageError(f"Give either --commands or a script, but not {rest[0]} too.")
+        if not flags.get("after"):
+            _refuse_second_run(commands)
         script = [os.path.abspath(commands)]
         source = commands_script.script(commands, commands_script.read(commands), needs)
     elif needs:

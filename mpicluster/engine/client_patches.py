@@ -30,8 +30,8 @@ from ..net.messages import (
     HEAD_FOLDER,
     IS_CALL,
     KEPT_KEYS,
-    RETRIED,
     TAKE_KEPT,
+    UNHANDLED,
 )
 from ..store.record import Launch
 from . import compatibility, needed_names
@@ -118,6 +118,12 @@ def _tell_fetched(client: Client | None, keys: Iterable[Key]) -> None:
     if client is not None and client in _heads and client.status == "running":
         # At once, so that it is before the release of these futures, and before the client's end.
         client._send_to_scheduler_safe({"op": FETCHED, "keys": list(keys)})
+
+
+async def tell_unhandled(client: Client, keys: list[Key]) -> None:
+    """Let the errors of these tasks count against the run, whatever has been fetched so far."""
+    if client in _heads and client.status == "running":
+        client._send_to_scheduler_safe({"op": UNHANDLED, "keys": keys})
 
 
 # Each takes the method that it replaces.
@@ -233,9 +239,7 @@ async def _fetching(method: Any, future: "Future[Any]", *args: Any, **kwargs: An
 async def _retry(method: Any, client: Client, futures: Any) -> None:
     """It is a call of its own, and may overtake the word that the earlier error was fetched."""
     await method(client, futures)
-    if client in _heads:
-        keys = [future.key for future in futures_of(futures)]
-        client._send_to_scheduler_safe({"op": RETRIED, "keys": keys})
+    await tell_unhandled(client, [future.key for future in futures_of(futures)])
 
 
 def _sync(method: Any, client: Client, /, *args: Any, **kwargs: Any) -> Any:

@@ -93,6 +93,7 @@ class Supervisor:
             on_fault=self.reporter.fault,
         )
         self.history = TaskHistory(scheduler, launch, self.group_jobs)
+        self.history.on_limit_passed = self._note_cut_short
         self.workers = workers = Workers(
             scheduler,
             group_jobs=self.group_jobs,
@@ -166,7 +167,7 @@ class Supervisor:
                 messages.TAKE_KEPT: self.kept.take,
                 messages.GREETING: self.unheard.greet,
                 messages.FETCHED: self.unheard.hear_fetched,
-                messages.RETRIED: self.unheard.hear_retried,
+                messages.UNHANDLED: self.unheard.hear_unhandled,
             },
         )
         # A login host is more likely to share the ordinary network than the fabric.
@@ -198,9 +199,12 @@ class Supervisor:
 
     def note_leaving(self, worker: WorkerState) -> None:
         self.workers.note_leaving(worker)
-        if self.ending.is_draining:
-            for task in worker.processing:
-                self.unheard.add(task, "it was cut short during the drain")
+        for task in worker.processing:
+            self._note_cut_short(task)
+
+    def _note_cut_short(self, task: TaskState) -> None:
+        if self.ending.is_draining:  # in which it does not start again
+            self.unheard.add(task, "it was cut short during the drain")
 
     async def _serve_rank(self, comm: Comm, hello: Fields) -> Status:
         rank: Hello = records.check(hello, Hello, "A rank's hello")

@@ -4,20 +4,26 @@ Outside a cluster, the user's own process has one, which counts nothing.
 """
 
 import asyncio
+import math
 import os
 import tempfile
 import threading
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+from msgspec.structs import replace
+
+from ..base import units
 from ..errors import ClusterError, Interrupted, InvalidRequest
-from ..net.needs import Limit, Shape
+from ..net.needs import GPU_PARTS, Limit, Shape
 from ..net.reservation_messages import Assignment, Part, Seat
+from . import gpus
 from .host import OF_BLOCKS, Host, Unreachable, Use
 from .output import OUTPUT_LIMIT, OutputFile
-from .site import OWN_CORES, Site
+from .site import OWN_CORES, OWN_GPUS, Site
 
 T = TypeVar("T")
 Work = Callable[[Assignment], Awaitable[T]]
@@ -38,6 +44,15 @@ class Unlaunched(ClusterError):
     """No launcher could start a rank."""
 
 
+def _own_site() -> Site:
+    """In a task's own process, calls share out that task's GPUs."""
+    own = int(os.environ.get(OWN_GPUS, 0))
+    if not own:
+        return Site()
+    offer = replace(Site().offer, gpus=own)
+    return Site(offer=offer, gpu_variables=partial(gpus.variables, own, dict(os.environ)))
+
+
 class Caller:
     _of_process: ClassVar[dict[int, "Caller"]] = {}
     _making = threading.Lock()
@@ -53,7 +68,7 @@ class Caller:
             if os.getpid() not in Caller._of_process:
                 loop = asyncio.new_event_loop()
                 threading.Thread(target=loop.run_forever, name="mpicluster", daemon=True).start()
-                Caller(loop, Host(Site()))
+                Caller(loop, Host(_own_site()))
         return Caller._of_process[os.getpid()]
 
     async def perform(self, shape: Shape, kind: str, key: Any, work: Work[T]) -> T:
@@ -90,6 +105,21 @@ class Caller:
     def learn(self, key: Any, kind: str, shape: Shape, peak_memory: int, seconds: float) -> None:
         """Report what a call has used, which decides the rungs that later calls start on."""
 
+    def _seats(self, shape: Shape, kind: str) -> tuple[Seat, ...]:
+        site = self.host.site
+        if not (shape.gpus and site.counts_gpus):
+            return tuple(map(Seat, range(shape.ranks)))
+        if shape.ranks_on(shape.cores, [GPU_PARTS] * site.offer.gpus, math.inf) < shape.ranks:
+            raise InvalidRequest(
+                f"{kind} needs {shape}, but is called in a task's own process, which has "
+                f"{units.count(site.offer.gpus, 'GPU')}. Ask for more there."
+            )
+        each, sharing = math.ceil(shape.gpus), max(1, int(1 / shape.gpus))
+        firsts = (rank // sharing * each for rank in range(shape.ranks))
+        return tuple(
+            Seat(rank, gpus=tuple(range(first, first + each))) for rank, first in enumerate(firsts)
+        )
+
     async def _with_room(self, shape: Shape, kind: str, key: Any, work: Work[T]) -> T:
         own = os.environ.get(OWN_CORES, "")
         if own.isdigit() and shape.cores > int(own):
@@ -97,10 +127,11 @@ class Caller:
                 f"{kind} needs {shape}, but is called in a task's own process, which has {own}. "
                 "Ask for more cores there, or call it from an ordinary task."
             )
+        seats = self._seats(shape, kind)
         # Calls at the same time get other places, so that each finds its own warm world.
         copy = next(number for number in count() if number not in self._copies)
         self._copies.add(copy)
-        part = Part("", cores=(copy,), seats=tuple(map(Seat, range(shape.ranks))))
+        part = Part("", cores=(copy,), seats=seats)
         try:
             return await work(Assignment(os.urandom(8).hex(), shape, (part,)))
         except OutOfMemory:

@@ -65,8 +65,8 @@ class _Run:
     ) -> None:
         """Try until ranks start. `work` says whether the world may stay warm, by that name."""
         caller, parts = self._caller, self._assignment.parts
-        await self.output.open()
         caller.note(self._key, first_worker=parts[0].worker, shape=self._shape)
+        await self.output.open()
         try:
             for pause in LAUNCH_PAUSES:
                 if await self._try(work, name):

@@ -15,7 +15,7 @@ from ..batch.runner import GPU_VARIABLES
 from ..errors import ClusterError
 from ..net.needs import Shape
 from ..net.reservation_messages import Seat
-from .site import OWN_CORES, Site
+from .site import OWN_CORES, OWN_GPUS, Site
 
 _OF_DETECTION = ("MPI4PY_LIBMPI", "PATH", "LD_LIBRARY_PATH")
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
@@ -65,6 +65,8 @@ def variables(site: Site, shape: Shape, seat: Seat, program: Program) -> dict[st
     env |= dict.fromkeys(_THREADS, str(shape.threads))
     env |= {name: os.environ.get(name) for name in ("PATH", *GPU_VARIABLES)}
     env |= program.env
+    if site.counts_gpus:
+        env[OWN_GPUS] = str(len(seat.gpus))
     if site.gpu_variables and (seat.gpus or (program.is_plain and site.offer.gpus)):
         env |= dict.fromkeys(GPU_VARIABLES)
         env |= site.gpu_variables(seat.gpus)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ..batch import LOCAL, Mpi
 from ..net.reservation_messages import Offer
 
-#: In a task's own process: the number of cores that it has.
-OWN_CORES = "MPICLUSTER_TASK_CORES"
+#: In a task's own process: the number of cores that it has, and in a cluster that of its GPUs.
+OWN_CORES, OWN_GPUS = "MPICLUSTER_TASK_CORES", "MPICLUSTER_TASK_GPUS"
 
 
 class Steps(NamedTuple):
@@ -42,6 +42,10 @@ class Site(NamedTuple):
     @property
     def is_remote(self) -> bool:
         return self.system != LOCAL
+
+    @property
+    def counts_gpus(self) -> bool:
+        return self.job_folder is not None or OWN_GPUS in os.environ
 
     def cpus_of(self, cores: Sequence[int]) -> list[int]:
         return [cpu for core in cores for cpu in self.cpus[core]] if self.cpus else []

@@ -21,7 +21,7 @@ GRACE = "mpicluster-grace"
 #: The operations by which a client asks for the keys of kept futures, and takes them.
 KEPT_KEYS, TAKE_KEPT = "mpicluster_kept_keys", "mpicluster-take"
 #: The operations by which a client says that it is ours, and which errors its user has fetched.
-GREETING, FETCHED, RETRIED = "mpicluster-client", "mpicluster-fetched", "mpicluster-retried"
+GREETING, FETCHED, UNHANDLED = "mpicluster-client", "mpicluster-fetched", "mpicluster-unhandled"
 #: The operation by which a worker says that the kernel has killed a task's program for memory.
 PROGRAM_KILLED = "mpicluster_program_killed"
 #: The operation that carries a `TaskNote`.

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +14,10 @@ import dask.array
 import mpi_tasks
 import numpy
 import pytest
+import tasks
 from distributed import Client, wait
 from mpi_tasks import are_gone, let_go, started, waiting
-from support import cli, python, until
+from support import cli, ended, onlooker, python, until
 
 import mpicluster
 from mpicluster import (
@@ -175,6 +177,18 @@ def test_gpus_are_its_own_and_an_ordinary_task_with_the_resource_waits_for_them(
     assert (both[1], one[1]) == ("4,5", "4") and are_gone([both[0]])
 
 
+def test_a_call_inside_it_shares_out_only_its_gpus(local):
+    def devices(gpus):
+        show = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES"]
+        return sorted(mpi.run(show, ranks=2, gpus=gpus).stdout.split())
+
+    client = Client(local.start(cpus_per_task=2, gpus=2, env={"CUDA_VISIBLE_DEVICES": "4,5"}))
+    assert client.submit(task(devices, cores=2, gpus=2), 1).result() == ["4", "5"]
+    assert client.submit(task(devices, cores=2, gpus=1), 0.5).result() == ["4", "4"]
+    with pytest.raises(InvalidRequest, match="own process, which has 0 GPUs"):
+        client.submit(task(devices, cores=2), 1).result()
+
+
 def test_a_worker_may_pass_its_share_of_the_memory_but_not_the_nodes(local):
     client = Client(local.start(cpus_per_task=4, processes=4, memory="1500M"))
     client.wait_for_workers(4)
@@ -212,6 +226,51 @@ def test_a_file_of_commands_names_what_failed_and_does_only_the_rest_again():
     Path("in.txt").write_text("two\n")
     assert sorted(cli(*command).stdout.split()) == ["found", "hello"]
     assert (Path("copies").read_text(), Path("twice").read_text()) == ("one\ntwo\n", "ran\nran\n")
+
+
+def test_a_line_runs_again_if_its_output_is_gone_or_a_file_behind_its_variable_has_changed():
+    Path("a.txt").write_text("one")
+    lines = ["echo 1 >>log; echo >first", "echo 2 >>log; cp jobs second", "echo 3 >>log"]
+    lines.append("echo 4 >>log; for name in a; do cat $name.txt; done")
+    Path("jobs").write_text("\n".join(lines))
+    cli("run", "--commands=jobs", "--cpus-per-task=2")
+    for name in ("first", "second", "log"):
+        os.unlink(name)
+    Path("a.txt").write_text("two")
+    assert cli("run", "--commands=jobs", "--cpus-per-task=2").stdout == "two"
+    assert sorted(Path("log").read_text().split()) == ["1", "2", "4"]
+
+
+def test_a_file_that_is_being_run_is_refused_and_a_drain_hides_none_of_its_failures():
+    Path("jobs").write_text("exit 3\ntouch started; until [ -e go ]; do sleep .1; done\ntrue")
+    command = "run", "--detach", "--commands=jobs", "--cpus-per-task=1"
+    cli(*command)
+    until(lambda: Path("started").exists() and "line 1: exit 3" in onlooker().logs())
+    assert "jobs is still working on jobs" in cli(*command, status=1).stderr
+    assert drained(onlooker(), Path("go").touch).cause == "tasks failed"
+
+
+def test_one_that_passes_a_rung_during_a_drain_fails_the_run_and_is_recorded_once(local):
+    @task(memory=["100M", "400M"])
+    def grow():
+        tasks.wait_for("go", "started")
+        block = b"x" * 2**28
+        return tasks.wait_for("never"), len(block)
+
+    cluster = local.start()
+    _future = Client(cluster).submit(grow)
+    until(lambda: Path("started").exists() and cluster.tasks())
+    assert drained(cluster, Path("go").touch).cause == "tasks failed"
+    assert [attempt.state for attempt in cluster.tasks()] == ["cut short"]
+
+
+def drained(cluster, release):
+    with ThreadPoolExecutor() as threads, Client(cluster) as client:
+        closing = threads.submit(cli, "stop", "--drain", cluster.name)
+        until(lambda: client.run_on_scheduler(lambda dask_scheduler: not dask_scheduler.running))
+        release()
+        closing.result()
+    return ended(cluster)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ from mpicluster.base import memory_kills
 from mpicluster.base.units import GIB, MIB
 from mpicluster.batch import Job
 from mpicluster.errors import ClusterError
+from mpicluster.hosting import gpus
 from mpicluster.net import network, node_sizes
 from mpicluster.net.messages import Team, WorkerDied, WorkerOutOfMemory
-from mpicluster.node.host import gpus, memory_watch, shares, spill
+from mpicluster.node.host import memory_watch, shares, spill
 from mpicluster.node.host.nannies import MemoryKills
 
 NODE = {

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
@@ -58,6 +59,10 @@ class TaskHistory:
         self._running: dict[TaskState, Attempt] = {}
         #: What the log says of them so far.
         self._logged: dict[TaskState, Attempt] = {}
+        #: When an attempt last went wrong. Word of that one may still be on its way.
+        self._stopped_at: WeakKeyDictionary[TaskState, float] = WeakKeyDictionary()
+        #: Called for a task that has passed a limit of its own, and is to run again.
+        self.on_limit_passed: Callable[[TaskState], None] = lambda task: None
         self._unstored: list[Event] = []
         self._sums, self._summed_at = Summed(), time.monotonic()
         self._events = self._failures = 0
@@ -129,6 +134,8 @@ class TaskHistory:
             if call and getattr(call.function, MARK, None) is True:
                 self._attempt_of(task).state = AttemptState.REUSED
             return
+        if task in self._stopped_at and task not in self._running and not said.first_worker:
+            return
         attempt = self._attempt_of(task)
         if said.first_worker and said.shape:
             attempt.job, attempt.node = self.places.get(said.first_worker, Place())
@@ -141,6 +148,7 @@ class TaskHistory:
         attempt.log = said.log or attempt.log
         if said.cut_short_by:
             self.cut_short(task, said.cut_short_by)
+            self.on_limit_passed(task)
 
     def end_all(self, why: str) -> None:
         self._note_running()
@@ -181,7 +189,13 @@ class TaskHistory:
     ) -> None:
         if self._running.pop(task, None):
             self._logged.pop(task, None)
-        attempt.start, attempt.seconds = start, seconds
+        if attempt.state in (AttemptState.CUT_SHORT, AttemptState.FAILED):
+            self._stopped_at[task] = time.time()
+        # Its worker moves the start by the time for which it has waited between its calls.
+        has_called = attempt.needs is not None and attempt.needs.ranks
+        if not (has_called and attempt.start and start and attempt.start < start):
+            attempt.start = start
+        attempt.seconds = seconds
         self._add(attempt)
 
     def _add(self, event: Event) -> None:
@@ -195,9 +209,11 @@ class TaskHistory:
         if self._is_closed:
             return
         for task, seconds in worker.executing.items():
-            if task.processing_on is worker and task_specs.users_call_of(task):
+            start = worker.last_seen - seconds
+            is_current = task.processing_on is worker and start > self._stopped_at.get(task, 0)
+            if is_current and task_specs.users_call_of(task):
                 attempt = self._attempt_of(task)
-                attempt.start = attempt.start or round(worker.last_seen - seconds, 3)
+                attempt.start = attempt.start or round(start, 3)
 
     def _note_running(self) -> None:
         for worker in self._scheduler.workers.values():

@@ -70,8 +70,8 @@ class UnheardFailures:
             unvisited += task.dependencies - visited
             visited |= task.dependencies
 
-    def hear_retried(self, keys: Iterable[Key], client: str) -> None:
-        """What was fetched of these until now was an earlier error."""
+    def hear_unhandled(self, keys: Iterable[Key], client: str) -> None:
+        """What was fetched of these until now does not count, as after a retry."""
         for task in filter(None, map(self._scheduler.tasks.get, keys)):
             self._excused.discard(task.key)
             if task.state == "erred":

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ...batch import mpi_library
 from ...batch.runner import GPU_VARIABLES, STEP_PLUGIN
+from ...hosting import gpus
 from ...hosting.site import Site, Steps
 from ...net import node_sizes
 from ...net.reservation_messages import Offer
 from ...store.record import Launch
-from . import gpus
 from .shares import Cpus, Share
 
 #: Slingshot lets three steps of a node use the network, and one is the cluster's own.

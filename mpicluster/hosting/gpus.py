@@ -1,9 +1,9 @@
-"""Gives each of a node's workers its own GPUs, in the variable that their vendor reads."""
+"""Gives a worker or a rank its own GPUs, in the variable that their vendor reads."""
 
 import os
 from collections.abc import Mapping, Sequence
 
-from ...batch.runner import GPU_VARIABLES
+from ..batch.runner import GPU_VARIABLES
 
 _CUDA, _ROCR, _LEVEL_ZERO = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 #: By kernel driver. Intel's come last, as they also drive a CPU's built-in graphics.
