@@ -3,17 +3,23 @@
 import asyncio
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from ..base import files
 from . import wrapper
 from .endings import LauncherEnd
 
 _SAID_BYTES = 4000
+#: A session of its own would also hide it from PBS's accounting, but Python 3.10 has only that.
+_OWN_GROUP: dict[str, Any] = (
+    {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+)
 
 
 @contextmanager
@@ -27,7 +33,10 @@ def _sigterm_blocked() -> Iterator[None]:
 
 
 class LauncherProcess:
-    def __init__(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], folder: Path) -> None:
+    def __init__(
+        self, argv: Sequence[str], cwd: str, env: Mapping[str, str], folder: Path, *, is_apart: bool
+    ) -> None:
+        """`is_apart`: a kill of our process group spares it, and so its ranks."""
         self._loop, self._was_stopped = asyncio.get_running_loop(), False
         self.end: asyncio.Future[LauncherEnd] = self._loop.create_future()
         with (
@@ -36,7 +45,13 @@ class LauncherProcess:
         ):
             self._said = Path(said.name)
             self._process = subprocess.Popen(
-                argv, stdin=subprocess.DEVNULL, stdout=said, stderr=said, cwd=cwd, env=env
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=said,
+                stderr=said,
+                cwd=cwd,
+                env=env,
+                **(_OWN_GROUP if is_apart else {}),
             )
         self.pid = self._process.pid
         threading.Thread(target=self._wait, name="mpicluster-launcher", daemon=True).start()

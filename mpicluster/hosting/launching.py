@@ -22,11 +22,13 @@ from .site import Site
 from .wrapped_ranks import WRAPPER
 
 #: Stands in for ssh: leaves the command where the worker finds it, and waits until it has been run.
+#: A worker that is killed cannot say so, or remove the file.
 AGENT = "agent"
 _AGENT = """
+trap '' TERM  # Open MPI unblocks it, and would take our end for the loss of a node
 mkfifo "$0.$$.done" && exec 3<>"$0.$$.done" || exit
 printf %s "$*" >"$0.$$" && mv "$0.$$" "$0-$$" || exit
-while [ -e "$0" ] && ! read -t 2 _ <&3; do :; done
+while [ -e "$0" ] && kill -0 {worker} && ! read -t 2 _ <&3; do :; done
 """
 #: They describe the job's request or the cluster's own step, and srun would obey them.
 _OF_SLURM_STEP = re.compile(
@@ -179,7 +181,7 @@ def _mpiexec(site: Site, mpi: Mpi, hosts: Sequence[str], hostfile: Path) -> Laun
     if "/pals/" in os.path.realpath(words[0]):  # HPE Cray's, which reaches the nodes by itself
         return Launcher([*words, "--hostfile", str(hostfile), "--cpu-bind", "none"])
     agent = hostfile.with_name(AGENT)
-    agent.write_text(_AGENT)
+    agent.write_text(_AGENT.format(worker=os.getpid()))
     if mpi.is_open_mpi:
         words += ["--hostfile", str(hostfile), "--map-by", "seq", "--bind-to", "none"]
         settings = {"agent": f"/bin/bash {agent}", "no_tree_spawn": "1", "disable_qrsh": "1"}

@@ -64,7 +64,7 @@ class World:
     # Starting
 
     def _order(self, seat: Seat, *, is_launched: bool) -> Fields:
-        program = self.program
+        program, job_folder = self.program, self._site.job_folder
         env = programs.variables(self._site, self.shape, seat, program)
         if not is_launched:
             as_launchers_do = {} if program.is_plain else {"PMI_RANK": "0"}
@@ -80,6 +80,7 @@ class World:
             "inherits_env": is_launched,
             "cpus": self._site.cpus_of(seat.cores),
             "period": _STRICT_PERIOD if self.shape.memory else _LAX_PERIOD,
+            "sign_of_job_end": str(job_folder / "signalled") if job_folder else "",
         }
 
     def _add(self, seat: Seat, own: Wrapper, *, is_launched: bool, pmix_server: str = "") -> None:
@@ -127,7 +128,10 @@ class World:
 
     def run_launcher(self, argv: list[str], env: Mapping[str, str]) -> LauncherProcess:
         assert self.folder
-        self.launchers.append(LauncherProcess(argv, self.program.cwd, env, self.folder))
+        is_apart = self._site.job_folder is not None  # a job's nodes signal its ranks themselves
+        self.launchers.append(
+            LauncherProcess(argv, self.program.cwd, env, self.folder, is_apart=is_apart)
+        )
         self.on_change()
         return self.launchers[-1]
 

@@ -198,9 +198,44 @@ def _spawn_bound(order: "dict[str, Any]", files: list[int], relay: PmiRelay | No
         os.sched_setaffinity(0, before)
 
 
+class SpareReader:
+    """Of the pipes that take a rank's output to its worker. At a job's end the worker dies first,
+    and without a reader SIGPIPE would kill a rank that prints while it saves."""
+
+    def __init__(self, write_ends: list[int]) -> None:
+        self.pipes: list[int] = []
+        for end in write_ends:
+            try:
+                self.pipes.append(os.open(f"/proc/self/fd/{end}", os.O_RDONLY | os.O_NONBLOCK))
+            except OSError:  # only Linux has this way to a pipe's other end
+                continue
+
+    def discard(self, pipe: int) -> None:
+        try:
+            if not os.read(pipe, 65536):
+                self.pipes.remove(pipe)
+                os.close(pipe)
+        except BlockingIOError:  # a dying worker has taken it
+            return
+
+    def close(self) -> None:
+        while self.pipes:
+            os.close(self.pipes.pop())
+
+
 class Rank:
-    def __init__(self, worker: Worker, signals: int, pid: int, relay: PmiRelay | None) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        signals: int,
+        pid: int,
+        relay: PmiRelay | None,
+        reader: SpareReader,
+        sign_of_job_end: str,
+    ) -> None:
+        """That file appears once the batch system has signalled the job."""
         self._worker, self._signals, self._pid, self._relay = worker, signals, pid, relay
+        self._reader, self._sign_of_job_end = reader, sign_of_job_end
         self._kill_at = _NEVER
         self._is_terminated = False
         self._told_memory = 0
@@ -261,6 +296,8 @@ class Rank:
             select.select([self._signals], [], [], _ORPHAN_SECONDS)
             if select.select([self._signals], [], [], 0)[0]:
                 self._obey_signals()
+            if os.path.exists(self._sign_of_job_end):  # Flux can kill the node before it tells us
+                self._terminate()
             self._kill_within(SIGNALLED_SECONDS if self._is_terminated else 0)
 
     def _measure(self, period: float) -> float:
@@ -274,12 +311,13 @@ class Rank:
 
     def _wait(self, until: float) -> None:
         sources: list[Any] = [self._signals, *(self._relay.sockets if self._relay else ())]
-        if not self._worker.is_gone:
-            sources.append(self._worker.connection)
+        sources += self._reader.pipes if self._worker.is_gone else [self._worker.connection]
         seconds = max(0.002, min(until, self._kill_at) - time.monotonic())
         for source in select.select(sources, [], [], seconds)[0]:
             if source is self._worker.connection:
                 self._obey_worker()
+            elif source in self._reader.pipes:
+                self._reader.discard(source)
             elif isinstance(source, int):
                 if select.select([source], [], [], 0)[0]:
                     self._obey_signals()
@@ -339,7 +377,7 @@ def _serve(worker: Worker, signals: int, relay: PmiRelay | None) -> bool:
         os.read(signals, 1024)
     try:
         pid = _spawn_bound(order, files, relay)
-        rank = Rank(worker, signals, pid, relay)
+        reader = SpareReader(files[:2])
     except OSError as error:
         os.write(files[1], os.fsencode(f"{order['argv'][0]} cannot be started: {error}\n"))
         worker.tell("ended", status=127)
@@ -350,7 +388,9 @@ def _serve(worker: Worker, signals: int, relay: PmiRelay | None) -> bool:
     if relay:
         relay.ranks_end.close()
     worker.tell("started", pid=pid)
+    rank = Rank(worker, signals, pid, relay, reader, order["sign_of_job_end"])
     is_last = rank.follow(order["period"]) or rank.end.get("stopped_by") == "signal"
+    reader.close()
     worker.tell("ended", is_last=is_last, **rank.end)
     return not is_last
 

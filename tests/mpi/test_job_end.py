@@ -1,0 +1,74 @@
+"""What becomes of ranks and launchers when a batch system signals their node's process group."""
+
+import os
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from mpi_tasks import are_gone, started
+from support import driver, until
+
+from mpicluster.batch import Mpi
+from mpicluster.hosting import launching
+from mpicluster.store.record import Launch
+
+#: Takes a while to save, prints, and then tells how many signals it has had.
+SAVING = """
+import os, signal, time
+from pathlib import Path
+rank, signals = os.environ["PMI_RANK"], []
+signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
+Path(f"new.{rank}").write_text(str(os.getpid()))
+Path(f"new.{rank}").rename(f"saving.{rank}")
+while not signals:
+    time.sleep(0.05)
+time.sleep(1.5)
+for stream in (1, 2):
+    os.write(stream, b"more than a pipe holds" * 10_000)
+Path(f"saved.{rank}").write_text(str(len(signals)))
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_each_rank_gets_one_sigterm_and_time_though_its_node_is_killed_at_once(folder, ranks):
+    """As at `flux cancel`, which signals twice and soon kills."""
+    code = f"""
+        import os, pathlib, threading
+        from mpicluster import mpi
+        from mpicluster.hosting.caller import Caller
+        from mpicluster.hosting.site import Site
+        os.setpgid(0, 0)
+        Caller.current().host.site = Site(job_folder=pathlib.Path.cwd(), folder=os.getcwd())
+        argv = {[sys.executable, "-c", SAVING]!r}
+        threading.Thread(target=lambda: mpi.run(argv, ranks={ranks})).start()
+    """
+    with driver(code) as node:
+        pids = until(lambda: started("saving", ranks))
+        Launch.note(SimpleNamespace(folder=folder), "signalled")
+        for number in (signal.SIGTERM, signal.SIGTERM, signal.SIGKILL):
+            os.killpg(node.pid, number)
+    until(lambda: are_gone(pids))
+    assert [path.read_text() for path in folder.glob("saved.*")] == ["1"] * ranks
+
+
+def test_the_stand_in_for_ssh_outlasts_sigterm_but_not_its_worker(folder):
+    mpi = Mpi("MPICH", "", "mpiexec", bundled=False)
+    code = f"""
+        from mpicluster.batch import Mpi
+        from mpicluster.hosting.launching import Place, Route, command
+        from mpicluster.hosting.site import Site
+        places = [Place(host, host, 0, "socket") for host in ("node1", "node2")]
+        command(Site("flux"), Route.MPIEXEC, {mpi!r}, "model", places, {{}})
+    """
+    with driver(code):
+        agent = subprocess.Popen(["/bin/bash", folder / launching.AGENT, "node2", "helper"])
+        until(lambda: list(folder.glob(f"{launching.AGENT}-*")))
+        agent.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            agent.wait(0.5)
+    try:
+        agent.wait(30)
+    finally:
+        agent.kill()
