@@ -136,6 +136,18 @@ def test_a_cancel_and_the_clusters_end_leave_all_ranks_time_to_save(on):
 
 
 @ONE_LIBRARY
+def test_the_systems_cancel_leaves_all_ranks_time_to_save(system, library, need):
+    if system.name == "gridengine":
+        pytest.skip("qdel sends no SIGTERM")
+    on = Cluster(system, library, need)
+    futures = [on.client.submit(mpi.run, saving(n), ranks=n) for n in (1, 3)]  # noqa: F841
+    pids = until(lambda: started(1, 1)) + until(lambda: started(3, 3))
+    system.cancel(on.cluster.job_id)
+    until(lambda: are_gone(pids))
+    assert len(list(Path().glob("saved-*"))) == 4
+
+
+@ONE_LIBRARY
 def test_a_task_runs_again_when_any_of_its_workers_is_lost(on):
     def member(name):
         try:
