@@ -23,7 +23,16 @@ from distributed.client import FutureCancelledError, futures_of
 from ..checkpoints.outcomes import MARK
 from ..errors import ClusterError, ClusterFailed
 from ..jobs import ends, outcome
-from ..net.messages import FETCHED, GRACE, GREETING, HEAD_FOLDER, IS_CALL, KEPT_KEYS, TAKE_KEPT
+from ..net.messages import (
+    FETCHED,
+    GRACE,
+    GREETING,
+    HEAD_FOLDER,
+    IS_CALL,
+    KEPT_KEYS,
+    RETRIED,
+    TAKE_KEPT,
+)
 from ..store.record import Launch
 from . import compatibility, needed_names
 
@@ -131,7 +140,8 @@ async def _reconnect(method: Any, client: Client) -> None:
     while client.status == "connecting":
         cause, answers = None, True  # as far as can be told with no sight of its files
         with suppress(ClusterError, OSError):
-            cause, answers = await asyncio.to_thread(ends.of_head, Path(_heads[client]))
+            look = getattr(client, "_look_at_head", ends.of_head)  # a laptop's has its own
+            cause, answers = await asyncio.to_thread(look, Path(_heads[client]))
         if not cause and answers and await _resume(client):
             return
         waited = time.monotonic() - began
@@ -146,7 +156,8 @@ async def _resume(client: Client) -> bool:
     except (OSError, asyncio.TimeoutError):
         return False
     keys = [key for key, state in client.futures.items() if state.status != "cancelled"]
-    client._send_to_scheduler_safe({"op": TAKE_KEPT, "keys": keys, "is_back": True})
+    # Not at once, but after what was submitted during the cut, or the head would call that lost.
+    client._send_to_scheduler({"op": TAKE_KEPT, "keys": keys, "is_back": True})
     for topic in client._event_handlers:
         client._send_to_scheduler_safe(
             {"op": "subscribe-topic", "topic": topic, "client": client.id}
@@ -219,6 +230,14 @@ async def _fetching(method: Any, future: "Future[Any]", *args: Any, **kwargs: An
             _tell_fetched(future.client, [future.key])
 
 
+async def _retry(method: Any, client: Client, futures: Any) -> None:
+    """It is a call of its own, and may overtake the word that the earlier error was fetched."""
+    await method(client, futures)
+    if client in _heads:
+        keys = [future.key for future in futures_of(futures)]
+        client._send_to_scheduler_safe({"op": RETRIED, "keys": keys})
+
+
 def _sync(method: Any, client: Client, /, *args: Any, **kwargs: Any) -> Any:
     try:
         if client not in _ends:
@@ -271,6 +290,7 @@ def install() -> None:
     _patch(Client, "_ensure_connected", _ensure_connected)
     _patch(Client, "_reconnect", _reconnect)
     _patch(Client, "_gather", _gather)
+    _patch(Client, "_retry", _retry)
     _patch(Client, "_send_to_scheduler", _send)
     _patch(Client, "sync", _sync)
     _patch(Client, "close", _close)

@@ -15,7 +15,7 @@ from ..base.states import Cause
 from ..errors import ClusterError
 from ..net.needs import Shape
 from ..net.reservation_messages import Part
-from . import launching, programs
+from . import launching, programs, wrapper
 from .endings import LauncherEnd
 from .function_messages import Reply
 from .launching import Place, Route
@@ -29,6 +29,15 @@ from .wrapped_ranks import Event
 T = TypeVar("T")
 #: The number of the use that only fetches what `map_blocks` has left.
 OF_BLOCKS = -1
+
+
+class Unreachable(Exception):
+    """Another worker cannot be reached."""
+
+
+class LetGo(Unreachable):
+    def __str__(self) -> str:
+        return "it has let go of the task"
 
 
 class Use(NamedTuple):
@@ -180,6 +189,8 @@ class Host:
         async def start(done: Path, host: str, line: str) -> None:
             try:
                 await self.ask(workers[host.partition(".")[0]], Host.help, use, line, settings)
+            except LetGo:  # it has heard of the task's end before we have
+                pass
             except Exception as error:  # mpiexec would wait for ever
                 world.tell(LauncherEnd(1, f"the launcher's helper on {host} failed: {error}"))
             finally:
@@ -196,7 +207,9 @@ class Host:
     async def help(self, use: Use, line: str, settings: Mapping[str, str]) -> None:
         """Run a launcher's helper."""
         world = self._worlds[use]
-        helper = world.run_launcher(["/bin/sh", "-c", line], os.environ | dict(settings))
+        # It must outlast the job's SIGTERM, while the ranks save. Unlike bash, dash unblocks that.
+        outlasting = f"trap '' TERM; {line}"
+        helper = world.run_launcher(["/bin/bash", "-c", outlasting], os.environ | dict(settings))
         end = await asyncio.shield(helper.end)
         if end.status and not world.ranks:
             raise ClusterError(f"status {end.status}: {end.said}")
@@ -258,7 +271,7 @@ class Host:
         self._routines.pop(Use(reservation, OF_BLOCKS), None)
         for use in self._held:
             if use.reservation == reservation:
-                self.spawn(self.serve("leave", use))
+                self.spawn(self.serve("leave", use, None, wrapper.ORPHAN_SECONDS))
 
     def says_out_of_memory(self, launcher: LauncherEnd) -> bool:
         """Return whether the launcher says so. Slurm can enforce memory without the kernel."""
