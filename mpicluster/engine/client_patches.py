@@ -146,7 +146,7 @@ async def _reconnect(method: Any, client: Client) -> None:
     while client.status == "connecting":
         cause, answers = None, True  # as far as can be told with no sight of its files
         with suppress(ClusterError, OSError):
-            look = getattr(client, "_look_at_head", ends.of_head)  # a laptop's has its own
+            look = getattr(client, "look_at_head", ends.of_head)  # a laptop's has its own
             cause, answers = await asyncio.to_thread(look, Path(_heads[client]))
         if not cause and answers and await _resume(client):
             return

@@ -44,8 +44,10 @@ FOR_CLIENTS: Table = {
         "shutdown()",
         "submit(func, *, key, pure, ...)",
         "sync(func, ...)",
+        # Overridden
+        "async _close(fast)",
+        "dashboard_link",
         # Called
-        "async _close(fast, ...)",
         "_send_to_scheduler_safe(msg, ...)",
         # State
         "_default_event_handlers",

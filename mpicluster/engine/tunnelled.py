@@ -41,9 +41,9 @@ def versions(address: str, keys: Security) -> dict[str, str | None]:
 
     async def ask() -> dict[str, str | None]:
         arguments = keys.get_connection_args("client")
-        async with rpc(address, timeout=_SECONDS, connection_args=arguments) as scheduler:
+        async with rpc(address, timeout=_SECONDS, connection_args=arguments) as head:
             try:
-                reply = await asyncio.wait_for(scheduler.versions(), 2 * _SECONDS)
+                reply = await asyncio.wait_for(head.versions(), 2 * _SECONDS)
             except asyncio.TimeoutError:
                 raise TimeoutError("timed out") from None
         return dict(reply["packages"])
@@ -62,7 +62,7 @@ class TunnelledClient(Client):
     def dashboard_link(self) -> str:
         return self._tunnel.dashboard_link
 
-    def _look_at_head(self, _folder: object) -> tuple[None, bool]:
+    def look_at_head(self, _folder: object) -> tuple[None, bool]:
         """In place of `ends.of_head`. It is the tunnel that tells of the cluster's end."""
         return None, self._tunnel.is_open
 

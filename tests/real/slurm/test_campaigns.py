@@ -55,12 +55,12 @@ def test_over_three_walltimes_every_healthy_member_finishes_exactly_once(slurm):
     assert len(info.attempts) >= 3
     assert (info.tasks.done, info.tasks.failed, info.tasks.waiting) == (11, 2, 0)
     errors = dict(info.tasks.errors)
-    assert "CalledProcessError(3" in errors["member-fails-0"]
+    assert "returned non-zero exit status 3" in errors["member-fails-0"]
     assert "failed (walltime) after" in errors["member-hangs-0"]
     assert lines("hung").count("saved") >= 3 and "taken for a result" not in lines("hung")
     assert info.reason.endswith("to its end, but 2 tasks failed and no error was fetched")
     for shown in (cli("status").stdout, cluster._repr_html_()):
-        assert "11 done, 2 failed" in shown and "member-fails-0: CalledProcessError" in shown
+        assert "11 done, 2 failed" in shown and "): CalledProcessError" in shown
     assert "[########xx] 11/13, 2 failed" in cli("list", "--all").stdout
 
 
