@@ -77,6 +77,9 @@ class HookedScheduler(Scheduler):
     def on_task_raised(self, task: TaskState, report: Mapping[str, Any]) -> None:
         """The task has raised an error, and Dask is about to retry or fail it."""
 
+    def on_graph(self, client: str, graph: Mapping[Key, Any]) -> None:
+        """A client's tasks are about to be added, where those of the same keys would stay."""
+
     def on_client_lost(self, client: str) -> None:
         """It has not closed, and its futures are about to be released."""
 
@@ -144,6 +147,10 @@ class HookedScheduler(Scheduler):
             if broken:
                 self.client_comms[client] = broken
         super().remove_client(client, stimulus_id)
+
+    def _create_taskstate_from_graph(self, **arguments: Any) -> Any:
+        self.on_graph(arguments["client"], arguments["dsk"])
+        return super()._create_taskstate_from_graph(**arguments)
 
     def client_desires_keys(self, keys: Collection[Key], client: str) -> None:
         if client == scheduling.FIRE_AND_FORGET:

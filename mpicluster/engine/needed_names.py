@@ -76,6 +76,8 @@ _OF_SCHEDULER: Table = {
     "distributed.scheduler:Scheduler": [
         # Overridden
         "_add_to_processing(ts, ws, stimulus_id)",
+        "_create_taskstate_from_graph(*, dsk, client, start, keys, ordered, annotations_by_type, "
+        "global_annotations, stimulus_id, submitting_task, span_metadata, ...)",
         "async add_client(comm, client, versions)",
         "check_idle_saturated(ws, occ)",
         "async check_worker_ttl()",

@@ -64,6 +64,10 @@ def wanted_by(scheduler: Scheduler, client: str) -> Collection[TaskState]:
     return state.wants_what if state else ()
 
 
+def clients_of(task: TaskState) -> list[str]:
+    return [client.client_key for client in task.who_wants or ()]
+
+
 def unfinished_for(scheduler: Scheduler, clients: Iterable[str]) -> set[TaskState]:
     """Return all tasks that have yet to run for these clients' futures."""
     unvisited = [task for client in clients for task in wanted_by(scheduler, client)]

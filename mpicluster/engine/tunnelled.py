@@ -3,13 +3,13 @@
 import asyncio
 import atexit
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
 from distributed import Client
 from distributed.core import rpc
 from distributed.security import Security
 
-from . import setup
+from . import client_patches, setup
 
 _SECONDS = 30
 
@@ -61,6 +61,10 @@ class TunnelledClient(Client):
     @property
     def dashboard_link(self) -> str:
         return self._tunnel.dashboard_link
+
+    def recover(self) -> Any:
+        """Return the futures of lost clients by key, as `MPICluster.recover` does."""
+        return client_patches.recover(self)
 
     def look_at_head(self, _folder: object) -> tuple[None, bool]:
         """In place of `ends.of_head`. It is the tunnel that tells of the cluster's end."""

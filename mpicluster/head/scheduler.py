@@ -81,6 +81,9 @@ class Head(HookedScheduler):
     def on_task_raised(self, task: TaskState, report: Mapping[str, Any]) -> None:
         self.supervisor.history.fail(task, report)
 
+    def on_graph(self, client: str, graph: Mapping[Key, Any]) -> None:
+        self.supervisor.kept.make_way_for(client, graph)
+
     def on_client_lost(self, client: str) -> None:
         self.supervisor.kept.keep(client)
 

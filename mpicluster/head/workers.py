@@ -172,7 +172,7 @@ class Workers:
             scheduling.count_deaths(task, +1)
         # The Nanny's word on this death may still be on its way, but not that on the earlier ones.
         if worker.address in group.killed_for_memory or pool.out_of_memory_tasks.intersection(keys):
-            names = list(map(task_specs.name, running[:1]))
+            names = [task_specs.name(task) for task in retried_tasks.in_workers_memory(running)]
             cause = announcements.worker_out_of_memory(group.launch, loss.limit, names)
             self._fail_before_dask_does(worker, cause)
         return False

@@ -91,6 +91,17 @@ def peak_and_present(pid: int) -> tuple[int, int]:
     return max(peak, present) * 1024, present * 1024
 
 
+def unlink_shared_memory(pids: list[int]) -> None:
+    """For ranks that are about to be ended. MPICH removes its files only in MPI_Finalize."""
+    for pid in pids:
+        for line in _read(f"/proc/{pid}/maps").splitlines():
+            if (start := line.find("/dev/shm/mpich_shm_")) >= 0:
+                try:
+                    os.unlink(line[start:])
+                except OSError:  # another rank has been first
+                    continue
+
+
 def send_signal(pids: list[int], number: int) -> None:
     for pid in pids:
         try:
@@ -270,6 +281,7 @@ class Rank:
             self.end.setdefault("stopped_by", "order")
         if not self._is_terminated:
             self._is_terminated = True
+            unlink_shared_memory(self._family())
             send_signal(self._family(), signal.SIGTERM)
 
     def _obey_signals(self) -> None:
@@ -328,6 +340,7 @@ class Rank:
                 if self._relay.has_aborted or self._relay.has_spawned:
                     self._kill_within(_LAST_SECONDS)
         if time.monotonic() >= self._kill_at:
+            unlink_shared_memory(self._family())
             send_signal(self._family(), signal.SIGKILL)
 
     def follow(self, period: float) -> bool:

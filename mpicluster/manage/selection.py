@@ -92,11 +92,14 @@ def find(target: Target | None = None, *, closed_too: bool = False, settle: bool
 
     observations = tracker.survey(candidates(ended_too=False), settle=settle)
     live = [observation for observation in observations if observation.is_live]
-    if live:
+    may_mean_ended = closed_too and target is None
+    if live and (not may_mean_ended or any(_started_here(seen.record) for seen in live)):
         return _choose(live)
     ended = candidates(ended_too=True)
     if target is None:
         from_here = [record for record in ended if _started_here(record)]
+        if live and not from_here:
+            return _choose(live)
         if from_here or not closed_too:
             ended = from_here
     if not ended:

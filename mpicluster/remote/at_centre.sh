@@ -67,8 +67,8 @@ set +m
 mpicluster_relay=$!
 wait "$mpicluster_job" 2>/dev/null
 mpicluster_status=$?
+disown "$mpicluster_relay" 2>/dev/null # or bash would tell of its death
 kill -KILL "$mpicluster_relay" 2>/dev/null
-wait "$mpicluster_relay" 2>/dev/null
 
 # A user's script may end with these too.
 if [[ $mpicluster_status == 12[67] ]] && ! (mpicluster_run --version) </dev/null &>/dev/null 3>&1; then

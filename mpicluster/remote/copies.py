@@ -4,7 +4,9 @@ import io
 import os
 import tarfile
 from pathlib import Path
+from urllib.parse import quote
 
+from ..base import files, records
 from ..base.notices import logger
 from ..errors import InvalidRequest
 from ..manage import own_modules
@@ -19,6 +21,8 @@ class Copies:
     def __init__(self) -> None:
         #: The content and the status of each file, by its place at the centre.
         self._files: dict[str, tuple[bytes, os.stat_result]] = {}
+        #: Where each is from.
+        self._sources: dict[str, str] = {}
         #: Where the centre notes which modules came with the script.
         self.module_list = ""
 
@@ -31,6 +35,7 @@ class Copies:
             self._files[place] = Path(path).read_bytes(), os.stat(path)
         except OSError as error:
             raise InvalidRequest(f"Cannot copy {path}: {error.strerror}.") from None
+        self._sources[place] = os.path.abspath(path)
 
     def add(self, path: str) -> str:
         """Return the word for its copy. An absolute path that is not here is the centre's."""
@@ -57,6 +62,17 @@ class Copies:
         self.module_list = os.path.join(folder, f".{name}.modules")
         listed = b"".join(os.fsencode(place) + b"\0" for place in places)
         self._files[self.module_list] = listed, os.stat(script)
+
+    def add_earlier(self, host: str) -> None:
+        """Renew what earlier commands have copied to this folder, as a job could run it unseen."""
+        ledger = files.home() / "copied" / f"{quote(host, safe='')}.json"
+        earlier = records.read_or_skip(ledger, dict[str, str]) or {}
+        earlier = {place: path for place, path in earlier.items() if os.path.isfile(path)}
+        for place, path in earlier.items():
+            if place not in self._files and Path(place).is_relative_to(at_centre(".")):
+                self._read(path, place)
+        files.make_folders(ledger.parent, 0o700)
+        files.replace(ledger, records.to_json(earlier | self._sources))
 
     def archive(self) -> bytes:
         packed = io.BytesIO()

@@ -52,3 +52,27 @@ def test_a_client_whose_connection_returns_finds_its_futures_alive(local, caplog
     assert client.gather([done, running, meanwhile]) == [1, "go", 1]
     assert Path("started").read_text().count("\n") == 1
     assert [entry for entry in caplog.records if entry.levelno >= logging.ERROR] == []
+
+
+def test_a_kept_future_never_answers_for_a_task_that_is_submitted_again(local):
+    Path("in").write_text("old")
+    with driver(f"""
+        import distributed, pathlib, tasks
+        client = distributed.Client({local.call()})
+        read = client.submit(pathlib.Path("in").read_text, key="read")
+        fit, other = client.submit(abs, -1, key="fit"), client.submit(abs, -7, key="other")
+        after = client.submit(len, read, key="after")
+        distributed.wait([after, fit, other])
+        """):
+        pass
+    cluster = MPICluster.load()
+    client = Client(cluster)
+    until(
+        lambda: client.run_on_scheduler(
+            lambda dask_scheduler: dask_scheduler.supervisor.kept.count()
+        )
+    )
+    Path("in").write_text("new")
+    assert client.submit(Path("in").read_text, key="read").result() == "new"
+    assert client.submit(abs, -2, key="fit").result() == 2
+    assert client.gather(cluster.recover(client)) == {"other": 7}

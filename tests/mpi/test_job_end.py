@@ -1,15 +1,19 @@
 """What becomes of ranks and launchers when a batch system signals their node's process group."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from distributed import Client
 from mpi_tasks import are_gone, started
 from support import driver, until
 
+from mpicluster import mpi
 from mpicluster.batch import Mpi
 from mpicluster.hosting import launching
 from mpicluster.store.record import Launch
@@ -72,3 +76,13 @@ def test_the_stand_in_for_ssh_outlasts_sigterm_but_not_its_worker(folder):
         agent.wait(30)
     finally:
         agent.kill()
+
+
+def test_a_warm_world_leaves_no_shared_memory(local):
+    def shared_files():
+        return set(re.findall(r"/dev/shm/\S+", Path("/proc/self/maps").read_text()))
+
+    cluster = local.start(cpus_per_task=2)
+    mapped, _ = Client(cluster).submit(mpi.function(shared_files, ranks=2)).result()
+    cluster.close()
+    assert mapped and not any(map(os.path.exists, mapped))

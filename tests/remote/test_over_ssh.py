@@ -97,6 +97,15 @@ def test_a_module_that_was_deleted_goes_there_too_but_results_stay(centre):
     assert centre.files() == {"main.py", "result"}
 
 
+def test_an_earlier_copy_is_renewed_by_a_command_that_does_not_name_it(centre):
+    write(model="K = 1")
+    there("run", "model.py")
+    write(model="K = 2")
+    Path("jobs").write_text("python model.py")
+    assert "Killed" not in there("run", "--commands=jobs").stderr
+    assert "K = 2" in (centre.copy / "model.py").read_text()
+
+
 def test_a_file_of_commands_goes_to_the_configured_folder(centre, folder):
     Path("my lines").write_text("true")
     centre.configure(command=centre.echo, folder="$HOME/it's `here`")

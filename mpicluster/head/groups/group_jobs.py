@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +23,7 @@ from ...jobs import acting, looking, poller, scripts, submission
 from ...jobs.faults import cut_off
 from ...jobs.looking import JobView
 from ...jobs.tracker import DOUBTFUL_SILENCE
-from ...net.messages import ExitRank, FromRank, Hello, NodeUsage, ProgramKilled
+from ...net.messages import ExitRank, FromRank, Hello, NodeUsage, ProgramKilled, WorkerDied
 from ...store.record import ENDED_BATCH, Launch
 from . import quota_conflicts
 from .background import Background, until_set
@@ -184,6 +185,11 @@ class GroupJobs(Background):
                     self.announce(
                         f"{group.launch} ran out of memory on {rank.host}, and the kernel killed a "
                         "program. No task has failed by it, so a result may be incomplete."
+                    )
+                if isinstance(message, WorkerDied) and message.status == -signal.SIGSEGV:
+                    self.announce(
+                        f"A worker of {group.launch} on {rank.host} crashed with a segmentation "
+                        "fault. With mpicluster.task, a crash costs only the task that causes it."
                     )
                 if not isinstance(message, NodeUsage):
                     self._wake()

@@ -340,7 +340,8 @@ class Pool:
         if cause is Cause.OUT_OF_MEMORY and group.losses and not self.request.max_retries:
             loss = group.losses[0]
             self.out_of_memory_tasks.update(self._lost[group.number])
-            names = list(map(self._name, loss.tasks[:1]))
+            tasks = filter(None, map(self._scheduler.tasks.get, loss.tasks))
+            names = [task_specs.name(task) for task in retried_tasks.in_workers_memory(tasks)]
             self._announce(announcements.worker_out_of_memory(group.launch, loss.limit, names))
 
     def _check_pauses(self, group: GroupState, now: float) -> None:

@@ -128,7 +128,7 @@ def exhausted(task: str, failed_attempts: Sequence[FailedAttempt]) -> AttemptsEx
 
 
 def worker_out_of_memory(launch: Launch, limit: int, names: Sequence[str]) -> str:
-    tasks = f" while running {names[0]}" if names else ""
+    tasks = f" while running {' or '.join(names[:3])}" if names else ""
     return (
         f"A worker of {launch} ran out of memory (its limit is {format_memory(limit)}){tasks}. "
         + more_memory(launch.job.memory)

@@ -3,7 +3,8 @@ the nodes that there are, but they are no reason to keep or buy any."""
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler
@@ -19,6 +20,10 @@ _NOTICE_SECONDS = 10.0
 #: A look at the whole graph takes at most about one part in so many of the time.
 _SHARE_OF_TIME = 20
 _UNKNOWN = "The head does not know it: it was lost with the connection, or kept for too long."
+
+
+def _would_stand_in(task: TaskState, call: Any) -> bool:
+    return task.state in ("processing", "memory", "erred") or task.run_spec != call
 
 
 class KeptFutures:
@@ -70,10 +75,39 @@ class KeptFutures:
             self._release(_PREFIX + client)
         else:
             for name in list(self._lost_at):
-                scheduling.stop_wanting(scheduler, known, name)
-                if not scheduling.wanted_by(scheduler, name):
-                    self._release(name)
+                self._stop_keeping(known, name)
         self.note_change()
+
+    def make_way_for(self, client: str, graph: Mapping[Key, Any]) -> None:
+        """Release the kept futures whose work Dask would take for a part of this graph. A file, or
+        the call behind a key, may have changed since; only `recover` asks for the earlier work."""
+        lost = self._lost_at.keys() - {_PREFIX + client}
+        if not lost:
+            return
+        tasks = self._scheduler.tasks
+        same = (tasks[key] for key in graph if key in tasks)
+        unvisited = [task for task in same if _would_stand_in(task, graph[task.key])]
+        in_the_way: set[TaskState] = set()
+        while unvisited:
+            task = unvisited.pop()
+            if task not in in_the_way and lost.issuperset(scheduling.clients_of(task)):
+                in_the_way.add(task)
+                unvisited += task.dependents
+        keys = [task.key for task in in_the_way if task.who_wants]
+        if not keys:
+            return
+        for name in lost:
+            self._stop_keeping(keys, name)
+        self.note_change()
+        self._announce(
+            f"A lost client's tasks were submitted again, so they are computed anew, and it loses "
+            f"{count(len(keys), 'future')}. To keep those, call cluster.recover(client) first."
+        )
+
+    def _stop_keeping(self, keys: list[Key], name: str) -> None:
+        scheduling.stop_wanting(self._scheduler, keys, name)
+        if not scheduling.wanted_by(self._scheduler, name):
+            self._release(name)
 
     def _release(self, name: str) -> None:
         if self._lost_at.pop(name, None) is not None:
@@ -107,7 +141,7 @@ class KeptFutures:
         until = f" until {format_time_of_day(time.time() + seconds)}" if seconds < math.inf else ""
         return (
             f"A client was lost, and its {count(futures, 'future')} can be had{until} with "
-            "cluster.recover(client)."
+            "cluster.recover(client). Their results go with the jobs that hold them."
         )
 
     def work_of_others(self) -> set[TaskState] | None:

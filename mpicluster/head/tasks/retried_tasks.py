@@ -2,13 +2,14 @@
 first on it. On the last attempt they run one at a time, so that only the guilty one fails."""
 
 import heapq
+from collections.abc import Iterable
 
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
 from ...engine import scheduling
-from .needs_table import NeedsTable
+from .needs_table import NeedsTable, asked_by
 
 
 def probably_started(worker: WorkerState, number: int) -> list[TaskState]:
@@ -25,6 +26,11 @@ def running_on(worker: WorkerState) -> list[TaskState]:
         task for task in (*worker.executing, *worker.long_running) if task in worker.processing
     ]
     return list(dict.fromkeys([*heard, *first]))
+
+
+def in_workers_memory(tasks: Iterable[TaskState]) -> list[TaskState]:
+    """Leave out those that have processes of their own."""
+    return [task for task in tasks if not asked_by(task).shape]
 
 
 class RetriedTasks:

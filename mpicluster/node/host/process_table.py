@@ -158,7 +158,9 @@ class ProcessTable:
 
     def kill_all(self) -> None:
         """Kill all workers and programs. One that outlived the job's step would hold it up."""
-        wrapper.send_signal([*_below_node(), *_with_descendants(self._wrappers())], signal.SIGKILL)
+        ranks = list(_with_descendants(self._wrappers()))
+        wrapper.unlink_shared_memory(ranks)
+        wrapper.send_signal([*_below_node(), *ranks], signal.SIGKILL)
 
     def terminate_ranks(self) -> None:
         """Send the ranks SIGTERM. Their wrappers see to it that each gets it only once."""
