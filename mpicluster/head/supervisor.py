@@ -421,7 +421,8 @@ class Supervisor:
             }
         if now > self._warn_after and left > 0:
             self._warn_after = now + left + 10  # again only if it was given more time
-            is_continued = launch.number < self._record.stored.resubmit
+            has_continuation = launch.number < self._record.stored.resubmit
+            is_continued = has_continuation and not self.ending.is_draining
             by_name = task_specs.by_name(self._scheduler, self._cut_short)
             self._announce(announcements.head_walltime(launch, left, is_continued, by_name))
 

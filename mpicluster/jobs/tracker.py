@@ -139,6 +139,8 @@ def _continued(observation: Observation) -> Observation:
         coming = [view for view in views if view.launch.number == number]
         if not (verdict and verdict.cause in causes.CONTINUED and coming):
             break
+        if record.order("drain"):  # no job is to come, so this one's end is the run's
+            break
         others = sorted(set(views) - set(coming), key=lambda view: view.launch.number)
         observation = Observation(record, views := coming + others, head.for_next_head())
     return observation

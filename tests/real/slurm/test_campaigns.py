@@ -93,6 +93,18 @@ def test_a_script_starts_again_after_its_walltime_where_no_job_may_submit(slurm,
     assert len(json.loads(cli("list", "--all", "--json").stdout)) == 1
 
 
+@pytest.mark.long
+def test_a_drain_that_the_walltime_overtakes_is_no_success(slurm):
+    code = """
+        import distributed, tasks
+        distributed.Client().submit(tasks.wait_for, "never", "started").result()
+        """
+    cluster = detach(code, *SMALL, "--walltime=1m", "--resubmit=1")
+    until(Path("started").exists)
+    mpicluster.stop(name=cluster.name, drain=True)
+    assert ended(cluster).cause == "walltime"
+
+
 @pytest.mark.parametrize("end", ["fails", "stop", "scancel", "scancel while queued"])
 def test_no_continuation_is_left_or_run_after(slurm, end):
     code = "import tasks; tasks.note('runs'); tasks.wait_for('go'); raise SystemExit(1)"
