@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from distributed.comm import CommClosedError, tcp
+from distributed.comm.registry import backends
 from tornado.iostream import IOStream
 from tornado.netutil import bind_unix_socket
 from tornado.tcpserver import TCPServer
@@ -25,7 +26,7 @@ def _comm(connected: socket.socket, address: str, deserialize: bool) -> tcp.TCP:
     return tcp.TCP(stream, address, address, deserialize)
 
 
-def connect(prefix: str, place: str, deserialize: bool) -> tcp.TCP | None:
+def _connect(prefix: str, place: str, deserialize: bool) -> tcp.TCP | None:
     """None if that listener is on another node, or is gone."""
     if folder is None:
         return None
@@ -36,7 +37,7 @@ def connect(prefix: str, place: str, deserialize: bool) -> tcp.TCP | None:
     return None
 
 
-def listen(listener: tcp.BaseTCPListener) -> TCPServer | None:
+def _listen(listener: tcp.BaseTCPListener) -> TCPServer | None:
     async def serve(stream: IOStream, _: object) -> None:
         comm = _comm(stream.socket, address, listener.deserialize)
         comm.allow_offload = listener.allow_offload
@@ -55,3 +56,31 @@ def listen(listener: tcp.BaseTCPListener) -> TCPServer | None:
         path = os.path.join(folder, address.partition("://")[2])
         server.add_socket(bind_unix_socket(path, backlog=2048))
     return server  # type: ignore[no-any-return]
+
+
+class _Connector(tcp.TLSConnector):
+    async def connect(self, address: str, deserialize: bool = True, **arguments: Any) -> Any:
+        nearby = _connect(self.prefix, address, deserialize)
+        return nearby or await super().connect(address, deserialize, **arguments)
+
+
+class _Listener(tcp.TLSListener):
+    _nearby: TCPServer | None = None
+
+    async def start(self) -> None:
+        await super().start()
+        self._nearby = _listen(self)
+
+    def stop(self) -> None:
+        super().stop()
+        if self._nearby:
+            self._nearby.stop()
+
+
+class _Backend(tcp.TLSBackend):
+    _connector_class = _Connector
+    _listener_class = _Listener
+
+
+def register() -> None:
+    backends["tls"] = _Backend()

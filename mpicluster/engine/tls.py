@@ -1,5 +1,5 @@
-"""The keys as Dask takes them, and patches of Tornado's own TLS, which the driver and the head's
-HTTP listener use. The protocol, the ciphers and the checks stay as they are."""
+"""The keys as Dask takes them, and patches of Tornado's own TLS.
+The protocol, the ciphers and the checks stay as they are."""
 
 import errno
 import ssl
@@ -13,7 +13,7 @@ from tornado.iostream import IOStream, SSLIOStream, StreamClosedError
 from ..net import keys
 from ..net.openssl import forget_errors
 from ..store.record import Record
-from . import tls_comm
+from . import local_sockets
 
 
 def _accepted(socket: ssl.SSLSocket, **keywords: Any) -> SSLIOStream:
@@ -48,7 +48,7 @@ def security(record: Record) -> Security:
 
 
 def tune() -> None:
-    tls_comm.register()
+    local_sockets.register()
     tcpserver.SSLIOStream = _accepted  # type: ignore[assignment, misc]
 
 

@@ -101,7 +101,7 @@ def test_a_drain_that_the_walltime_overtakes_is_no_success(slurm):
         """
     cluster = detach(code, *SMALL, "--walltime=1m", "--resubmit=1")
     until(Path("started").exists)
-    mpicluster.stop(name=cluster.name, drain=True)
+    cli("stop", "--drain", cluster.name)
     assert ended(cluster).cause == "walltime"
 
 

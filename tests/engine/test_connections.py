@@ -1,22 +1,19 @@
-"""Our TLS back end, against Dask's own."""
+"""Connections within a node, and between nodes."""
 
 import asyncio
 import errno
 import os
-import socket
-import struct
 
 import numpy
 import pytest
 from distributed import Client
-from distributed.comm import CommClosedError, connect, listen, tcp
+from distributed.comm import CommClosedError, connect, listen
 from distributed.comm.registry import backends
 from distributed.protocol import to_serialize
 from distributed.security import Security
 
-from mpicluster.engine import local_sockets, tls, tls_comm
+from mpicluster.engine import local_sockets, tls
 
-OURS, STOCK = tls_comm._Backend(), tcp.TLSBackend()
 SECURITY = Security.temporary()
 
 
@@ -28,11 +25,10 @@ async def echo(comm):
         comm.abort()
 
 
-def talk(monkeypatch, server, client, conversation, security=SECURITY):
+def talk(monkeypatch, conversation, security=SECURITY):
     async def main():
-        monkeypatch.setitem(backends, "tls", server)
+        monkeypatch.setitem(backends, "tls", local_sockets._Backend())
         async with listen("tls://127.0.0.1:0", echo, **SECURITY.get_listen_args("worker")) as heard:
-            monkeypatch.setitem(backends, "tls", client)
             arguments = security.get_connection_args("worker")
             comm = await connect(
                 heard.contact_address, timeout=0.5 + 60 * (security is SECURITY), **arguments
@@ -45,25 +41,8 @@ def talk(monkeypatch, server, client, conversation, security=SECURITY):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize(("server", "client"), [(OURS, OURS), (OURS, STOCK), (STOCK, OURS)])
-def test_messages_of_every_size_arrive_whole_and_in_order(monkeypatch, server, client):
-    edges = [2**14, 2**16, tls_comm.CHUNK, tls_comm.RUN]
-    sizes = [0, 1, *(edge + step for edge in edges for step in (-1, 0, 1)), 2**25, 5]
-    blocks = [numpy.frombuffer(os.urandom(size), "u1") for size in sizes]
-
-    async def conversation(comm):
-        assert comm.extra_info["cipher"][1] in ("TLSv1.2", "TLSv1.3")
-        for block in blocks:  # more than the sockets hold, before anything is read
-            await comm.write(to_serialize(block))
-        for block in blocks:
-            assert numpy.array_equal(await comm.read(), block)
-
-    talk(monkeypatch, server, client, conversation)
-
-
-@pytest.mark.parametrize("client", [OURS, STOCK])
 @pytest.mark.parametrize("trusts_us", [True, False])
-def test_a_stranger_is_refused(monkeypatch, client, trusts_us):
+def test_a_stranger_is_refused(monkeypatch, trusts_us):
     stranger = Security.temporary()
     if trusts_us:
         stranger.tls_ca_file = SECURITY.tls_ca_file
@@ -73,7 +52,7 @@ def test_a_stranger_is_refused(monkeypatch, client, trusts_us):
         await comm.read()
 
     with pytest.raises(OSError):
-        talk(monkeypatch, OURS, client, conversation, stranger)
+        talk(monkeypatch, conversation, stranger)
 
 
 def test_a_nodes_processes_meet_in_a_private_folder_and_other_nodes_by_tls(slurm):
@@ -104,24 +83,4 @@ def test_a_network_that_stayed_down_is_told_from_a_peer_that_ended(monkeypatch, 
             await reading
         assert tls.has_timed_out(raised.value) == (number in (errno.ETIMEDOUT, errno.EHOSTUNREACH))
 
-    talk(monkeypatch, OURS, OURS, conversation)
-
-
-@pytest.mark.parametrize("reader", [OURS, STOCK])
-def test_the_last_message_before_a_reset_arrives(monkeypatch, reader):
-    async def main():
-        accepted = asyncio.Queue()
-        monkeypatch.setitem(backends, "tls", reader)
-        arguments = SECURITY.get_listen_args("worker")
-        async with listen("tls://127.0.0.1:0", accepted.put, **arguments) as heard:
-            own = await connect(heard.contact_address, **SECURITY.get_connection_args("worker"))
-            peer = await accepted.get()
-            await peer.write("exit")
-            no_lingering = struct.pack("ii", 1, 0)
-            peer.stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_lingering)
-            peer.abort()
-            assert await own.read() == "exit"
-            with pytest.raises(CommClosedError):
-                await own.read()
-
-    asyncio.run(main())
+    talk(monkeypatch, conversation)
