@@ -139,6 +139,18 @@ def test_a_lost_clients_futures_buy_no_job_and_hold_the_cluster_only_for_grace(w
     assert "A client was lost, and its 20 futures can be had until" in world.notices_at_end
 
 
+def test_a_lost_clients_tasks_that_were_handed_over_may_finish_after_grace(world):
+    world = world(grace="1m")
+
+    async def story():
+        keys = world.submit(*[Work(60)] * 4)
+        world.head.client_desires_keys(keys, "fire-and-forget")
+        world.head.remove_client("driver")
+        await world.until(lambda: world.head.has_closed, 900)
+
+    assert (world.run(story).cluster.info().cause, world.finishes.total()) == ("finished", 4)
+
+
 def test_tasks_that_were_handed_over_and_then_cancelled_fail_the_run(world):
     world = world(pools={"simulate": {}, "post": {}})
 

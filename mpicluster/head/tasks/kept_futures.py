@@ -121,8 +121,10 @@ class KeptFutures:
         for name, lost_at in list(self._lost_at.items()):
             tasks = scheduling.wanted_by(self._scheduler, name)
             if now - lost_at >= self._grace:
-                self.abandoned += [task for task in tasks if task.state not in ("memory", "erred")]
+                unfinished = [task for task in tasks if task.state not in ("memory", "erred")]
                 self._release(name)
+                # The others are still wanted, as after `close_when_done`.
+                self.abandoned += [task for task in unfinished if task.state == "forgotten"]
             elif name in self._unannounced and now - lost_at > _NOTICE_SECONDS:
                 self._unannounced.remove(name)
                 self._announce(self._notice(len(tasks), lost_at + self._grace - now))
