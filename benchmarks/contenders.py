@@ -1,8 +1,10 @@
 """Ways to get a client of so many nodes and single-threaded workers on each, all joined."""
 
+import json
 import os
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from distributed.security import Security
 from mpicluster import MPICluster
 from mpicluster.net import keys
 
-from .trials import output, until
+from .trials import Figures, output, until
 
 GIB_PER_WORKER = 4
 PATIENCE = 300
@@ -53,6 +55,16 @@ def batch_job(nodes: int, tasks: int, script: str) -> Iterator[None]:
         yield
     finally:
         output("scancel", job_id)
+
+
+def in_batch_job(function: Callable[[str], None], cores: int, preamble: str = "") -> Figures:
+    """The function writes its figures as JSON to the path that it is given."""
+    path = Path(f"peers-{os.getpid()}.json")
+    code = f"import {function.__module__} as module; module.{function.__name__}({str(path)!r})"
+    with batch_job(1, cores, f"{preamble}\n{shlex.join([sys.executable, '-c', code])}"):
+        until(lambda: path.exists() and path.read_text(), 0.2)
+    figures: Figures = json.loads(path.read_text())
+    return figures
 
 
 @contextmanager

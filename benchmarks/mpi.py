@@ -1,9 +1,7 @@
 """MPI tasks, against executorlib, the bare launcher and Dask's own map_blocks."""
 
 import json
-import os
 import random
-import shlex
 import subprocess
 import sys
 import time
@@ -98,15 +96,9 @@ def in_peers_job(path: str) -> None:
 
 
 def peers() -> Figures:
-    from .contenders import batch_job
+    from .contenders import in_batch_job
 
-    path = Path(f"peers-{os.getpid()}.json")
-    code = f"import {__name__} as module; module.in_peers_job({str(path)!r})"
-    script = f"export MPIR_CVAR_CH4_NETMOD=ofi\n{shlex.join([sys.executable, '-c', code])}"
-    with batch_job(1, RANKS, script):
-        until(lambda: path.exists() and path.read_text(), 0.2)
-    figures: Figures = json.loads(path.read_text())
-    return figures
+    return in_batch_job(in_peers_job, RANKS, "export MPIR_CVAR_CH4_NETMOD=ofi")
 
 
 def ensemble() -> Figures:

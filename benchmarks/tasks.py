@@ -1,10 +1,7 @@
 """Tasks in processes of their own, against HyperQueue."""
 
 import json
-import os
 import random
-import shlex
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -77,14 +74,9 @@ def in_peers_job(path: str) -> None:
 
 
 def peers() -> Figures:
-    from .contenders import batch_job
+    from .contenders import in_batch_job
 
-    path = Path(f"peers-{os.getpid()}.json")
-    code = f"import {__name__} as module; module.in_peers_job({str(path)!r})"
-    with batch_job(1, CORES, shlex.join([sys.executable, "-c", code])):
-        until(lambda: path.exists() and path.read_text(), 0.2)
-    figures: Figures = json.loads(path.read_text())
-    return figures
+    return in_batch_job(in_peers_job, CORES)
 
 
 def sleepers() -> Figures:
