@@ -5,6 +5,11 @@ VENV ?= .venv
 JOBS ?= 5
 LOWEST = $(VENV)-lowest
 QUICK = tests/test_smoke.py tests/base tests/engine tests/request tests/doctor/test_saving.py
+# These start many clusters, or a browser. They run on the test site, and where TESTS is given.
+SLOW = tests/real tests/examples tests/dashboard tests/promises/test_releases.py \
+	tests/doctor/test_doctor.py tests/driver/test_outcomes.py tests/manage/test_finding.py \
+	tests/mpi/test_cores.py tests/node/test_job.py
+TESTS ?= $(if $(SLURM_SITE_INSIDE),,$(addprefix --ignore=,$(SLOW)))
 
 .PHONY: example test test-lowest lint docs benchmarks soak
 

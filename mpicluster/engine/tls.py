@@ -2,6 +2,8 @@
 The protocol, the ciphers and the checks stay as they are."""
 
 import errno
+import os
+import socket
 import ssl
 from typing import Any, ClassVar
 
@@ -15,10 +17,12 @@ from ..net.openssl import forget_errors
 from ..store.record import Record
 from . import local_sockets
 
+_TCP_CLOSE = 7
 
-def _accepted(socket: ssl.SSLSocket, **keywords: Any) -> SSLIOStream:
+
+def _accepted(connection: ssl.SSLSocket, **keywords: Any) -> SSLIOStream:
     """Given no context, a stream loads all the system's authorities, which it never uses."""
-    return SSLIOStream(socket, ssl_options=socket.context, **keywords)
+    return SSLIOStream(connection, ssl_options=connection.context, **keywords)
 
 
 class SharedSecurity(Security):
@@ -52,6 +56,16 @@ def tune() -> None:
     tcpserver.SSLIOStream = _accepted  # type: ignore[assignment, misc]
 
 
+def _was_unanswered(connection: socket.socket) -> bool:
+    """Ask Linux whether it gave up on the peer. Python's `ssl` can report that as a plain end."""
+    try:
+        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)
+    except (AttributeError, OSError):
+        return False
+    state, _, retransmissions, probes = info
+    return state == _TCP_CLOSE and bool(retransmissions or probes)
+
+
 def guard_streams() -> None:
     forget_errors()  # which makes its context once, before the workers are forked
     close, start = SSLIOStream.close_fd, IOStream.start_tls
@@ -59,6 +73,8 @@ def guard_streams() -> None:
     def close_fd(self: SSLIOStream) -> None:
         """Tornado closes a stream as soon as it fails, before it serves another."""
         forget_errors()
+        if self.error is None and _was_unanswered(self.socket):
+            self.error = OSError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT))
         close(self)
 
     def start_tls(self: IOStream, *args: Any, **kwargs: Any) -> Any:

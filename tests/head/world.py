@@ -23,7 +23,7 @@ from mpicluster.engine.dask_worker import QuietWorker
 from mpicluster.errors import ClusterError, SubmissionDeferred, Unanswered
 from mpicluster.head import scheduler as head_module
 from mpicluster.head import supervisor
-from mpicluster.jobs import faults
+from mpicluster.jobs import faults, poller
 from mpicluster.jobs.tracker import Tracker
 from mpicluster.net import network, node_sizes
 from mpicluster.net.messages import Hello
@@ -606,4 +606,5 @@ class World:
             logging.disable(logging.NOTSET)
             loop.close()
             self._disk_fault = None
+            poller._pollers.clear()  # or the next look may have an answer from before the end
         return self
