@@ -5,7 +5,7 @@ from functools import partial
 
 from .trials import Figures, in_new_process, interleave, judge, middle, show, until
 
-TASKS, ROUNDS = 10_000, 8
+TASKS, ROUNDS = 10_000, 5
 RATE = "tasks per second"
 
 
@@ -19,14 +19,14 @@ def trial(name: str) -> Figures:
         return {RATE: TASKS / (time.perf_counter() - began)}
 
 
-def heads_memory() -> Figures:
+def heads_memory(name: str) -> Figures:
     """After each round of tasks, which the record has grown by."""
     import psutil
 
     from . import contenders
 
     figures = {}
-    with contenders.mpicluster(2, 1) as client:
+    with getattr(contenders, name)(2, 1) as client:
         for done in range(TASKS, ROUNDS * TASKS + 1, TASKS):
             client.gather(client.map(abs, range(done, done + TASKS)))
             until(
@@ -45,4 +45,5 @@ def measure(repeats: int) -> None:
     show(f"{TASKS:,} tasks on 2 x 1, with TLS", results)
     share = middle(results, "mpicluster", RATE) / middle(results, "plain_dask", RATE)
     judge("Throughput, of plain Dask's", share, at_least=0.95)
-    show("The head's MiB after so many tasks", {"mpicluster": [in_new_process(heads_memory)]})
+    memory = {name: [in_new_process(heads_memory, name)] for name in trials}
+    show("The scheduler's MiB after so many tasks", memory)
