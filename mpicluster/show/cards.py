@@ -14,7 +14,7 @@ from ..base.states import Cause, JobState
 from ..base.units import count, format_clock, format_memory
 from ..jobs.snapshot import Info, PoolInfo, State, Usage
 from ..store.record import Record
-from . import display
+from . import display, html_templates
 
 #: A cluster that adapts for days has hundreds of jobs, and a notebook stores what it shows.
 JOBS_SHOWN = 20
@@ -233,13 +233,7 @@ def _footnotes(info: Info) -> list[str]:
 
 @cache
 def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mpicluster.templates", ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = html_templates.environment()
     environment.globals.update(display=display, count=count, state_word=_state_word)
     return environment
 

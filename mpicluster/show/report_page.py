@@ -4,12 +4,10 @@ import heapq
 import time
 from typing import NamedTuple
 
-import jinja2
-
 from ..base.units import format_clock, format_memory
 from ..jobs.snapshot import Info
 from ..jobs.task_records import TaskRecord
-from . import display, function_use, histograms, report, task_table, timeline
+from . import display, function_use, histograms, html_templates, report, task_table, timeline
 from .histograms import Histogram
 from .redaction import Redactor
 from .report import Evidence, Limits, Report
@@ -65,15 +63,8 @@ def render(evidence: Evidence) -> str:
         request=_request(evidence),
         made_at=time.strftime("%Y-%m-%d %H:%M %Z"),
     )
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mpicluster.templates", ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     redacted = Redactor.of(evidence.observation.record).everywhere(page)
-    template = environment.get_template("report.html.j2")
+    template = html_templates.environment().get_template("report.html.j2")
     return template.render(
         redacted._asdict(), signature=SIGNATURE, bins=histograms.BINS, numbers=task_table.NUMBERS
     )
