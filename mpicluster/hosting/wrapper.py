@@ -24,6 +24,8 @@ ORPHAN_SECONDS = 0.5
 SIGNALLED_SECONDS = 25.0
 _OF_RANK = ("PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID")
 _PASSING = (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+#: For new descendants, of which a build or a shell's loop always has more.
+_MOST_LOOKS = 5
 _PR_SET_CHILD_SUBREAPER = 36
 _NEVER = float("inf")
 TYPE_CHECKING = False
@@ -53,14 +55,28 @@ def threads(pid: int) -> list[int]:
         return []
 
 
-def descendants(pid: int, but: "Container[int]" = ()) -> list[int]:
-    """Return all processes below this one, parents first, without `but` and their own."""
+def _look_below(pid: int, but: "Container[int]") -> list[int]:
     found = [pid]
     for parent in found:  # which grows
         for thread in threads(parent):
             children = map(int, _read(f"/proc/{parent}/task/{thread}/children").split())
             found += [child for child in children if child not in but]
     return found[1:]
+
+
+def descendants(pid: int, but: "Container[int]" = ()) -> list[int]:
+    """Return all processes below this one, parents first, without `but` and their own.
+
+    A look misses a process whose parent ends meanwhile, as its adopter has been passed by then.
+    That is usual at a job's SIGTERM, so look until nothing new turns up.
+    """
+    found: dict[int, None] = {}
+    for _ in range(_MOST_LOOKS):
+        known = len(found)
+        found.update(dict.fromkeys(_look_below(pid, but)))
+        if len(found) == known:
+            break
+    return list(found)
 
 
 def _kibibytes(text: str, field: str) -> int:

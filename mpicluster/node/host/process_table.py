@@ -37,9 +37,8 @@ def _with_descendants(pids: Iterable[int]) -> set[int]:
 
 def _below_node() -> list[int]:
     """Return the processes below the node's own, parents first, without Python's helpers."""
-    node = psutil.Process()
-    helpers = node.children()
-    return [process.pid for process in node.children(recursive=True) if process not in helpers]
+    helpers = psutil.Process().children()
+    return [pid for helper in helpers for pid in wrapper.descendants(helper.pid)]
 
 
 def _has_lost_worker(pid: int) -> bool:
