@@ -47,11 +47,17 @@ class Code(NamedTuple):
     names: set[str]
     #: Its literal paths of files that C libraries read, where Python does not see it.
     data_files: set[str]
+    #: Its literal texts that could name a variable of the environment.
+    identifiers: set[str]
+    #: The variables that it sets before it names them in any other way.
+    set_variables: set[str]
 
 
 @lru_cache(maxsize=4096)
 def read(code: CodeType) -> Code:
-    found = Code(b"", {}, {}, [], set(), set())
+    found = Code(
+        b"", {}, {}, [], names=set(), data_files=set(), identifiers=set(), set_variables=set()
+    )
     text = repr(_read_into(found, code))
     return found._replace(digest=hashlib.sha256(text.encode()).digest())
 
@@ -82,6 +88,10 @@ def _read_into(found: Code, code: CodeType) -> object:
             operand = _constant(code.co_consts[step.arg or 0])
             if isinstance(operand, str):
                 _note_text(found, operand)
+            identifiers = _identifiers(step.argval)
+            if _sets_variable(steps, place) and found.identifiers.isdisjoint(identifiers):
+                found.set_variables.update(identifiers)
+            found.identifiers.update(identifiers)
         else:
             operand = step.argval, step.argrepr
         actions.append((step.opname, operand))
@@ -100,6 +110,17 @@ def _constant(value: object) -> object:
     if isinstance(value, tuple):
         return [_constant(item) for item in value]
     return value
+
+
+def _identifiers(constant: object) -> list[str]:
+    if isinstance(constant, tuple | frozenset):
+        return [text for item in constant for text in _identifiers(item)]
+    return [constant] if isinstance(constant, str) and constant.isidentifier() else []
+
+
+def _sets_variable(steps: list[dis.Instruction], place: int) -> bool:
+    """Return whether this step loads the name in `environ["NAME"] = value`."""
+    return steps[place - 1].argval == "environ" and steps[place + 1].opname == "STORE_SUBSCR"
 
 
 def _note_text(found: Code, text: str) -> None:

@@ -15,7 +15,16 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from ..base import call_text
 from ..errors import InvalidRequest
-from . import dependencies, first_format, identity, installation, outcomes, results, tracing
+from . import (
+    dependencies,
+    first_format,
+    identity,
+    installation,
+    outcomes,
+    results,
+    tracing,
+    variables,
+)
 from .outcomes import AGAIN, MARK, Outcome
 from .results import Header, Slot
 from .tracing import Trace
@@ -101,6 +110,8 @@ class _Call:
         self.slot = Slot(checkpoint.folder, self._name, self._identity)
         self._declared = _paths(checkpoint.inputs, args, kwargs)
         self._why_stale: str | None = None
+        self._changed_variable: str | None = None
+        self._environment: Mapping[str, str] = os.environ
 
     def _tell(self, kind: Any, reason: str = "", advice: str = "") -> None:
         outcomes.listener().tell(Outcome(self._name, kind, reason, advice))
@@ -112,12 +123,22 @@ class _Call:
             named += dependencies.declared_files(path, self._cwd)
         return named
 
+    def _named_variables(self) -> set[str]:
+        reached = self._identity.reached
+        if not reached.reads_variables:
+            return set()
+        named = variables.among(reached.identifiers, reached.words, self._identity.words)
+        return named - reached.set_variables
+
     # Looking it up
 
     def _is_true(self, header: Header) -> bool:
         named, as_left = self._named_files(), self.slot.as_left
         self._why_stale = dependencies.why_stale(header.files, named, self._cwd, as_left)
-        return self._why_stale is None
+        if self._own.version is None:
+            stored = header.files.variables
+            self._changed_variable = variables.first_changed(stored, self._named_variables())
+        return not (self._why_stale or self._changed_variable)
 
     def is_stored(self) -> bool:
         if header := self.slot.variants().get(self._identity.variant):
@@ -185,12 +206,15 @@ class _Call:
     def _say_why(self, variants: Mapping[str, Header]) -> None:
         if self._why_stale:
             self._tell("stale", self._why_stale)
+        elif self._changed_variable:
+            self._tell(
+                "stale", f"${self._changed_variable} changed", _to_keep(self._identity.variant)
+            )
         elif variants:
             variant, header = next(iter(variants.items()))
-            advice = f'If that is harmless, version="{variant}" keeps the stored ones.'
             is_versioned = "Python" not in header.code or self._own.version is not None
             reason = _changes(header.code, self._identity.parts)
-            self._tell("stale", reason, "" if is_versioned else advice)
+            self._tell("stale", reason, "" if is_versioned else _to_keep(variant))
 
     # Computing it
 
@@ -201,7 +225,8 @@ class _Call:
             variants = self.slot.variants()
         self._remark_on_values()
         self._remark_on_files()
-        trace = Trace(self._cwd)
+        self._environment = dict(os.environ)  # which the call may change
+        trace = Trace(self._cwd, variables=self._named_variables())
         for path in self._named_files():
             trace.meet(path)
         try:
@@ -224,7 +249,7 @@ class _Call:
         return value
 
     def _adopt(self, trace: Trace) -> Any:
-        if self._why_stale or not (old := self._adoptable()):
+        if self._why_stale or self._changed_variable or not (old := self._adoptable()):
             return _MISSING
         try:
             with open(old, "rb") as file:
@@ -251,6 +276,8 @@ class _Call:
                 path for h in earlier.values() for path in (*h.files.outputs, *h.files.doubted)
             }
             files = dependencies.of_trace(trace, self._named_files(), self._identity.words, outputs)
+            inherited = trace.variables - self._identity.reached.set_variables
+            files.variables = variables.digests(inherited, self._environment)
             self._drop_overwritten(earlier, trace)
             self.slot.note_patched(files.patched, self._cwd)
             call = call_text.of_call(self._name, self._args, self._kwargs)
@@ -270,6 +297,10 @@ def _edited_modules(_second: int) -> list[str]:
     """Looked for only once a second, as a hit must be quick."""
     _imported.note_new()
     return installation.edited(_imported.stamps)
+
+
+def _to_keep(variant: str) -> str:
+    return f'If that is harmless, version="{variant}" keeps the stored ones.'
 
 
 def _unreadable(error: Exception) -> str:
@@ -340,8 +371,9 @@ def checkpoint(
 
     A result is reused, in any later process, only if all of these are unchanged: the arguments; the
     code of `f`, and of your own functions and classes that it reaches; the values of the global and
-    enclosed names that this code uses; and the files that it read. The returned function also has
-    `is_stored(*args, **kwargs)` and `forget(*args, **kwargs)`.
+    enclosed names that this code uses, and of the environment's variables that it names; and the
+    files that it read. The returned function also has `is_stored(*args, **kwargs)` and
+    `forget(*args, **kwargs)`.
 
     Args:
         f: The function. Without it, `checkpoint` is a decorator.

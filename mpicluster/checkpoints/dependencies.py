@@ -29,6 +29,8 @@ class Dependencies(Struct, omit_defaults=True):
     #: What each pattern matched before the call, and after it.
     listings: dict[str, tuple[str, str]] = {}
     programs: dict[str, str] = {}
+    #: A digest of each variable of the environment, as the call found it.
+    variables: dict[str, str | None] = {}
 
 
 def named_files(words: Collection[str], cwd: str) -> list[str]:
@@ -151,7 +153,7 @@ def _shown(path: str, cwd: str) -> str:
 
 def as_trace(stored: Dependencies, cwd: str) -> Trace:
     """For a call that has used this result, and so depends on the same."""
-    trace = Trace(cwd, programs=stored.programs)
+    trace = Trace(cwd, programs=stored.programs, variables=set(stored.variables))
     trace.met = {path: file_states.of(trace.locate(path)) for path in stored.inputs}
     for pattern in stored.listings:
         trace.list(pattern)

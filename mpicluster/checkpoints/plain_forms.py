@@ -21,7 +21,7 @@ _NO_INPUTS = {
     "distributed": "Client Cluster Worker Lock MultiLock Semaphore",
     "xarray": "SerializableLock CombinedLock DummyLock",
     "mpicluster": "MPICluster",
-    # Of the process, not of the experiment.
+    # Of the process. The variables that a call names count one by one.
     "os": "_Environ",
     "weakref": "WeakKeyDictionary WeakValueDictionary",
 }

@@ -19,7 +19,7 @@ from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
-from . import command_lines, file_states, installation, overwrites
+from . import command_lines, file_states, installation, overwrites, variables
 from .file_states import State
 
 #: Modules that open source files, which count by their code and not by their text.
@@ -49,6 +49,8 @@ class Trace:
     programs: dict[str, str] = field(default_factory=dict)
     #: The words of its command lines, of which one may be a whole line for a shell.
     launched: set[str] = field(default_factory=set)
+    #: The variables of the environment that its code or its command lines name.
+    variables: set[str] = field(default_factory=set)
     #: When it first started a program, in nanoseconds.
     launched_at: int | None = None
     #: Those that were overwritten before anything had read them, once their watches have ended.
@@ -113,6 +115,8 @@ class Trace:
                 if env.get("PATH") == os.environ.get("PATH"):
                     self.programs[word.path] = program
         self.launched.update(argv)
+        inherited = (name for word in argv for name in variables.in_line(word))
+        self.variables.update(name for name in inherited if env.get(name) == os.environ.get(name))
         line = "\0".join([self.spell(cwd), *argv])
         self.places.add(hashlib.sha256(os.fsencode(line)).hexdigest()[:32])
         self.launched_at = self.launched_at or time.time_ns()
@@ -152,6 +156,7 @@ class Trace:
         self.places |= inner.places
         self.launched |= inner.launched
         self.programs |= inner.programs
+        self.variables |= inner.variables
         self.launched_at = self.launched_at or inner.launched_at
 
 
