@@ -120,7 +120,8 @@ def _identifiers(constant: object) -> list[str]:
 
 def _sets_variable(steps: list[dis.Instruction], place: int) -> bool:
     """Return whether this step loads the name in `environ["NAME"] = value`."""
-    return steps[place - 1].argval == "environ" and steps[place + 1].opname == "STORE_SUBSCR"
+    following = [step.opname for step in steps[place + 1 : place + 2]]
+    return steps[place - 1].argval == "environ" and following == ["STORE_SUBSCR"]
 
 
 def _note_text(found: Code, text: str) -> None:
