@@ -12,6 +12,7 @@ from ..engine import handover, scheduling, task_specs
 from ..engine.mpi_tasks import TakeBlock
 from ..killed import KilledForMemory
 from ..net.messages import NOTICES
+from ..store.task_log import Unexplained
 from .groups.group_jobs import GroupJobs
 from .groups.group_state import GroupState, Loss
 from .pools.pool import Pool
@@ -187,11 +188,11 @@ class Workers:
 
 def _why_leaving(group: GroupState | None, worker: WorkerState) -> str:
     if group is None:
-        return "its worker was lost"
+        return Unexplained.WORKER_LOST
     if worker.address in group.killed_for_memory:
         return "its worker ran out of memory"
     if group.is_cut:
         return f"{group.launch} reached its walltime"
     if group.released_at:
         return f"{group.launch} was given back"
-    return f"{group.launch} was lost" if group.silent_since else "its worker was lost"
+    return Unexplained.JOB_LOST if group.silent_since else Unexplained.WORKER_LOST

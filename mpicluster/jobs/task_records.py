@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ..base.timeouts import CANCEL_SECONDS
 from ..errors import ClusterError
 from ..net import control
 from ..net.messages import StoreEvents
 from ..store import task_log
-from ..store.task_log import Attempt, AttemptState, GivenUp, Summed, TaskNeeds
+from ..store.task_log import Attempt, AttemptState, GivenUp, Summed, TaskNeeds, Unexplained
 from .looking import JobView
 from .tracker import Observation
 
@@ -104,6 +105,7 @@ class HistoryReader:
         history = History()
         heads = [view for view in observation.jobs if view.launch.holds_head]
         ids = {view.launch.number: view.launch.plain_id() for view in observation.jobs}
+        views = {view.launch.number: view for view in observation.jobs}
         numbers: dict[str, int] = {}
         for head in sorted(heads, key=lambda view: view.launch.number):
             log = self._up_to_date(head)
@@ -114,6 +116,8 @@ class HistoryReader:
                 if head.verdict and attempt.state is AttemptState.RUNNING:
                     error = f"{head.launch} {head.verdict.summary}"
                     attempt = replace(attempt, state=AttemptState.CUT_SHORT, error=error)
+                elif attempt.state is AttemptState.CUT_SHORT and attempt.job in views:
+                    attempt = _with_cause_of_job(attempt, views[attempt.job])
                 number = numbers[attempt.key] = numbers.get(attempt.key, 0) + 1
                 history.records.append(_record(attempt, number, ids, observation.record.folder))
                 history.kinds.append(attempt.kind)
@@ -173,6 +177,24 @@ def _as_attempt(event: Attempt | GivenUp) -> Attempt:
     if isinstance(event, Attempt):
         return event
     return Attempt(event.key, event.call, event.kind, AttemptState.FAILED, error=event.error)
+
+
+def _with_cause_of_job(attempt: Attempt, job: JobView) -> Attempt:
+    """Name the job's failure, if that is what cut the attempt short."""
+    if attempt.error not in list(Unexplained) or not (job.verdict and job.verdict.cause.is_failure):
+        return attempt
+    if attempt.error == Unexplained.JOB_LOST or _has_ended_together(attempt, job):
+        return replace(attempt, error=f"{job.launch} {job.verdict.summary}")
+    return attempt
+
+
+def _has_ended_together(attempt: Attempt, job: JobView) -> bool:
+    """A job's workers go first, and the job only once its programs have saved their state."""
+    started, exit = job.launch.started(), job.launch.exit()
+    if started is None or exit is None or attempt.start is None or attempt.seconds is None:
+        return False
+    job_end, attempt_end = started.time + exit.seconds, attempt.start + attempt.seconds
+    return job_end - attempt_end < CANCEL_SECONDS
 
 
 def _runs_again(attempt: Attempt) -> bool:

@@ -28,6 +28,14 @@ class AttemptState(StrEnum):
     CUT_SHORT = "cut short"
 
 
+class Unexplained(StrEnum):
+    """The errors of attempts that the head saw cut short before it could know the cause."""
+
+    JOB_LOST = "its job was lost"
+    WORKER_LOST = "its worker was lost"
+    RESTARTED = "it had to start again"
+
+
 class TaskNeeds(NamedTuple):
     """What one attempt of a task asked for. Memory is bytes, and the timeout seconds."""
 

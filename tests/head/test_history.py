@@ -60,6 +60,23 @@ def test_each_attempt_on_a_ladder_has_its_record(world):
     assert last.state == "failed" and "Task task(1) failed (out of memory)" in last.error
 
 
+def test_only_the_attempt_that_ended_with_its_job_has_the_jobs_cause(world):
+    world = world(max_retries=3)
+
+    async def story():
+        world.submit(Work(200))
+        await world.until(lambda: states(world) == [(1, "running")])
+        (job,) = world.running()
+        job.workers[0].crash()
+        await asyncio.sleep(100)
+        job.end("preempted", status=143)
+        await world.finish_work()
+
+    crashed, preempted, _ = read(world.run(story)).records
+    assert crashed.error == "its worker was lost"
+    assert preempted.error.startswith("job 2 was preempted")
+
+
 def test_what_runs_at_the_end_is_cut_short(world):
     world = world()
 

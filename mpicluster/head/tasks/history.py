@@ -18,7 +18,7 @@ from ...net.messages import TaskNote
 from ...net.needs import POOL, Shape
 from ...store import task_log
 from ...store.record import Launch
-from ...store.task_log import Attempt, AttemptState, Event, GivenUp, Summed, TaskNeeds
+from ...store.task_log import Attempt, AttemptState, Event, GivenUp, Summed, TaskNeeds, Unexplained
 from ..groups.background import Background
 
 #: Beyond so many events of one head, successes that took less than so long are only counted.
@@ -76,7 +76,7 @@ class TaskHistory:
             self._succeed(task, told)
         elif finish != "processing" and task in self._running:
             is_wanted = self._running[task].runs_again = bool(task.who_wants or task.waiters)
-            self.cut_short(task, "it had to start again" if is_wanted else "it was cancelled")
+            self.cut_short(task, Unexplained.RESTARTED if is_wanted else "it was cancelled")
         if finish == "erred" and task.exception_blame is task and "startstops" not in told:
             kind = _kind(task, task_specs.users_call_of(task))
             self._add(GivenUp(str(task.key), task_specs.name(task), kind, error_line(task)))

@@ -69,7 +69,7 @@ def test_a_preempted_job_of_workers_is_replaced_on_its_rung(slurm):
         head_options={"queue": "gpu", "slurm_extra": "--exclude=node3"},
     )
     future = Client(cluster).submit(tasks.wait_for, "go", "started")
-    until(lambda: lines("started"))
+    until(lambda: lines("started") and cluster.tasks())
     preempt(slurm, "node3")
     until(lambda: len(lines("started")) == 2)
     Path("go").touch()
@@ -78,6 +78,7 @@ def test_a_preempted_job_of_workers_is_replaced_on_its_rung(slurm):
         ("preempted", 2**30),
         (None, 2**30),
     ]
+    assert cluster.tasks()[0].error.startswith(f"job {cluster.attempts[0].job} was preempted")
 
 
 @pytest.mark.parametrize("more", [["--resubmit=3"], ["--resubmit=2", "--head=job"]])
