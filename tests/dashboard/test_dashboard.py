@@ -8,6 +8,7 @@ import ssl
 import stat
 import sys
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
@@ -102,14 +103,10 @@ def listening(client):
     return {tuple(address) for found in client.run(own).values() for address in found}
 
 
-def test_a_click_on_the_card_opens_live_plots_that_end_with_the_cluster(slurm, browser):
+def test_a_click_on_the_card_opens_live_plots(slurm, browser):
     cluster = slurm.start(name="<i>era5</i>")
     client = Client(cluster)
-    assert not relays(cluster)
     Path("card.html").write_text(f"<meta charset=utf-8>{cluster._repr_html_()}", "utf-8")
-    assert cluster.dashboard_link in client._repr_html_()
-    assert not has_bokeh(client)
-
     browser.get(Path("card.html").absolute().as_uri())
     text = " ".join(browser.find_element("class name", "mpicluster").text.split())
     assert text.startswith(f"<i>era5</i> Running slurm job {cluster.job_id}")
@@ -121,13 +118,14 @@ def test_a_click_on_the_card_opens_live_plots_that_end_with_the_cluster(slurm, b
     futures = client.map(abs, range(7))
     until(lambda: f"in-memory: {len(futures)}" in browser.execute_script(PROGRESS_TITLE))
 
-    token = Access(cluster._record).token
-    browser.switch_to.window(browser.window_handles[0])
+
+def test_a_deep_link_leads_to_the_plots_and_leaves_no_cookie(local, browser):
+    cluster = local.start()
+    cluster.wait()
     browser.execute_cdp_cmd("Network.enable", {})
     browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["https://*"]})  # Dask's CDN
-    # A deep link of the older form, and then the way from there to the plots.
     base = f"http://{urlsplit(cluster.dashboard_link).netloc}"
-    browser.get(f"{base}/info/main/logs.html?token={token}")
+    browser.get(f"{base}/info/main/logs.html?token={Access(cluster._record).token}")
     assert "Register worker" in browser.page_source
     assert set(until(lambda: browser.execute_script(STATUSES_OF_STATICS))) == {200}
     browser.get(browser.current_url.replace("logs.html", "workers.html").partition("?")[0])
@@ -136,26 +134,28 @@ def test_a_click_on_the_card_opens_live_plots_that_end_with_the_cluster(slurm, b
     assert browser.get_cookies() == []
     browser.get(f"{base}/status")
     assert "needs its token" in browser.page_source
-    (process,) = relays(cluster)
-    assert token not in str(process.cmdline()) + str(process.environ())
+
+
+def test_the_relay_starts_for_a_link_and_ends_with_the_cluster(local):
+    cluster = local.start()
+    client = Client(cluster)
+    assert not relays(cluster)
+    assert cluster.dashboard_link in client._repr_html_()
+    assert not has_bokeh(client)
+    assert visit(cluster.dashboard_link).status == 200
     cluster.close()
     assert cluster.dashboard_link is None
     until(lambda: not relays(cluster))
-    assert token not in cluster.logs()
     assert (cluster._record.folder / dashboard.LOG).read_text() == ""
 
 
-@pytest.mark.parametrize("system", ["slurm"], indirect=True)
-def test_every_listener_refuses_whoever_lacks_the_keys_or_the_token(system):
-    cluster = system.start(nworkers=2)
+def test_every_listener_refuses_whoever_lacks_the_keys(slurm):
+    cluster = slurm.start(nworkers=2)
     client = Client(cluster)
     cluster.wait()
-    record, link = cluster._record, cluster.dashboard_link
-    access, endpoints = Access(record), record.head().endpoints
-
     stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
-    listeners = listening(client)
+    listeners, endpoints = listening(client), cluster._record.head().endpoints
     assert len(listeners) == 2 * len(endpoints) + 4  # Dask's and HTTP; two Nannies and workers
     for host, port in listeners:
         for connection in (
@@ -163,62 +163,94 @@ def test_every_listener_refuses_whoever_lacks_the_keys_or_the_token(system):
             HTTPSConnection(host, port, timeout=60, context=stranger),
         ):
             with pytest.raises((ConnectionError, ssl.SSLError, HTTPException)):
-                get(connection, f"/health?token={access.token}")
+                get(connection, f"/health?token={Access(cluster._record).token}")
 
-    def to_head(endpoint):
-        context = keys.context(record, server=False)
-        return lambda: HTTPSConnection(endpoint.host, endpoint.http_port, context=context)
 
-    doors = [lambda: HTTPConnection(urlsplit(link).netloc), *map(to_head, endpoints)]
+def doors_of(cluster):
+    """For the relay and each of the head's addresses, a function that connects to it."""
+    context = keys.context(cluster._record, server=False)
+    to_relay = partial(HTTPConnection, urlsplit(cluster.dashboard_link).netloc)
+    return to_relay, *(
+        partial(HTTPSConnection, endpoint.host, endpoint.http_port, context=context)
+        for endpoint in cluster._record.head().endpoints
+    )
+
+
+def test_every_page_needs_the_token(slurm):
+    cluster = slurm.start()
+    client, access = Client(cluster), Access(cluster._record)
     wrong = {"Cookie": "token=é", "Authorization": "token "}
-    for door in doors:
+    for door in doors_of(cluster):
         assert {get(door(), path).status for path in PATHS} == {403}
         assert get(door(), f"/status?token={access.token[:-1]}&token=", wrong).status == 403
         assert get(door(), f"/{access.folder[:-1]}/health").status == 403
-        assert {get(door(), path, UPGRADE).status for path in ("/status/ws", "/eventstream")} == {
-            403
-        }
-        # A link that is left in a notebook cannot stop or scale the cluster.
-        viewer = {"Authorization": f"token {access.token}"}
-        assert get(door(), control.ROUTE, viewer, "POST").status == 403
-    assert get(doors[0](), f"/{access.folder}{control.ROUTE}", method="POST").status == 403
+        for path in ("/status/ws", "/eventstream"):
+            assert get(door(), path, UPGRADE).status == 403
     assert not has_bokeh(client)
-    for door in doors:
+    for door in doors_of(cluster):
         assert get(door(), f"/health?token={access.token}").text == "ok"
         assert get(door(), f"/eventstream?token={access.token}", UPGRADE).status == 101
 
-    # A proxy may send the next user's request down a connection that has been let in.
-    with closing(doors[0]()) as kept:
-        for path, status in ((f"/health?token={access.token}", 200), ("/health", 403)):
+
+def test_a_link_that_is_left_in_a_notebook_cannot_stop_or_scale_the_cluster(local):
+    cluster = local.start()
+    cluster.wait()
+    access, doors = Access(cluster._record), doors_of(cluster)
+    viewer = {"Authorization": f"token {access.token}"}
+    for door in doors:
+        assert get(door(), control.ROUTE, viewer, "POST").status == 403
+    assert get(doors[0](), f"/{access.folder}{control.ROUTE}", method="POST").status == 403
+
+
+def test_the_next_request_on_a_connection_needs_the_token_too(local):
+    """A proxy may send another user's request down a connection that has been let in."""
+    cluster = local.start()
+    cluster.wait()
+    token = Access(cluster._record).token
+    with closing(doors_of(cluster)[0]()) as kept:
+        for path, status in ((f"/health?token={token}", 200), ("/health", 403)):
             kept.request("GET", path)
             with kept.getresponse() as reply:
                 assert (reply.status, bool(reply.read())) == (status, True)
 
+
+def test_other_users_cannot_find_the_token(local):
+    cluster = local.start()
+    cluster.wait()
+    record, token = cluster._record, Access(cluster._record).token
+    assert visit(cluster.dashboard_link).status == 200
+    assert visit(cluster.dashboard_link, f"/status?token={token[:-1]}").status == 403
     (process,) = relays(cluster)
     addresses = {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
     assert addresses == {"127.0.0.1"}
+    assert token not in str(process.cmdline()) + str(process.environ())
     for path in (record.folder, *record.folder.iterdir()):
         assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO), path
-    assert access.token[:-1] not in cluster.logs()
+    cluster.close()
+    assert token[:-1] not in cluster.logs()
 
 
-def test_the_commands_link_outlives_it_and_works_behind_a_proxy(local, monkeypatch):
+def test_the_commands_link_outlives_it_and_follows_dasks_setting(local, monkeypatch):
     cluster = local.start(tls=False)
     link, *_, ssh = cli("dashboard").stdout.splitlines()
-    port, token = urlsplit(link).port, Access(cluster._record).token
+    port, access = urlsplit(link).port, Access(cluster._record)
+    page = f"{access.folder}/status?token={access.token}"
     assert re.fullmatch(rf"  ssh -N -L {port}:127\.0\.0\.1:{port} \S+@\S+", ssh)
-    folder = Access(cluster._record).folder
-    assert (
-        link == cluster.dashboard_link == f"http://127.0.0.1:{port}/{folder}/status?token={token}"
-    )
-    assert json.loads(visit(link, f"/json/identity.json?token={token}").text)["id"]
+    assert link == cluster.dashboard_link == f"http://127.0.0.1:{port}/{page}"
+    assert json.loads(visit(link, f"/json/identity.json?token={access.token}").text)["id"]
 
     monkeypatch.setenv("DASK_DISTRIBUTED__DASHBOARD__LINK", "{HUB}proxy/{port}/status")
     monkeypatch.setenv("HUB", "/user/me/")
     printed = cli("dashboard").stdout
-    assert printed.startswith(f"/user/me/proxy/{port}/{folder}/status?token={token}\n")
+    assert printed.startswith(f"/user/me/proxy/{port}/{page}\n")
     assert link in printed
 
+
+def test_the_plots_work_behind_a_proxy(local):
+    cluster = local.start()
+    cluster.wait()
+    link, access = cluster.dashboard_link, Access(cluster._record)
+    port, folder, token = urlsplit(link).port, access.folder, access.token
     proxied = {"Host": "hub.example", "Accept": "text/html", "Authorization": "token jupyter"}
     for path, location in [
         (f"/info/main?a=1&token={token}", f"./../{folder}/info/main?a=1&token={token}"),
@@ -238,13 +270,21 @@ def test_the_commands_link_outlives_it_and_works_behind_a_proxy(local, monkeypat
     assert not first_message(port, folder, generate_jwt_token("made-up-by-a-foreign-page"))
     assert not re.search(f"{folder}|jupyter", str(get_token_payload(session)))
 
-    # A relay that was killed comes back on the same port, so that a tunnel still fits.
+
+def test_a_killed_relay_comes_back_on_its_port_so_that_a_tunnel_still_fits(local):
+    cluster = local.start()
+    cluster.wait()
+    link = cluster.dashboard_link
     (process,) = relays(cluster)
     process.kill()
-    until(lambda: not dashboard.identity(process.pid) and not is_in_use(port))
+    until(lambda: not dashboard.identity(process.pid) and not is_in_use(urlsplit(link).port))
     assert cluster.dashboard_link == link
-    assert visit(link, f"/health?token={token}").text == "ok"
+    assert visit(link, f"/health?token={Access(cluster._record).token}").text == "ok"
 
+
+def test_a_cancelled_cluster_has_no_relay_and_the_command_says_why(local):
+    cluster = local.start()
+    cli("dashboard")
     local.cancel(cluster.job_id)
     until(lambda: not relays(cluster))
     ended(cluster)

@@ -20,9 +20,25 @@ async def eventually(condition):
     await asyncio.wait_for(poll(), PATIENCE)
 
 
-def test_an_event_loop_goes_on_while_the_job_is_queued_and_to_its_end(slurm, monkeypatch):
+def test_an_event_loop_goes_on_while_the_job_is_queued_and_to_its_end(slurm):
     parent = slurm.submit_plain("until [ -e go ]; do sleep 0.2; done")
     cluster = slurm.start(after=parent)
+
+    async def main():
+        connecting = Client(cluster, asynchronous=True)  # would never return, if it blocked
+        assert (cluster.status, cluster.scheduler_info) == ("Q", {"workers": {}})
+        Path("go").touch()
+        async with cluster as same, connecting as client:
+            assert same is cluster and cluster.status == "R"
+            assert await client.submit(abs, -1) == 1
+        assert cluster.status is None
+
+    asyncio.run(main())
+    assert not slurm.has_job(ended(cluster).jobs[0].job)
+
+
+def test_an_await_that_times_out_leaves_no_thread(local):
+    cluster = local.start(job_extra="sleep 600 & wait")
 
     async def main():
         with pytest.raises(ClusterTimeout):
@@ -32,24 +48,24 @@ def test_an_event_loop_goes_on_while_the_job_is_queued_and_to_its_end(slurm, mon
             await asyncio.wait_for(cluster, 0.5)
         await eventually(lambda: threading.active_count() <= threads)
 
-        connecting = Client(cluster, asynchronous=True)  # would never return, if it blocked
-        assert (cluster.status, cluster.scheduler_info) == ("Q", {"workers": {}})
-        Path("go").touch()
-        async with cluster as same, connecting as client:
-            assert same is cluster and cluster.status == "R"
+    asyncio.run(main())
+
+
+def test_scale_and_the_logs_of_each_worker_can_be_awaited(slurm):
+    cluster = slurm.start()
+
+    async def main():
+        async with cluster, Client(cluster, asynchronous=True) as client:
             await cluster.scale(jobs=2)
             await client.wait_for_workers(2)
-            assert await client.submit(abs, -1) == 1
             workers = cluster.scheduler_info["workers"]
             assert [worker["nthreads"] for worker in workers.values()] == [1, 1]
             logs = await cluster.get_logs()
             assert logs.keys() == {"Cluster", "Scheduler", *workers}
             assert all(f"Register worker addr: {name}" in logs["Scheduler"] for name in workers)
             assert all("Start worker at" in logs[name] for name in workers)
-        assert cluster.status is None
 
     asyncio.run(main())
-    assert not slurm.has_job(ended(cluster).jobs[0].job)
     assert cluster.get_logs() == {"Cluster": cluster.logs()}
 
 

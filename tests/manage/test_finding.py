@@ -43,6 +43,15 @@ def test_load_takes_the_newest_from_here_else_the_only_one_else_lists_them(local
     assert pickle.loads(pickle.dumps(older)).job_id == older.job_id
 
 
+def test_logs_prefers_an_ended_cluster_from_here_to_a_live_one_from_elsewhere(local, folder):
+    Path("elsewhere").mkdir()
+    os.chdir("elsewhere")
+    local.start(**IDLE)
+    os.chdir(folder)
+    ended(local.start(**FAILING))
+    assert "no luck" in cli("logs").stdout
+
+
 def test_reuse_returns_the_live_cluster_unless_the_request_differs(local):
     first = local.start(name="mine", reuse=True, **IDLE)
     assert local.start(name="mine", reuse=True, **IDLE).job_id == first.job_id

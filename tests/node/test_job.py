@@ -4,6 +4,7 @@ import asyncio
 import glob
 import os
 import random
+import signal
 import socket
 import ssl
 import stat
@@ -175,10 +176,18 @@ def test_without_tls_and_with_shutdown_from_the_client(local):
 
 def test_a_worker_killed_for_memory_is_named_as_the_cause(local, capfd):
     client = Client(local.start(memory="400M"))
-    with pytest.raises(KilledWorker, match=r'ran out of memory.*memory=\["400M", "800M"\]'):
+    words = r'ran out of memory.* while running fill_memory\(400\).*memory=\["400M", "800M"\]'
+    with pytest.raises(KilledWorker, match=words):
         client.submit(tasks.fill_memory, 400).result()
     assert "ran out of memory" in capfd.readouterr().err
     assert client.submit(abs, -1).result() == 1
+
+
+def test_a_worker_that_crashes_is_named(local):
+    cluster = local.start()
+    crashing = Client(cluster).submit(signal.raise_signal, signal.SIGSEGV)
+    until(lambda: "crashed with a segmentation fault" in cluster.logs())
+    crashing.cancel()
 
 
 def test_an_asynchronous_client_connects(local):

@@ -102,6 +102,28 @@ def test_a_client_keeps_its_futures_through_cuts_and_learns_of_the_end(laptop):
     until(lambda: not laptop.listeners())
 
 
+def test_a_killed_clients_futures_are_recovered(laptop, slurm):
+    slurm.start()
+    code = """
+        import mpicluster
+        client = mpicluster.connect("centre")
+        kept = client.submit(abs, -7, key="kept")
+        print(kept.result())
+        input()
+    """
+    python = laptop.start_python(code)
+    assert said(python) == "7"
+    python.kill()
+    code = """
+        import time, mpicluster
+        client = mpicluster.connect("centre")
+        while not (futures := client.recover()):
+            time.sleep(0.1)
+        print(client.gather(futures))
+    """
+    assert said(laptop.start_python(code)) == "{'kept': 7}"
+
+
 def test_another_python_is_refused_and_leaves_no_tunnel(laptop, slurm):
     slurm.start()
     code = """
