@@ -10,6 +10,8 @@ from itertools import takewhile
 from types import CodeType
 from typing import NamedTuple
 
+from . import variables
+
 _JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
 #: These come and go with the layout of the lines.
 _PADDING = frozenset(["NOP", "EXTENDED_ARG"])
@@ -47,17 +49,13 @@ class Code(NamedTuple):
     names: set[str]
     #: Its literal paths of files that C libraries read, where Python does not see it.
     data_files: set[str]
-    #: Its literal texts that could name a variable of the environment.
+    #: The words in its literals, any of which may name a variable of the environment.
     identifiers: set[str]
-    #: The variables that it sets before it names them in any other way.
-    set_variables: set[str]
 
 
 @lru_cache(maxsize=4096)
 def read(code: CodeType) -> Code:
-    found = Code(
-        b"", {}, {}, [], names=set(), data_files=set(), identifiers=set(), set_variables=set()
-    )
+    found = Code(b"", {}, {}, [], names=set(), data_files=set(), identifiers=set())
     text = repr(_read_into(found, code))
     return found._replace(digest=hashlib.sha256(text.encode()).digest())
 
@@ -88,10 +86,7 @@ def _read_into(found: Code, code: CodeType) -> object:
             operand = _constant(code.co_consts[step.arg or 0])
             if isinstance(operand, str):
                 _note_text(found, operand)
-            identifiers = _identifiers(step.argval)
-            if _sets_variable(steps, place) and found.identifiers.isdisjoint(identifiers):
-                found.set_variables.update(identifiers)
-            found.identifiers.update(identifiers)
+            found.identifiers.update(variables.in_literal(step.argval))
         else:
             operand = step.argval, step.argrepr
         actions.append((step.opname, operand))
@@ -110,18 +105,6 @@ def _constant(value: object) -> object:
     if isinstance(value, tuple):
         return [_constant(item) for item in value]
     return value
-
-
-def _identifiers(constant: object) -> list[str]:
-    if isinstance(constant, tuple | frozenset):
-        return [text for item in constant for text in _identifiers(item)]
-    return [constant] if isinstance(constant, str) and constant.isidentifier() else []
-
-
-def _sets_variable(steps: list[dis.Instruction], place: int) -> bool:
-    """Return whether this step loads the name in `environ["NAME"] = value`."""
-    following = [step.opname for step in steps[place + 1 : place + 2]]
-    return steps[place - 1].argval == "environ" and following == ["STORE_SUBSCR"]
 
 
 def _note_text(found: Code, text: str) -> None:

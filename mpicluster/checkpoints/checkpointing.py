@@ -7,6 +7,7 @@ import pickle
 import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ Inputs = Path | Iterable[Path] | Callable[..., Path | Iterable[Path] | None] | N
 _MISSING: Any = object()
 _NAMED_CHANGES = 3
 _imported = installation.ImportedModules()
+#: By the folder and the name of each function, as a worker gets a new copy of it with each task.
+_assignments: dict[tuple[str, str], variables.Assignments] = defaultdict(variables.Assignments)
 
 
 class Checkpointed(Protocol[P, T_co]):
@@ -110,8 +113,7 @@ class _Call:
         self.slot = Slot(checkpoint.folder, self._name, self._identity)
         self._declared = _paths(checkpoint.inputs, args, kwargs)
         self._why_stale: str | None = None
-        self._changed_variable: str | None = None
-        self._environment: Mapping[str, str] = os.environ
+        self._assignments = _assignments[checkpoint.folder, self._name]
 
     def _tell(self, kind: Any, reason: str = "", advice: str = "") -> None:
         outcomes.listener().tell(Outcome(self._name, kind, reason, advice))
@@ -123,22 +125,21 @@ class _Call:
             named += dependencies.declared_files(path, self._cwd)
         return named
 
-    def _named_variables(self) -> set[str]:
+    def _named_variables(self, env: Mapping[str, str]) -> set[str]:
         reached = self._identity.reached
         if not reached.reads_variables:
             return set()
-        named = variables.among(reached.identifiers, reached.words, self._identity.words)
-        return named - reached.set_variables
+        return variables.among(reached.identifiers | reached.words | self._identity.words, env)
 
     # Looking it up
 
     def _is_true(self, header: Header) -> bool:
         named, as_left = self._named_files(), self.slot.as_left
         self._why_stale = dependencies.why_stale(header.files, named, self._cwd, as_left)
-        if self._own.version is None:
-            stored = header.files.variables
-            self._changed_variable = variables.first_changed(stored, self._named_variables())
-        return not (self._why_stale or self._changed_variable)
+        if self._why_stale is None:
+            env, stored = self._assignments.inherited(), header.files.variables
+            self._why_stale = variables.why_stale(stored, self._named_variables(env), env)
+        return self._why_stale is None
 
     def is_stored(self) -> bool:
         if header := self.slot.variants().get(self._identity.variant):
@@ -206,15 +207,12 @@ class _Call:
     def _say_why(self, variants: Mapping[str, Header]) -> None:
         if self._why_stale:
             self._tell("stale", self._why_stale)
-        elif self._changed_variable:
-            self._tell(
-                "stale", f"${self._changed_variable} changed", _to_keep(self._identity.variant)
-            )
         elif variants:
             variant, header = next(iter(variants.items()))
+            advice = f'If that is harmless, version="{variant}" keeps the stored ones.'
             is_versioned = "Python" not in header.code or self._own.version is not None
             reason = _changes(header.code, self._identity.parts)
-            self._tell("stale", reason, "" if is_versioned else _to_keep(variant))
+            self._tell("stale", reason, "" if is_versioned else advice)
 
     # Computing it
 
@@ -225,19 +223,21 @@ class _Call:
             variants = self.slot.variants()
         self._remark_on_values()
         self._remark_on_files()
-        self._environment = dict(os.environ)  # which the call may change
-        trace = Trace(self._cwd, variables=self._named_variables())
+        env = dict(self._assignments.inherited())
+        trace = Trace(
+            self._cwd, variables=self._named_variables(env), assignments=self._assignments
+        )
         for path in self._named_files():
             trace.meet(path)
         try:
-            if (value := self._adopt(trace)) is _MISSING:
+            if (value := self._adopt(trace, env)) is _MISSING:
                 self._say_why(variants)
                 with tracing.with_caches(trace, self._identity.reached.caches):
                     value = self._own.run(*self._args, **self._kwargs)
                 if self._identity.reached.imports_unknown:
                     trace.read_own_modules()
                 if not trace.is_interrupted:
-                    self._store(value, trace, variants)
+                    self._store(value, trace, env, variants)
         except BaseException:
             with suppress(OSError):
                 self._drop_overwritten(variants, trace)
@@ -248,8 +248,8 @@ class _Call:
                 self._outer.merge(trace)
         return value
 
-    def _adopt(self, trace: Trace) -> Any:
-        if self._why_stale or self._changed_variable or not (old := self._adoptable()):
+    def _adopt(self, trace: Trace, env: Mapping[str, str]) -> Any:
+        if self._why_stale or not (old := self._adoptable()):
             return _MISSING
         try:
             with open(old, "rb") as file:
@@ -258,7 +258,7 @@ class _Call:
             self._why_stale = _unreadable(error)
             return _MISSING
         self._tell("adopted")
-        if self._store(value, trace, {}):
+        if self._store(value, trace, env, {}):
             with suppress(OSError):  # it must not be adopted again, after an edit
                 os.unlink(old)
         return value
@@ -269,15 +269,16 @@ class _Call:
             if not trace.places.isdisjoint(header.files.places):
                 self.slot.remove(variant)
 
-    def _store(self, value: object, trace: Trace, earlier: Mapping[str, Header]) -> bool:
+    def _store(
+        self, value: object, trace: Trace, env: Mapping[str, str], earlier: Mapping[str, Header]
+    ) -> bool:
         """The result is worth more than its copy, so no error gets out."""
         try:
             outputs = {
                 path for h in earlier.values() for path in (*h.files.outputs, *h.files.doubted)
             }
             files = dependencies.of_trace(trace, self._named_files(), self._identity.words, outputs)
-            inherited = trace.variables - self._identity.reached.set_variables
-            files.variables = variables.digests(inherited, self._environment)
+            files.variables = variables.digests(trace.variables, env)
             self._drop_overwritten(earlier, trace)
             self.slot.note_patched(files.patched, self._cwd)
             call = call_text.of_call(self._name, self._args, self._kwargs)
@@ -297,10 +298,6 @@ def _edited_modules(_second: int) -> list[str]:
     """Looked for only once a second, as a hit must be quick."""
     _imported.note_new()
     return installation.edited(_imported.stamps)
-
-
-def _to_keep(variant: str) -> str:
-    return f'If that is harmless, version="{variant}" keeps the stored ones.'
 
 
 def _unreadable(error: Exception) -> str:
@@ -371,8 +368,8 @@ def checkpoint(
 
     A result is reused, in any later process, only if all of these are unchanged: the arguments; the
     code of `f`, and of your own functions and classes that it reaches; the values of the global and
-    enclosed names that this code uses, and of the environment's variables that it names; and the
-    files that it read. The returned function also has `is_stored(*args, **kwargs)` and
+    enclosed names that this code uses; the environment's variables that it names; and the files
+    that it read. The returned function also has `is_stored(*args, **kwargs)` and
     `forget(*args, **kwargs)`.
 
     Args:
@@ -381,7 +378,7 @@ def checkpoint(
         inputs: Files that cannot be seen to be read, as those that a program finds by itself:
             paths, folders or globs, or a function of the call's arguments that gives them.
         version: Stands in for the code and the values, so that results outlast a harmless edit.
-            Arguments and files still count.
+            Arguments, files and the environment's variables still count.
         adopt: Take over, as they are, the results that mpicluster 0.1 has stored.
 
     Raises:

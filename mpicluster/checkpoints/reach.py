@@ -40,11 +40,9 @@ class Reached:
     parts: dict[str, str] = field(default_factory=dict)
     #: The text in those values, which may name files.
     words: set[str] = field(default_factory=set)
-    #: Its code uses the environment, and has these texts that may name variables.
+    #: Its code uses the environment, and has these words that may name variables.
     reads_variables: bool = False
     identifiers: set[str] = field(default_factory=set)
-    #: The variables that its code sets, which are no inputs.
-    set_variables: set[str] = field(default_factory=set)
     #: The names of values that cannot be identified, each with the type that is to blame.
     unidentified: dict[str, str] = field(default_factory=dict)
     #: What gives each of the user's classes, by its module and name; None if two have that name.
@@ -149,7 +147,6 @@ class Reach:
         reached = self.reached
         reached.words |= other.words
         reached.identifiers |= other.identifiers
-        reached.set_variables |= other.set_variables
         reached.reads_variables |= other.reads_variables
         reached.unidentified |= other.unidentified
         reached.classes = other.classes | reached.classes
@@ -198,7 +195,6 @@ class Reach:
         self.names |= code.names
         self.reached.words |= code.data_files
         self.reached.identifiers |= code.identifiers
-        self.reached.set_variables |= code.set_variables
         self.reached.reads_variables |= not variables.READERS.isdisjoint(code.names)
         self.reached.imports_unknown |= not _ANY_MODULE.isdisjoint(code.names)
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).values())

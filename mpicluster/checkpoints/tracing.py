@@ -21,6 +21,7 @@ from typing import Any
 
 from . import command_lines, file_states, installation, overwrites, variables
 from .file_states import State
+from .variables import Assignments
 
 #: Modules that open source files, which count by their code and not by their text.
 _READERS_OF_CODE = ("importlib", "_frozen_importlib", "zipimport", "linecache", "tokenize")
@@ -51,6 +52,7 @@ class Trace:
     launched: set[str] = field(default_factory=set)
     #: The variables of the environment that its code or its command lines name.
     variables: set[str] = field(default_factory=set)
+    assignments: Assignments = field(default_factory=Assignments)
     #: When it first started a program, in nanoseconds.
     launched_at: int | None = None
     #: Those that were overwritten before anything had read them, once their watches have ended.
@@ -310,6 +312,11 @@ class _Event:
     def glob_in(self, folder: Any, pattern: Any) -> None:
         self.trace.list(self._path(os.path.join(glob.escape(os.fsdecode(folder)), pattern)))
 
+    def assign(self, name: bytes, value: bytes | None = None) -> None:
+        if self.is_certain:
+            text = None if value is None else os.fsdecode(value)
+            self.trace.assignments.note(os.fsdecode(name), text)
+
     def launch(self, argv: Any, cwd: Any, env: Mapping[str, str] | None) -> None:
         words = [os.fsdecode(word) for word in ([argv] if isinstance(argv, str) else argv)]
         self.trace.launch(words, os.fsdecode(cwd or ""), os.environ if env is None else env)
@@ -339,6 +346,8 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "glob.glob/2": _Event.glob,
     "pathlib.Path.glob": _Event.glob_in,
     "pathlib.Path.rglob": lambda event, folder, name: event.glob_in(folder, f"**/{name}"),
+    "os.putenv": _Event.assign,
+    "os.unsetenv": _Event.assign,
     "subprocess.Popen": lambda event, _, argv, cwd, env: event.launch(argv, cwd, env),
     "os.system": lambda event, line: event.launch(["sh", "-c", line], None, None),
     "mpicluster.launch": _Event.launch,

@@ -1,7 +1,6 @@
 """The variables of the environment that a call names count, unless they only say where it runs."""
 
 import os
-import re
 import subprocess
 from os import getenv
 from pathlib import Path
@@ -22,6 +21,14 @@ def with_default():
     return os.environ["DT"]
 
 
+class Model:
+    def configure(self):
+        os.environ["DT"] = "0"
+
+    def run(self):
+        return os.environ["DT"]
+
+
 def sh(line, **keywords):
     return subprocess.check_output(line, shell=True, **keywords)
 
@@ -32,6 +39,11 @@ READERS = {
     "value": lambda: os.getenv(NAME),
     "helper": lambda: setting("DT"),
     "default": with_default,
+    "composed": lambda: os.environ["MY_" + "STEP".upper()],
+    "template": lambda: os.path.expandvars("runs/$DT"),
+    "format": lambda: "{DT}".format_map(os.environ),
+    "class": lambda: Model().run(),
+    "arithmetic": lambda: sh("echo $((DT * 2))"),
     "loop": lambda: [os.getenv(name) for name in ("STEPS", "DT")],
     "shell": lambda: sh("echo ${DT:-0}"),
     "mpi.run": lambda: mpi.run(["sh", "-c", "echo $DT"], ranks=1).stdout,
@@ -41,14 +53,15 @@ READERS = {
 
 @pytest.mark.parametrize("way", READERS)
 def test_a_variable_counts_however_it_is_read(way, monkeypatch, said):
-    monkeypatch.setenv("DT", "1")
+    name = "MY_STEP" if way == "composed" else "DT"
+    monkeypatch.setenv(name, "1")
     member = checkpoint(READERS[way], "done")
     first = member()
     monkeypatch.setenv("UNRELATED", "1")
     assert member.is_stored()
-    monkeypatch.setenv("DT", "2")
+    monkeypatch.setenv(name, "2")
     assert member() != first
-    assert any("computed again: $DT changed" in text for text in said())
+    assert any(f"computed again: ${name} changed" in text for text in said())
 
 
 @pytest.mark.parametrize("way", ["getenv", "shell"])
@@ -70,6 +83,9 @@ def test_it_counts_whether_a_variable_is_set(way, before, after, monkeypatch):
         ("SLURM_JOB_ID", "{}", True),
         ("CUDA_VISIBLE_DEVICES", "{}", True),
         ("LOCAL_SCRATCH", "/scratch/job_{}/data", True),
+        ("LOG", "run-{}.log", True),
+        ("HF_TOKEN", "secret{}", True),
+        ("MY_NUM_THREADS", "{}", False),
         ("SLURM_ARRAY_TASK_ID", "{}", False),
         ("SEED", "{}", False),
     ],
@@ -84,30 +100,50 @@ def test_another_job_finds_the_results(name, value, is_stored, monkeypatch):
     assert member.is_stored(name) is is_stored
 
 
-def test_a_variable_that_the_code_sets_is_no_input(monkeypatch):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        'os.environ["CASE"] = str(number)',
+        'os.environ.setdefault("CASE", "first")',
+        'os.environ.update({"CASE": os.getenv("CASE", "") + " -v"})',
+    ],
+)
+def test_what_its_own_calls_have_set_is_no_input(project, setting):
+    script = f"""
+        import os, mpicluster
+        @mpicluster.checkpoint(folder="done")
+        def member(number):
+            {setting}
+            os.system(f"echo {{number}} >>calls; : $CASE")
+        for number in range(3):
+            member(number)
+    """
+    project.write("script.py", script)
+    assert project.run() == ("", ["0", "1", "2"])
+    assert project.run() == ("", [])
+
+
+def test_what_an_outer_call_has_set_is_an_input_of_the_inner(monkeypatch):
+    inner = checkpoint(READERS["item"], "inner")
+
     @checkpoint(folder="done")
-    def member(number):
-        os.environ["CASE"] = str(number)
-        return os.environ["CASE"], sh("echo $CASE")
+    def outer(step):
+        os.environ["DT"] = step
+        return inner()
 
-    monkeypatch.setenv("CASE", "")
-    for number in range(3):
-        member(number)
-    assert all(map(member.is_stored, range(3)))
+    monkeypatch.setenv("DT", "0")
+    assert [outer("1"), outer("2")] == ["1", "2"]
 
 
-def test_the_notices_version_keeps_the_results(monkeypatch, said):
-    monkeypatch.setenv("DT", "1")
-    member = checkpoint(lambda number: os.environ["DT"], "done")
-    member(1), member(2)
-    monkeypatch.setenv("DT", "2")
-    member(1)
-    (version,) = re.findall(r'version="(\w+)"', " ".join(said()))
-    assert checkpoint(member.__wrapped__, "done", version=version)(2) == "1"
+def test_a_variable_counts_whatever_the_version(monkeypatch):
+    member = checkpoint(READERS["item"], "done", version=1)
+    for step in "12":
+        monkeypatch.setenv("DT", step)
+        assert member() == step
 
 
 def test_a_value_is_not_stored(monkeypatch):
-    monkeypatch.setenv("TOKEN", "top-secret")
-    checkpoint(lambda: len(os.environ["TOKEN"]), "done")()
+    monkeypatch.setenv("LOGIN", "top-secret")
+    checkpoint(lambda: len(os.environ["LOGIN"]), "done")()
     (stored,) = Path("done").rglob("*.pickle")
     assert b"top-secret" not in stored.read_bytes()
