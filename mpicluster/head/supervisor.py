@@ -37,6 +37,7 @@ from ..store.formats import (
     order_kind,
 )
 from ..store.record import SCHEDULER_FILE, Launch, lease_period
+from ..store.task_log import Unexplained
 from . import lifetime
 from .ending import Ending
 from .groups import policy
@@ -464,7 +465,7 @@ class Supervisor:
         group_jobs = self.group_jobs
         group_jobs.is_closed = True
         self._last_tasks = self._task_report()  # before the workers go
-        self.history.close(f"the cluster {outcome.summary if outcome else 'ended'}")
+        self.history.close(f"the cluster {outcome.summary}" if outcome else Unexplained.HEAD_LOST)
         self.checkpoints.tally.tell_all()
         self.status = 1 if outcome is None else 0
         if outcome:

@@ -113,7 +113,8 @@ class HistoryReader:
             _add(history.beyond_cap, log.beyond_cap)
             history.lost += log.lost
             for attempt in log.attempts:
-                if head.verdict and attempt.state is AttemptState.RUNNING:
+                is_running = attempt.state is AttemptState.RUNNING
+                if head.verdict and (is_running or attempt.error == Unexplained.HEAD_LOST):
                     error = f"{head.launch} {head.verdict.summary}"
                     attempt = replace(attempt, state=AttemptState.CUT_SHORT, error=error)
                 elif attempt.state is AttemptState.CUT_SHORT and attempt.job in views:

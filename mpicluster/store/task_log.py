@@ -31,6 +31,7 @@ class AttemptState(StrEnum):
 class Unexplained(StrEnum):
     """The errors of attempts that the head saw cut short before it could know the cause."""
 
+    HEAD_LOST = "its head's job was ended"
     JOB_LOST = "its job was lost"
     WORKER_LOST = "its worker was lost"
     RESTARTED = "it had to start again"

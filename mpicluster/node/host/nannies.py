@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from ...base import memory_kills, records
 from ...base.states import Cause, Verdict
-from ...base.timeouts import CLOSE_SECONDS, OVERRUN_SECONDS, SIGNALLED_SECONDS, STOP_SECONDS
+from ...base.timeouts import CLOSE_SECONDS, OVERRUN_SECONDS, SIGNALLED_SECONDS
 from ...engine import tls
 from ...engine.dask_worker import ReportingNanny
 from ...engine.detours import SECOND_HOST
@@ -168,15 +168,17 @@ class Nannies:
         orders = asyncio.ensure_future(self._obey())
         routines = asyncio.gather(self._send(), self._measure(), self._watch_memory(), *keeping)
         both: list[asyncio.Future[Any]] = [orders, routines]
-        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-        if not orders.done():
-            await asyncio.wait([orders], timeout=1)  # the head may be why a Nanny failed
-        if self._leaving:
-            await self._leaving
-        if not orders.done():
-            routines.result()
-        routines.cancel()
-        await asyncio.gather(routines, return_exceptions=True)  # moot, now that the job ends
+        try:
+            await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+            if not orders.done():
+                await asyncio.wait([orders], timeout=1)  # the head may be why a Nanny failed
+            if self._leaving:
+                await self._leaving
+            if not orders.done():
+                routines.result()
+        finally:
+            routines.cancel()
+            await asyncio.gather(routines, return_exceptions=True)  # moot, now that the job ends
         await self._close()
         return orders.result()
 
@@ -252,7 +254,7 @@ class Nannies:
                 self.node.launch.declare(cut_off(os.uname().nodename))
             elif not self.node.launch.holds_head:
                 self.node.launch.declare(Verdict(Cause.HEAD_LOST, "exited, as its head was gone"))
-            await self._table.end_programs(STOP_SECONDS)
+            await self._table.end_programs(SIGNALLED_SECONDS)  # as if this job had been hit
             return 1
 
     async def _send(self) -> None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ...base import files, records
 from ...base.notices import logger
 from ...base.states import Cause, JobState, Verdict
+from ...base.timeouts import LEAVE_SECONDS
 from ...errors import ClusterError
 from ...jobs import acting, causes, looking
 from ...store.record import Launch
@@ -28,6 +29,19 @@ def _verdict_on(launch: Launch) -> Verdict | None:
         time.sleep(0.5)
 
 
+def _await_groups(head: Launch) -> None:
+    """Their programs may still be saving the state from which the next run is to go on."""
+    groups = [
+        own for own in head.record.launches() if own.plan.head == head.number and not own.holds_head
+    ]
+    deadline = time.monotonic() + LEAVE_SECONDS
+    for group in groups:
+        while group.started() and not (group.exit() or group.verdict()):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.5)
+
+
 def take_over(launch: Launch) -> bool:
     record = launch.record
     (before,) = [other for other in record.launches() if other.number == launch.number - 1]
@@ -36,6 +50,7 @@ def take_over(launch: Launch) -> bool:
         launch.declare(causes.NOT_NEEDED)
         return False
     before.conclude(verdict)
+    _await_groups(before)
     report = record.head().for_next_head()
     text = (
         f"{before} {verdict.summary}; {launch} runs the script again "

@@ -48,11 +48,33 @@ def test_a_preempted_campaign_goes_on_and_only_then_its_dependent_starts(slurm, 
     campaign = onlooker()
     Path("post.py").write_text("assert open('campaign').read() == 'ran\\n'")
     cli("run", "--detach", *FLAGS, "--name=post", "--after=campaign", "post.py")
-    until(lambda: lines("model"))
+    until(lambda: lines("model") and campaign.tasks())
     preempt(slurm, node)
     causes = [job.cause for job in ended(campaign).jobs]
     assert (causes, lines("model")) == (["finished", "preempted", "stopped"], ["started", "saved"])
     assert ended(_named("post")).cause == "finished"
+    assert "was preempted" in campaign.tasks()[0].error
+    assert "never retrieved" not in campaign.logs()
+
+
+def test_programs_save_before_the_continuation_of_a_preempted_head_starts(slurm):
+    code = """
+        import os, tasks
+        from distributed import Client
+        if os.path.exists("model"):
+            tasks.note("model", "continued")
+        else:
+            Client().submit(tasks.run_trapping, "model", 10).result()
+    """
+    Path("camp.py").write_text(textwrap.dedent(code))
+    head = "--head-options=queue=spare", "--head-options=slurm_extra=--nodelist=node1"
+    workers = "--queue=gpu", "--slurm-extra=--nodelist=node2"
+    cli("run", "--detach", *FLAGS, "--head=job", *head, *workers, "--resubmit=1", "camp.py")
+    campaign = onlooker()
+    until(lambda: lines("model"))
+    preempt(slurm, "node1")
+    assert ended(campaign).cause == "finished"
+    assert lines("model") == ["started", "saved", "continued"]
 
 
 def _named(name):
