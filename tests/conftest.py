@@ -103,6 +103,14 @@ def _end_watchers():
             pass
 
 
+@pytest.fixture
+def hidden_folder():
+    """One that the test site's nodes cannot see."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as path:
+        yield path
+        _end_watchers()  # which may still be storing a job's verdict there
+
+
 @cache
 def _is_available(name):
     return systems.get(name).is_available()

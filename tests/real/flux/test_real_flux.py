@@ -4,7 +4,6 @@ import glob
 import json
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -101,12 +100,11 @@ def test_more_memory_than_the_node_has_is_not_pretended(system):
         cluster.wait()
 
 
-def test_a_workdir_that_the_nodes_cannot_see_is_the_cause(system, need):
+def test_a_workdir_that_the_nodes_cannot_see_is_the_cause(system, need, hidden_folder):
     need("site", "SLURM_SITE_INSIDE" in os.environ)
-    with tempfile.TemporaryDirectory(dir="/tmp") as workdir:
-        cluster = system.start(workdir=workdir)
-        with pytest.raises(ClusterFailed, match="is not visible from the nodes"):
-            cluster.wait()
+    cluster = system.start(workdir=hidden_folder)
+    with pytest.raises(ClusterFailed, match="is not visible from the nodes"):
+        cluster.wait()
 
 
 def test_a_job_is_adopted_when_the_reply_is_lost(system, monkeypatch):

@@ -1,8 +1,6 @@
 """Ends, errors and dependencies on a real Grid Engine."""
 
 import os
-import shutil
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -53,17 +51,15 @@ def test_a_job_that_is_killed_over_h_vmem_ran_out_of_memory(gridengine):
     assert ended(cluster).cause == "out of memory"
 
 
-def test_a_workdir_that_the_nodes_cannot_see_is_the_cause_and_no_job_stays_in_eqw(gridengine):
-    hidden = tempfile.mkdtemp(dir="/tmp")
-    try:
-        cluster = gridengine.start(workdir=hidden)
-        job_id = cluster.job_id
-        with pytest.raises(ClusterFailed, match=r"(?s)Eqw: its workdir is not visible.*t chdir"):
-            cluster.wait()
-        until(lambda: not gridengine.has_job(job_id))
-        assert ended(cluster).status == "F"
-    finally:
-        shutil.rmtree(hidden)
+def test_a_workdir_that_the_nodes_cannot_see_is_the_cause_and_no_job_stays_in_eqw(
+    gridengine, hidden_folder
+):
+    cluster = gridengine.start(workdir=hidden_folder)
+    job_id = cluster.job_id
+    with pytest.raises(ClusterFailed, match=r"(?s)Eqw: its workdir is not visible.*t chdir"):
+        cluster.wait()
+    until(lambda: not gridengine.has_job(job_id))
+    assert ended(cluster).status == "F"
 
 
 @pytest.mark.parametrize("status", [99, 100])

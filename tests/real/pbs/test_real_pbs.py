@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -106,12 +105,11 @@ def test_a_job_whose_parent_is_deleted_before_it_ran_does_not_wait_for_ever(syst
         cluster.wait()
 
 
-def test_a_workdir_that_the_nodes_cannot_see_is_the_cause(system, need):
+def test_a_workdir_that_the_nodes_cannot_see_is_the_cause(system, need, hidden_folder):
     need("site", "SLURM_SITE_INSIDE" in os.environ)
-    with tempfile.TemporaryDirectory(dir="/tmp") as workdir:
-        cluster = system.start(workdir=workdir)
-        with pytest.raises(ClusterFailed, match="is not visible from the nodes"):
-            cluster.wait()
+    cluster = system.start(workdir=hidden_folder)
+    with pytest.raises(ClusterFailed, match="is not visible from the nodes"):
+        cluster.wait()
 
 
 def test_a_kill_for_memory_is_the_cause_even_with_no_history(system, monkeypatch, need):

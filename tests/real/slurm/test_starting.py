@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -77,12 +76,9 @@ def test_a_start_that_hangs_meets_its_deadline(slurm):
     assert slurm.state(ended(cluster).job_id) == "FAILED"
 
 
-def test_a_workdir_that_the_nodes_cannot_see_is_named_as_the_cause(slurm):
-    with (
-        tempfile.TemporaryDirectory(dir="/tmp") as hidden,
-        pytest.raises(ClusterFailed, match=f"{hidden} is not visible from the nodes"),
-    ):
-        Client(slurm.start(workdir=hidden))
+def test_a_workdir_that_the_nodes_cannot_see_is_named_as_the_cause(slurm, hidden_folder):
+    with pytest.raises(ClusterFailed, match=f"{hidden_folder} is not visible from the nodes"):
+        Client(slurm.start(workdir=hidden_folder))
 
 
 def test_an_interface_that_the_nodes_lack_lists_what_they_have(slurm):
