@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import nbformat
 import pytest
+from selenium.common.exceptions import StaleElementReferenceException
 from selenium.webdriver import ActionChains
 from support import until
 
@@ -74,6 +76,17 @@ class Lab:
             element.click()
             return !element.disabled"""
         until(lambda: self._in_sight(selector, code, words.lower()))
+
+    def click_with_mouse(self, selector, words=""):
+        """A live card may be drawn anew between finding an element and clicking it."""
+
+        def has_clicked():
+            with suppress(StaleElementReferenceException):
+                self.find(selector, words).click()
+                return True
+            return False
+
+        until(has_clicked)
 
     def double_click(self, element):
         """Slowly enough for the page to change between the two."""

@@ -72,11 +72,11 @@ def scale_in_sidebar(lab, workers):
 
 def scale_on_card(lab, nodes):
     lab.fill(FIELD, 0, nodes)
-    lab.find(BUTTON, "Scale").click()
+    lab.click_with_mouse(BUTTON, "Scale")
 
 
 def the_sidebar_starts_a_cluster_and_connects_a_cell(lab):
-    lab.find("[data-id=dask-dashboard-launcher]").click()
+    lab.click_with_mouse("[data-id=dask-dashboard-launcher]")
     lab.click(NEW, "new")
     sidebar_shows(lab, "Address: queued")
     Path("go").touch()
@@ -148,7 +148,7 @@ def a_saved_notebook_opens_nothing_for_others(lab, cluster, status_for_another_u
 def one_click_opens_the_dashboard(lab):
     browser = lab.browser
     notebook = browser.current_window_handle
-    lab.find(f"{CARD} a", "Dashboard").click()
+    lab.click_with_mouse(f"{CARD} a", "Dashboard")
     browser.switch_to.window(until(lambda: browser.window_handles[1:])[0])
     until(lambda: browser.title == "Dask: Status")
     browser.close()
@@ -178,7 +178,7 @@ def a_refused_scale_shows_once_until_a_good_one(lab, cluster):
 
 
 def an_open_section_stays_open_and_the_fields_follow(lab):
-    lab.find(f"{CARD} .jupyter-widget-Collapse-header", "workdir and logs").click()
+    lab.click_with_mouse(f"{CARD} .jupyter-widget-Collapse-header", "workdir and logs")
     lab.shows(CARD, "Workdir:")
     lab.run("cluster.scale(2)")
     until(lambda: lab.values(FIELD)[0] == "2")
@@ -189,7 +189,7 @@ def an_open_section_stays_open_and_the_fields_follow(lab):
 def a_double_click_on_close_only_asks(lab, cluster):
     lab.double_click(lab.find(BUTTON, "Close"))
     lab.shows(BUTTON, "Really close")
-    lab.find(BUTTON, "Keep it").click()
+    lab.click_with_mouse(BUTTON, "Keep it")
     lab.hides(BUTTON, "Really close")
     assert cluster.info().state == "running"
 
@@ -209,8 +209,8 @@ def the_controls_say_that_they_wait_for_a_cell(lab, cluster):
 
 
 def the_card_closes_its_cluster(lab):
-    lab.find(BUTTON, "Close").click()
-    lab.find(BUTTON, "Really close").click()
+    lab.click_with_mouse(BUTTON, "Close")
+    lab.click_with_mouse(BUTTON, "Really close")
     lab.shows(CARD, "was stopped by close()")
     lab.hides(BUTTON)
 
