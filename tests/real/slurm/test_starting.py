@@ -1,5 +1,6 @@
 """The job on real Slurm: MPI, interfaces, requests, and starts that break."""
 
+import ctypes
 import glob
 import os
 import re
@@ -48,6 +49,18 @@ def test_open_mpi_starts_on_three_nodes_with_no_option(slurm):
     cluster.close()
     assert slurm.state(job_id) == "COMPLETED"
     assert "Traceback" not in cluster.logs()
+
+
+def test_open_mpi_under_srun_waits_for_addresses_late_but_tasks_do_not_inherit_that(slurm):
+    """Otherwise about one start in seventy crashes in MPI_Init."""
+    setting = "pmix_base_async_modex"
+
+    def as_mpi_took_it():
+        return ctypes.c_bool.in_dll(ctypes.CDLL("libopen-pal.so.40"), f"opal_{setting}").value
+
+    client = Client(slurm.start(nworkers=2, env=open_mpi()))
+    assert client.run_on_scheduler(as_mpi_took_it)
+    assert client.submit(os.getenv, f"OMPI_MCA_{setting}").result() is None
 
 
 def test_ranks_that_think_they_are_alone_fail_at_once_and_name_the_mismatch(slurm):
