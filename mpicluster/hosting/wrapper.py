@@ -135,8 +135,8 @@ class Worker:
     def tell(self, op: str, **fields: object) -> None:
         try:
             self.connection.sendall(packed({"op": op, **fields}))
-        except OSError:
-            self.is_gone = True
+        except OSError:  # `hear` finds that it is gone, and only that ends the rank
+            return
 
     def hear(self) -> "tuple[dict[str, Any], list[int]]":
         """An order, with its files. It is empty if the worker is gone."""

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,12 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 from distributed import Client
-from mpi_tasks import are_gone, started
-from support import driver, until
+from mpi_tasks import are_gone, let_go, started, waiting
+from support import PATIENCE, driver, until
 
 from mpicluster import mpi
 from mpicluster.batch import Mpi
-from mpicluster.hosting import launching
+from mpicluster.hosting import launching, wrapper
+from mpicluster.hosting.wrapped_ranks import WRAPPER
 from mpicluster.store.record import Launch
 
 #: Takes a while to save, prints, and then tells how many signals it has had.
@@ -55,6 +57,25 @@ def test_each_rank_gets_one_sigterm_and_time_though_its_node_is_killed_at_once(f
             os.killpg(node.pid, number)
     until(lambda: are_gone(pids))
     assert [path.read_text() for path in folder.glob("saved.*")] == ["1"] * ranks
+
+
+def test_a_rank_ends_with_its_worker_though_a_message_to_that_has_failed_first(folder):
+    order = {"op": "run", "path": "/bin/sh", "argv": waiting("orphan"), "cwd": str(folder)}
+    order |= {"env": {"PMI_RANK": "0"}, "inherits_env": True, "stdin": os.devnull, "cpus": []}
+    order |= {"period": 1, "sign_of_job_end": "signalled"}
+    worker, other_end = socket.socketpair()
+    with other_end:
+        number = other_end.fileno()
+        parent = subprocess.Popen([*WRAPPER, str(number)], pass_fds=[number])
+    with worker, open(os.devnull, "w") as output:
+        worker.shutdown(socket.SHUT_RD)
+        socket.send_fds(worker, [wrapper.packed(order)], [output.fileno()] * 2)
+        pids = until(lambda: started("orphan", 1))
+    try:
+        parent.wait(PATIENCE)
+    finally:
+        let_go("orphan")
+    assert are_gone(pids)
 
 
 def test_the_stand_in_for_ssh_outlasts_sigterm_but_not_its_worker(folder):
