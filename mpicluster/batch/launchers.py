@@ -19,6 +19,9 @@ from .job import Job
 _OPEN_MPI_SPREAD = ["--map-by", "node", "--bind-to", "none"]
 #: Where the site asks for it, one worker's kill for memory would end all the others.
 _OF_CLUSTERS_STEP = {"SLURM_OOM_KILL_STEP": "0"}
+#: Under srun, Open MPI 4.1 crashes if a message comes while MPI_Init still waits for the ranks'
+#: addresses. With this it waits later, which fails in another way if two ranks share a node.
+_LATE_WAIT = "OMPI_MCA_pmix_base_async_modex"
 #: Stands in for ssh, which nodes often refuse. pbs_tmrsh alone runs no shell, as mpiexec expects.
 _PBS_AGENT = """#!/bin/sh
 host=$1; shift
@@ -109,7 +112,10 @@ def slurm(job: Job, mpi: Mpi) -> Launcher:
     cpus = os.environ.get("SLURM_CPUS_PER_TASK")
     if cpus:  # 22.05 and 23.02 do not inherit it
         command.append(f"--cpus-per-task={cpus}")
-    return Launcher(command, _OF_CLUSTERS_STEP)
+    env = dict(_OF_CLUSTERS_STEP)
+    if mpi.is_open_mpi:
+        env[_LATE_WAIT] = os.environ.get(_LATE_WAIT, "1")
+    return Launcher(command, env)
 
 
 def flux(job: Job, mpi: Mpi) -> Launcher:

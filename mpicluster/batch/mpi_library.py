@@ -17,9 +17,6 @@ from .launchers import Mpi
 #: The MPICH wheel would hook every allocation for UCX, and search the kernel's symbols for RDMA.
 #: Two short messages need neither.
 _LEAN_WHEEL = {"UCX_MEM_EVENTS": "no", "FI_PROVIDER": "^verbs"}
-#: Under `srun --mpi=pmix`, Open MPI 4.1 crashes if a message comes while MPI_Init still waits for
-#: the ranks' addresses. With this, it waits only once it can take messages.
-_LATE_WAIT = {"OMPI_MCA_pmix_base_async_modex": "1"}
 #: With this, Cray's MPICH aborts in a program that was not linked for GPUs, as Python was not.
 _GPU_SUPPORT = "MPICH_GPU_SUPPORT_ENABLED"
 _MARK = "mpicluster-mpi: "
@@ -27,12 +24,9 @@ _MARK = "mpicluster-mpi: "
 
 @contextmanager
 def _lean() -> Iterator[None]:
-    """Set what suits our start of MPI, but only meanwhile: a task's own MPI may need otherwise."""
+    """Set what shortens MPI's start, but only meanwhile: a task's own MPI may need the rest."""
     is_wheel = "MPI4PY_LIBMPI" not in os.environ and Path(sys.prefix, "lib/mpich/ucx").is_dir()
-    wanted = dict(_LEAN_WHEEL) if is_wheel else {}
-    if "PMIX_RANK" in os.environ and "SLURM_STEP_ID" in os.environ:
-        wanted |= _LATE_WAIT
-    added = {key: value for key, value in wanted.items() if key not in os.environ}
+    added = {key: value for key, value in _LEAN_WHEEL.items() if is_wheel and key not in os.environ}
     on_gpus = os.environ.get(_GPU_SUPPORT)
     os.environ.update(added)
     if on_gpus:
