@@ -113,7 +113,7 @@ def _serve_dashboard(host: Host, cluster: str | None) -> int:
 def _forward(host: Host, words: list[str], ours: Callable[[], click.Command]) -> int:
     if words[0] in ("run", "start", "doctor"):
         copies = _copy_files(words, _parsed(ours(), words))
-        copies.add_earlier(host.name)
+        copies.add_earlier(host.name, [os.curdir])
         return _run(host, words, copies)
     if words[0] == "report" and (path := _parsed(ours(), words)["path"]):
         return _fetch_report(host, words, path)

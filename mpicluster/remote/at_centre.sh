@@ -1,12 +1,17 @@
-# Runs one command of the centre's own mpicluster, in a login shell there. It needs only bash, tar
-# and coreutils, so it works with any version. login.py puts the mpicluster_ variables before it.
+# Runs one command of the centre's own mpicluster, in a login shell there. It needs only bash, tar,
+# cmp and coreutils, so it works with any version. login.py sets the mpicluster_ variables first.
 #
 # The input goes on with the archive, and then with a signal's name on each line. The output is the
 # command's own, then the mark and how it ended.
 
 exec 3>&1 >&2 # what `module load` or a logout file prints is no part of the output
 
-# Each file is replaced whole, as a job may be reading it.
+mpicluster_are_same() {
+  cmp -s "$1" "$2" && [ "$(stat -c %a "$1")" = "$(stat -c %a "$2")" ]
+}
+
+# Each file is replaced whole, as a job may be reading it. One that is the same stays, so that its
+# ctime tells when it last changed.
 mpicluster_unpack() (
   set -eo pipefail
   mkdir -p -m 700 -- "$mpicluster_folder"
@@ -24,7 +29,7 @@ mpicluster_unpack() (
   fi
   for file in "${mpicluster_files[@]}"; do
     mkdir -p "./$(dirname "$file")"
-    command mv -fT "$new/files/$file" "./$file"
+    mpicluster_are_same "$new/files/$file" "./$file" || command mv -fT "$new/files/$file" "./$file"
   done
   mkdir -p "./$mpicluster_cwd"
 )

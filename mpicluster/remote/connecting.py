@@ -2,13 +2,15 @@
 
 import os
 import platform
+import sys
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from ..engine import clients
 from ..errors import ClusterError
-from . import hosts
+from . import edited_modules, hosts
+from .copies import Copies
 from .ssh import LOOPBACK
 from .tunnel import Tunnel
 
@@ -49,7 +51,8 @@ def connect(host: str, cluster: str | os.PathLike[str] | None = None) -> "Client
     """Return a `distributed.Client` of a cluster at a centre, through a tunnel of your own ssh.
 
     It waits while the cluster is queued. The tunnel is opened again after a cut, and ends with the
-    client. Closing the client does not end the cluster.
+    client. Closing the client does not end the cluster. Modules that `--ssh run` has copied are
+    renewed, and workers that have imported an older copy are restarted if the cluster is unused.
 
     Args:
         host: The login host, as you give it to `ssh`.
@@ -69,7 +72,9 @@ def connect(host: str, cluster: str | os.PathLike[str] | None = None) -> "Client
     from ..engine import tunnelled
 
     target = None if cluster is None else os.fspath(cluster)
-    tunnel = Tunnel(hosts.get(host), target, with_scheduler=True)
+    centre, copies = hosts.get(host), Copies()
+    copies.add_earlier(centre.name, [os.curdir, *sys.path])
+    tunnel = Tunnel(centre, target, with_scheduler=True, copies=copies)
     try:
         offer = tunnel.offer
         address = f"{'tls' if offer.key else 'tcp'}://{LOOPBACK}:{tunnel.port}"
@@ -85,4 +90,9 @@ def connect(host: str, cluster: str | os.PathLike[str] | None = None) -> "Client
             ) from None
         raise
     tunnel.keep_open_aside(on_end=lambda cause: clients.end([client], cause))
+    try:
+        edited_modules.load_anew(client, copies.places)
+    except BaseException:
+        client.close()
+        raise
     return client

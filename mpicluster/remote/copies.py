@@ -3,6 +3,7 @@
 import io
 import os
 import tarfile
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -63,13 +64,14 @@ class Copies:
         listed = b"".join(os.fsencode(place) + b"\0" for place in places)
         self._files[self.module_list] = listed, os.stat(script)
 
-    def add_earlier(self, host: str) -> None:
-        """Renew what earlier commands have copied to this folder, as a job could run it unseen."""
+    def add_earlier(self, host: str, folders: Sequence[str]) -> None:
+        """Renew what earlier commands have copied from there, as a job could run it unseen."""
         ledger = files.home() / "copied" / f"{quote(host, safe='')}.json"
         earlier = records.read_or_skip(ledger, dict[str, str]) or {}
         earlier = {place: path for place, path in earlier.items() if os.path.isfile(path)}
         for place, path in earlier.items():
-            if place not in self._files and Path(place).is_relative_to(at_centre(".")):
+            is_inside = any(Path(place).is_relative_to(at_centre(folder)) for folder in folders)
+            if is_inside and place not in self._files:
                 self._read(path, place)
         files.make_folders(ledger.parent, 0o700)
         files.replace(ledger, records.to_json(earlier | self._sources))

@@ -81,7 +81,7 @@ class Login:
         self.host, self.ssh, self.shows_errors = host, ssh, shows_errors
         self.has_begun = False
         self._errors = ""
-        archive = copies.archive() if copies else b""
+        archive = copies.archive() if copies and copies.places else b""
         self._request = _script(host, words, copies or Copies(), len(archive)) + b"\0" + archive
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(

@@ -11,6 +11,7 @@ from ..base import records
 from ..base.notices import logger
 from ..errors import ClusterError, ClusterFailed, ClusterNotFound
 from . import offers
+from .copies import Copies
 from .hosts import Host
 from .login import ConnectionFailed, Login
 from .offers import Offer
@@ -53,7 +54,9 @@ class Tunnel:
         is_open: False during a cut.
     """
 
-    def __init__(self, host: Host, cluster: str | None, *, with_scheduler: bool) -> None:
+    def __init__(
+        self, host: Host, cluster: str | None, *, with_scheduler: bool, copies: Copies | None = None
+    ) -> None:
         self._host, self._with_scheduler = host, with_scheduler
         self.port, self._dashboard_port = _free_ports()
         self.is_open = False
@@ -62,7 +65,7 @@ class Tunnel:
         self._login: Login | None = None
         self._pause, self._opened_at = _FIRST_PAUSE, 0.0
         try:
-            self._open(Ssh(host.name), cluster, is_first=True)
+            self._open(Ssh(host.name), cluster, copies, is_first=True)
         except BaseException:
             self.close()
             raise
@@ -71,14 +74,16 @@ class Tunnel:
     def dashboard_link(self) -> str:
         return f"http://{LOOPBACK}:{self._dashboard_port}{self.offer.dashboard_page}"
 
-    def _open(self, ssh: Ssh, cluster: str | None, *, is_first: bool = False) -> None:
+    def _open(
+        self, ssh: Ssh, cluster: str | None, copies: Copies | None = None, *, is_first: bool = False
+    ) -> None:
         words = [offers.COMMAND, *["--scheduler"] * self._with_scheduler]
         words += [] if cluster is None else ["--", cluster]
         with self._lock:
             if self._closed.is_set():
                 return
             ssh.allow_forwards()
-            login = self._login = Login(self._host, ssh, words, shows_errors=is_first)
+            login = self._login = Login(self._host, ssh, words, copies, shows_errors=is_first)
         self._offers = _offers(login)
         self.offer = offer = next(self._offers)
         login.shows_errors = False

@@ -124,6 +124,41 @@ def test_a_killed_clients_futures_are_recovered(laptop, slurm):
     assert said(laptop.start_python(code)) == "{'kept': 7}"
 
 
+def test_a_module_that_is_edited_between_two_connections_runs_as_it_is_now(laptop):
+    laptop.write("model.py", "def step(): return 1")
+    laptop.write("main.py", "import model")
+    laptop.cli("centre", "run", "--dry-run", *SMALL, "main.py")
+    laptop.cli("centre", "start", *SMALL)
+    code = """
+        import os, model, mpicluster
+        with mpicluster.connect("centre") as client:
+            print(client.submit(model.step).result(), client.submit(os.getpid).result())
+            input()
+    """
+
+    def connect():
+        python = laptop.start_python(code)
+        step, worker = said(python).split()
+        return python, step, worker
+
+    def use():
+        python, step, worker = connect()
+        assert "before your edit" not in python.communicate("\n", PATIENCE)[1]
+        return step, worker
+
+    assert use()[0] == "1"
+    laptop.write("model.py", "def step(): return 20")
+    step, worker = use()
+    assert step == "20"
+
+    _, step, same_worker = connect()
+    assert (step, same_worker) == ("20", worker)
+    laptop.write("model.py", "def step(): return 300")
+    second, step, same_worker = connect()
+    assert (step, same_worker) == ("20", worker)
+    assert "model.py from before your edit" in second.communicate("\n", PATIENCE)[1]
+
+
 def test_another_python_is_refused_and_leaves_no_tunnel(laptop, slurm):
     slurm.start()
     code = """
