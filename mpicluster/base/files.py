@@ -91,6 +91,17 @@ def read_text(path: Path) -> str | None:
         raise _unreadable(path, error) from error
 
 
+def read_kernel_text(path: Path) -> str:
+    """Return the text of a file in /proc or /sys, or nothing if its process or cgroup is gone.
+    That can also happen once the file is open."""
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESRCH, errno.ENODEV):
+            return ""
+        raise _unreadable(path, error) from error
+
+
 @past_hiccups
 def tail(path: Path, size: int = 256 * 1024) -> list[str]:
     """Return the lines in the file's last `size` bytes."""

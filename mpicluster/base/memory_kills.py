@@ -12,14 +12,14 @@ _PROCESSES, _ROOT = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 def _kills_in(path: Path) -> int | None:
-    match = re.search(r"^oom_kill (\d+)", files.read_text(path) or "", re.M)
+    match = re.search(r"^oom_kill (\d+)", files.read_kernel_text(path), re.M)
     return int(match[1]) if match else None
 
 
 def counter(pid: int | str = "self") -> Callable[[], int]:
     """Gives the kills in the nearest cgroup of that process that counts them, but never those of
     the whole machine."""
-    membership = files.read_text(_PROCESSES / str(pid) / "cgroup") or ""
+    membership = files.read_kernel_text(_PROCESSES / str(pid) / "cgroup")
     groups = dict(re.findall(r"^\d+:([^:]*):/(.*)$", membership, re.M))
     if "memory" in groups:  # cgroup v1
         controller, name = "memory", "memory.oom_control"

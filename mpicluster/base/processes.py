@@ -26,7 +26,7 @@ def allow_open_files() -> int:
 
 def identity(pid: int) -> str | None:
     """Return what tells a living process from one that later gets its id. None if it is dead."""
-    stat = files.read_text(Path(f"/proc/{pid}/stat"))
+    stat = files.read_kernel_text(Path(f"/proc/{pid}/stat"))
     if stat:
         fields = stat.rpartition(")")[2].split()
         state, start_time = fields[0], fields[19]

@@ -66,7 +66,7 @@ def start() -> Any:
 
 
 def _library() -> Path | None:
-    maps = files.read_text(Path("/proc/self/maps")) or ""
+    maps = files.read_kernel_text(Path("/proc/self/maps"))
     match = re.search(r"(/.*/libmpi(?:ch|_\w+)?\.so[.0-9]*)$", maps, re.MULTILINE)
     return Path(match[1]) if match else None
 

@@ -40,7 +40,7 @@ def _calling_thread(worker: int) -> int | None:
 
     ancestors = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
     for thread in files.names(Path(f"/proc/{worker}/task")):
-        children = files.read_text(Path(f"/proc/{worker}/task/{thread}/children")) or ""
+        children = files.read_kernel_text(Path(f"/proc/{worker}/task/{thread}/children"))
         if ancestors.intersection(map(int, children.split())):
             return int(thread)
     return None

@@ -1,6 +1,8 @@
 import errno
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -69,3 +71,11 @@ def test_one_hiccup_of_the_file_system_goes_unnoticed(folder, monkeypatch, numbe
         fails_once(owner, name)
     files.replace(folder / "a", "text")
     assert (files.read_text(folder / "a"), "a" in files.names(folder)) == ("text", True)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/stat"), reason="needs /proc")
+def test_a_process_that_ends_while_its_file_is_read_has_no_text():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        opened = os.open(f"/proc/{process.pid}", os.O_RDONLY)
+    assert files.read_kernel_text(Path(f"/proc/self/fd/{opened}/stat")) == ""
+    os.close(opened)
