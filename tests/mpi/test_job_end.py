@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from distributed import Client
 from mpi_tasks import are_gone, let_go, started, waiting
-from support import PATIENCE, driver, until
+from support import PATIENCE, driver, python, until
 
 from mpicluster import mpi
 from mpicluster.batch import Mpi
@@ -59,23 +59,49 @@ def test_each_rank_gets_one_sigterm_and_time_though_its_node_is_killed_at_once(f
     assert [path.read_text() for path in folder.glob("saved.*")] == ["1"] * ranks
 
 
-def test_a_rank_ends_with_its_worker_though_a_message_to_that_has_failed_first(folder):
-    order = {"op": "run", "path": "/bin/sh", "argv": waiting("orphan"), "cwd": str(folder)}
-    order |= {"env": {"PMI_RANK": "0"}, "inherits_env": True, "stdin": os.devnull, "cpus": []}
-    order |= {"period": 1, "sign_of_job_end": "signalled"}
+@pytest.fixture
+def wrapped(folder):
+    """A wrapper, and the connection on which the test is its worker."""
     worker, other_end = socket.socketpair()
     with other_end:
         number = other_end.fileno()
         parent = subprocess.Popen([*WRAPPER, str(number)], pass_fds=[number])
-    with worker, open(os.devnull, "w") as output:
-        worker.shutdown(socket.SHUT_RD)
+    with worker:
+        yield parent, worker
+    let_go("rank")
+
+
+def start_rank(worker):
+    order = {"op": "run", "path": "/bin/sh", "argv": waiting("rank"), "cwd": os.getcwd()}
+    order |= {"env": {"PMI_RANK": "0"}, "inherits_env": True, "stdin": os.devnull, "cpus": []}
+    order |= {"period": 1, "sign_of_job_end": "signalled"}
+    with open(os.devnull, "w") as output:
         socket.send_fds(worker, [wrapper.packed(order)], [output.fileno()] * 2)
-        pids = until(lambda: started("orphan", 1))
-    try:
-        parent.wait(PATIENCE)
-    finally:
-        let_go("orphan")
+    return until(lambda: started("rank", 1))
+
+
+def test_a_rank_ends_with_its_worker_though_a_message_to_that_has_failed_first(wrapped):
+    parent, worker = wrapped
+    worker.shutdown(socket.SHUT_RD)
+    pids = start_rank(worker)
+    worker.close()
+    parent.wait(PATIENCE)
     assert are_gone(pids)
+
+
+def test_a_node_that_leaves_kills_its_ranks_but_their_launcher_sees_no_bad_exit(wrapped):
+    parent, worker = wrapped
+    pids = start_rank(worker)
+    python(f"""
+        from mpicluster.net.messages import Holdings, Team
+        from mpicluster.node.host.process_table import ProcessTable
+        table = ProcessTable(list, [])
+        table.hear(Holdings({os.getpid()}, teams=[Team(wrappers=[{parent.pid}])]))
+        table.kill_all()
+    """)
+    until(lambda: are_gone(pids))
+    worker.close()
+    assert parent.wait(PATIENCE) == 0
 
 
 def test_the_stand_in_for_ssh_outlasts_sigterm_but_not_its_worker(folder):

@@ -156,8 +156,12 @@ class ProcessTable:
             del self._holdings[worker]
 
     def kill_all(self) -> None:
-        """Kill all workers and programs. One that outlived the job's step would hold it up."""
-        ranks = list(_with_descendants(self._wrappers()))
+        """Kill all workers and programs. One that outlived the job's step would hold it up.
+
+        Wrappers that another node has launched leave by themselves. If one were killed, its
+        launcher would kill the ranks that are still saving on other nodes.
+        """
+        ranks = [pid for team in self.teams() for pid in self.members(team)]
         wrapper.unlink_shared_memory(ranks)
         wrapper.send_signal([*_below_node(), *ranks], signal.SIGKILL)
 
