@@ -9,10 +9,11 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from distributed import Client
 from mpi_tasks import are_gone, let_go, started, waiting
-from support import PATIENCE, driver, python, until
+from support import PATIENCE, driver, ended, python, until
 
 from mpicluster import mpi
 from mpicluster.batch import Mpi
@@ -133,3 +134,19 @@ def test_a_warm_world_leaves_no_shared_memory(local):
     mapped, _ = Client(cluster).submit(mpi.function(shared_files, ranks=2)).result()
     cluster.close()
     assert mapped and not any(map(os.path.exists, mapped))
+
+
+def test_a_frozen_worker_does_not_outlast_the_sigterm_of_the_heads_node(local):
+    cluster = local.start(head="shared")
+    client = Client(cluster)
+    *shell, script = waiting("slow")
+    future = client.submit(mpi.run, [*shell, f"trap '' TERM; {script}"], ranks=1)  # noqa: F841
+    until(lambda: started("slow", 1))
+    (worker,) = client.run(os.getpid).values()
+    os.kill(worker, signal.SIGSTOP)
+    until(lambda: psutil.Process(worker).status() == psutil.STATUS_STOPPED)
+    os.killpg(os.getpgid(worker), signal.SIGTERM)
+    until(client.scheduler_comm.closed)  # so the head has ended before the program
+    let_go("slow")
+    until(lambda: are_gone([worker]))
+    assert ended(cluster).cause.is_failure

@@ -197,5 +197,6 @@ def run(launch: Launch) -> int:
     dask_mpi.run(Nannies, make_head if launch.holds_head else None)
     if Nannies.is_signalled:  # on the head's rank, whose loop ends with the head
         asyncio.run(Nannies.table.await_end(SIGNALLED_SECONDS))
+        Nannies.table.kill_all()  # a frozen worker has not heeded the signal
         return 0
     return int(heads[0].supervisor.status) if heads else 0
