@@ -23,7 +23,7 @@ from .errors import ClusterError, ClusterNotFound, InvalidRequest
 from .jobs import outcome, snapshot, task_records, tracker
 from .jobs.snapshot import Attempt, Info
 from .jobs.task_records import TaskRecord
-from .manage import selection, sizing, workflow
+from .manage import run_end, selection, sizing, workflow
 from .manage.stopping import Stop, caller
 from .net import control, keys, needs
 from .net.messages import AwaitFlush
@@ -856,7 +856,7 @@ class MPICluster:
         marks = clients.hand_over_futures(clients.of(self._record))
         if marks:
             control.call(self._record, AwaitFlush(marks), timeout=660)
-        self._order("finish", Order(inside=workflow.runs_in(self._record)))
+        self._order("finish", Order(inside=workflow.is_current(self._record)))
 
     def _expect_verdict(self, what: str, failure: str | None = None) -> None:
         """Should this process be killed, the cluster's own end is then no success."""
@@ -875,6 +875,7 @@ class MPICluster:
                 self._expect_verdict(
                     "its with block", f"its with block raised {type(error).__name__}"
                 )
+                run_end.judge_after_end(self._record.launches()[0], as_told)
             return
         self._close(dependents=False, by="the end of a with block", as_told=as_told)
 

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,11 +15,12 @@ import click
 
 from .. import batch
 from ..base import files, preloads
+from ..base.notices import logger
 from ..base.processes import exit_status
 from ..cluster import MPICluster
 from ..errors import InvalidRequest
 from ..jobs import outcome
-from ..manage import detaching, selection
+from ..manage import detaching, run_end, selection
 from ..net import keys
 from ..net.needs import Shape
 from ..store.record import SCRIPT_COPY
@@ -76,6 +78,18 @@ def _run_here(cluster: MPICluster, command: list[str]) -> int:
     return exit_status(status)
 
 
+def _await_handed_over_tasks(cluster: MPICluster) -> None:
+    """The exit status is that of the whole run, and they may still fail."""
+    assert cluster._watcher
+    cluster._watcher.stop()  # as a driver, we would keep the cluster for tasks that cannot run
+    if cluster._tracker.look().is_live:
+        logger.info("waiting for the last tasks; after Ctrl-C they go on")
+    while cluster._tracker.follow().has_jobs:
+        time.sleep(0.5)
+    if error := cluster.info().error:
+        logger.warning(error)
+
+
 def _run_attached(cluster: MPICluster, script: list[str], source: str | None) -> int:
     name = os.path.basename(script[0])
     cluster._expect_verdict(name)
@@ -89,10 +103,14 @@ def _run_attached(cluster: MPICluster, script: list[str], source: str | None) ->
             False, by=f"the end of {name}", as_told=outcome.of_error(error, "mpicluster run")
         )
         raise
-    if not status and cluster._record.order("finish"):
-        return 0
     as_told = outcome.of_script(name, status)
-    cluster._close(dependents=False, by=f"the end of {name}", as_told=as_told, inside=True)
+    has_ended_cluster = cluster._record.is_ended_from_inside()
+    if not status and cluster._record.order("finish"):
+        _await_handed_over_tasks(cluster)
+    else:
+        cluster._close(dependents=False, by=f"the end of {name}", as_told=as_told, inside=True)
+    if has_ended_cluster:
+        run_end.judge_after_end(cluster._record.launches()[0], as_told)
     cause = cluster.info().cause
     return status or int(cause is not None and cause.is_failure)
 

@@ -386,7 +386,8 @@ def _ended(info: Info, observation: Observation, verdict: Verdict) -> Info:
     """A cluster that failed and was then closed is closed, but keeps its cause."""
     launch, failed = observation.jobs[0].launch, verdict.cause.is_failure
     order = observation.record.stop_order()
-    if verdict.cause in OF_THE_WORK or (failed and (order is None or order.inside)):
+    was_closed = order and not order.inside and not observation.record.order("drain")
+    if verdict.cause in OF_THE_WORK or (failed and not was_closed):
         info = replace(info, state=State.FAILED, status="F", job_id=info.jobs[0].job)
     error = causes.explain(launch, verdict) if failed else None
     reason = f"{launch} {verdict.summary}"

@@ -34,6 +34,13 @@ def declare(head: Launch, as_told: Verdict, patience: float) -> Verdict | None:
     return verdict
 
 
+def judge_after_end(head: Launch, as_told: Verdict) -> None:
+    """For a script that has ended its own cluster and gone on. If it has failed, so has the run."""
+    so_far = head.outcome()
+    if as_told.cause.is_failure and so_far and not so_far.cause.is_failure:
+        head.overrule(as_told)
+
+
 def from_inside(head: Launch, as_told: Verdict, by: str) -> None:
     """End the run from the head's job, which cannot wait for itself.
 

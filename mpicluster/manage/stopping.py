@@ -51,7 +51,7 @@ class Stop:
         self.pool = pool
         self.dry_run = dry_run
         self.drain = drain
-        #: It is the end of the cluster's own script.
+        #: It is the doing of the cluster's own script.
         self.inside = inside
         self.dependents_cancelled: list[str] = []
         self.dependents_left: list[str] = []

@@ -26,10 +26,14 @@ def current() -> Record:
     return Record.in_folder(Path(folder))
 
 
+def is_current(record: Record) -> bool:
+    """Whether this process is that cluster's script, or one of its tasks."""
+    return os.environ.get("MPICLUSTER_CURRENT") == str(record.folder)
+
+
 def runs_in(record: Record) -> bool:
     """Whether this process is inside one of that cluster's jobs."""
-    is_current = os.environ.get("MPICLUSTER_CURRENT") == str(record.folder)
-    return is_current and "MPICLUSTER_JOB_START" in os.environ
+    return is_current(record) and "MPICLUSTER_JOB_START" in os.environ
 
 
 def _calling_thread(worker: int) -> int | None:
@@ -67,6 +71,7 @@ def _stop_from_inside(act: Stop, observation: Observation, dependents: bool) -> 
 
 def run_stop(act: Stop, observations: Sequence[Observation], dependents: bool) -> None:
     """Stop the clusters. If this process runs in one of them, that one goes last."""
+    act.inside |= all(is_current(observation.record) for observation in observations)
     is_whole = not act.dry_run and act.pool is None
     own = [observation for observation in observations if is_whole and runs_in(observation.record)]
     act.run([observation for observation in observations if observation not in own], dependents)

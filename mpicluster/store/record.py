@@ -180,6 +180,12 @@ class Launch:
         self._declared = self._declared or outcome  # for us at least, should the disk be full
         self._claim_verdict("outcome.json", outcome)
 
+    def overrule(self, failure: Verdict) -> None:
+        """Replace the success that is stored as its outcome, and as its verdict."""
+        for name in {"outcome.json", "verdict.json"}.intersection(files.names(self.folder)):
+            files.replace(self.folder / name, records.to_json(failure._asdict()))
+        self._verdict = None
+
     def verdict(self) -> Verdict | None:
         """Why it ended. Stored only once the job is known to be gone."""
         self._verdict = self._verdict or records.read_or_skip(self.folder / "verdict.json", Verdict)
@@ -282,6 +288,10 @@ class Record:
     def orders(self) -> dict[str, Order]:
         names = [name[5:-5] for name in files.names(self.folder) if name.startswith("wish-")]
         return {name: order for name in names if (order := self.order(name))}
+
+    def is_ended_from_inside(self) -> bool:
+        """Its own script or one of its tasks has ordered its end."""
+        return any(order.inside for order in self.orders().values())
 
     def store_order(self, name: str, order: Order) -> None:
         """The last order of a name counts, but for "stop", where the first does."""

@@ -3,6 +3,8 @@
 import asyncio
 import textwrap
 import threading
+from contextlib import suppress
+from operator import methodcaller
 from pathlib import Path
 
 import dask
@@ -194,17 +196,66 @@ def test_an_attached_run_fails_if_its_job_is_taken_away_whatever_its_script_does
     assert onlooker().info().state == "failed"
 
 
-def test_a_detached_script_goes_on_after_it_has_stopped_its_cluster(local):
-    code = """
-        import distributed, mpicluster, time
+@pytest.mark.parametrize("how", [(), ("--detach",)])
+@pytest.mark.parametrize(
+    "end", ["stop_workflow()", "MPICluster.current().close_when_done()", "client.shutdown()"]
+)
+def test_a_script_that_fails_after_it_has_ended_its_cluster_fails_the_run(local, end, how):
+    code = f"""
+        import distributed, time
+        from mpicluster import MPICluster, stop_workflow
         client = distributed.Client()
-        mpicluster.stop_workflow()
+        {end}
         while client.status != "closed":
             time.sleep(0.1)
         raise SystemExit(3)
     """
-    cli("run", "--detach", *FLAGS, script(code))
-    assert local.state(ended(onlooker()).jobs[0].job) != "finished"
+    cli("run", *how, *FLAGS, script(code), status=0 if how else 3)
+    info = ended(onlooker())
+    assert (info.state, info.cause) == ("failed", "script failed")
+    assert not how or local.state(info.jobs[0].job) != "finished"
+    with pytest.raises(InvalidRequest, match="exited with 3"):
+        local.start(after="camp")
+
+
+def test_a_detached_script_that_the_idle_timeout_cuts_short_has_failed(local):
+    code = "import tasks; tasks.wait_for('never')"
+    cli("run", "--detach", "--idle-timeout=3s", *FLAGS, script(code))
+    info = ended(onlooker())
+    assert (info.cause, local.state(info.jobs[0].job) == "finished") == ("script failed", False)
+
+
+@pytest.mark.parametrize(("argument", "status"), [("1", 0), ("x", 1)])
+def test_the_exit_status_covers_the_tasks_that_were_handed_over(local, argument, status):
+    code = f"""
+        import distributed, mpicluster, tasks
+        client = distributed.Client()
+        go = client.submit(tasks.wait_for, "go")
+        future = client.submit(lambda _: int({argument!r}), go)
+        mpicluster.MPICluster.current().close_when_done()
+        open("go", "w")
+    """
+    done = cli("run", *FLAGS, script(code), status=status)
+    assert ("1 task failed" in done.stderr) == bool(status)
+
+
+@pytest.mark.parametrize(
+    ("deal_with", "cause"),
+    [
+        (lambda calls, results: None, "tasks failed"),
+        (lambda calls, results: [call.exception() for call in calls], "tasks failed"),
+        (lambda calls, results: [*map(methodcaller("exception"), calls), *results], "stopped"),
+    ],
+    ids=["none", "some", "all"],
+)
+def test_an_executors_errors_count_until_they_are_fetched(local, deal_with, cause):
+    with local.start() as cluster:
+        with cluster.executor() as executor:
+            calls = [executor.submit(int, word) for word in "xy1"]
+            results = executor.map(int, "xy1")
+        with suppress(ValueError):
+            deal_with(calls, results)
+    assert cluster.info().cause == cause
 
 
 def test_a_drain_lets_a_running_task_have_its_subtasks_and_starts_no_other(local):

@@ -157,7 +157,7 @@ def test_ranks_that_run_out_of_memory_climb_the_ladder(local):
         assert client.submit(hold, 500).result() == [500]
         with pytest.raises(AttemptsExhausted, match="out of memory"):
             client.submit(hold, 1200).result()
-    with pytest.raises(ClusterError, match=r"ranks ran out of memory in job .* \(500M per node\)"):
+    with pytest.raises(ClusterError, match=r"task ran out of memory in job .* \(500M per node\)"):
         alone.result()
     assert not mpi_tasks.are_gone([data.result()])
 

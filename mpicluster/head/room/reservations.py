@@ -256,7 +256,7 @@ class Reservations:
                 return None
             memory = group.launch.job.memory
             size = f" ({format_memory(memory)} per node)" if memory else ""
-            return f"The ranks ran out of memory in {group.launch}{size}. {more_memory(memory)}"
+            return f"The task ran out of memory in {group.launch}{size}. {more_memory(memory)}"
         elif release.unlaunched and not pool.replace_for_launcher(group, release.unlaunched):
             return release.unlaunched
         return None

@@ -12,6 +12,7 @@ from ...base.processes import end_process, exit_status
 from ...jobs import causes, outcome
 from ...manage import run_end
 from ...net import control, keys
+from ...store.formats import ScriptOrder
 from ...store.record import SCRIPT_COPY, Launch, Record, lease_period
 from .. import driver_context
 from . import interpreter
@@ -27,17 +28,6 @@ def _hold_lease(record: Record, renewed_at: float) -> float:
     return time.monotonic()
 
 
-def _after_head(
-    launch: Launch, script: "subprocess.Popen[bytes]", is_signalled: Callable[[], bool]
-) -> int:
-    """A script that has stopped its own cluster goes on to its end."""
-    is_own_doing = any(order.inside for order in launch.record.orders().values())
-    while is_own_doing and script.poll() is None and not is_signalled():
-        time.sleep(0.1)
-    end_process(script)
-    return exit_status(script.returncode or 0) if is_own_doing else 0
-
-
 def run_script(
     launch: Launch, head_has_ended: Callable[[float], bool], is_signalled: Callable[[], bool]
 ) -> int:
@@ -47,6 +37,9 @@ def run_script(
         renewed_at = _hold_lease(record, renewed_at)
         if head_has_ended(0.2):
             return 0
+    name = os.path.basename(record.stored.script[0])
+    with suppress(OSError):
+        record.store_order("script", ScriptOrder(name))
     driver_context.forget_safe_path()
     runner = ["-m", f"{__package__}.run_script", str(record.folder / SCRIPT_COPY)]
     script = subprocess.Popen(
@@ -58,14 +51,21 @@ def run_script(
     while script.poll() is None:
         renewed_at = _hold_lease(record, renewed_at)
         if head_has_ended(0.2):
-            return _after_head(launch, script, is_signalled)
+            break
+    if script.poll() is None and not record.is_ended_from_inside():
+        end_process(script)
+        return 0
+    while script.poll() is None and not is_signalled():  # it has ended its own cluster
+        time.sleep(0.1)
+    end_process(script)
 
-    status = exit_status(script.returncode)
+    status = exit_status(script.returncode or 0)
     if status == 0 and record.order("finish"):
         return 0
     if status and head_has_ended(1) and not launch.outcome():
         return 0  # the script failed because its cluster did
-    name = os.path.basename(record.stored.script[0])
     as_told = outcome.of_script(name, status, causes.evidence_lines(files.tail(launch.log)))
+    if record.is_ended_from_inside():
+        run_end.judge_after_end(launch, as_told)
     run_end.from_inside(launch, as_told, by=f"the end of {name}")
     return status
