@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from itertools import chain
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from ..base import call_text
@@ -29,6 +30,7 @@ from . import (
 from .outcomes import AGAIN, MARK, Outcome
 from .results import Header, Slot
 from .tracing import Trace
+from .variables import Environments
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -125,11 +127,19 @@ class _Call:
             named += dependencies.declared_files(path, self._cwd)
         return named
 
-    def _named_variables(self, env: Mapping[str, str]) -> set[str]:
+    def _environments(self) -> Environments:
+        copies = variables.copies_among(self._identity.reached.environments)
+        return [self._assignments.inherited(), *copies]
+
+    def _named_among(self, known: Iterable[str]) -> set[str]:
         reached = self._identity.reached
-        if not reached.reads_variables:
-            return set()
-        return variables.among(reached.identifiers | reached.words | self._identity.words, env)
+        return variables.among(reached.identifiers | reached.words | self._identity.words, known)
+
+    def _named_variables(self, envs: Environments) -> set[str]:
+        """It may read these where that is not seen: of a copy, or in a child process."""
+        reached = self._identity.reached
+        is_reader = reached.reads_variables or reached.environments
+        return self._named_among(chain(*envs)) if is_reader else set()
 
     # Looking it up
 
@@ -137,8 +147,8 @@ class _Call:
         named, as_left = self._named_files(), self.slot.as_left
         self._why_stale = dependencies.why_stale(header.files, named, self._cwd, as_left)
         if self._why_stale is None:
-            env, stored = self._assignments.inherited(), header.files.variables
-            self._why_stale = variables.why_stale(stored, self._named_variables(env), env)
+            envs, stored = self._environments(), header.files.variables
+            self._why_stale = variables.why_stale(stored, self._named_variables(envs), envs)
         return self._why_stale is None
 
     def is_stored(self) -> bool:
@@ -223,21 +233,21 @@ class _Call:
             variants = self.slot.variants()
         self._remark_on_values()
         self._remark_on_files()
-        env = dict(self._assignments.inherited())
+        envs = [dict(env) for env in self._environments()]
         trace = Trace(
-            self._cwd, variables=self._named_variables(env), assignments=self._assignments
+            self._cwd, variables=self._named_variables(envs), assignments=self._assignments
         )
         for path in self._named_files():
             trace.meet(path)
         try:
-            if (value := self._adopt(trace, env)) is _MISSING:
+            if (value := self._adopt(trace, envs)) is _MISSING:
                 self._say_why(variants)
                 with tracing.with_caches(trace, self._identity.reached.caches):
                     value = self._own.run(*self._args, **self._kwargs)
                 if self._identity.reached.imports_unknown:
                     trace.read_own_modules()
                 if not trace.is_interrupted:
-                    self._store(value, trace, env, variants)
+                    self._store(value, trace, envs, variants)
         except BaseException:
             with suppress(OSError):
                 self._drop_overwritten(variants, trace)
@@ -248,7 +258,7 @@ class _Call:
                 self._outer.merge(trace)
         return value
 
-    def _adopt(self, trace: Trace, env: Mapping[str, str]) -> Any:
+    def _adopt(self, trace: Trace, envs: Environments) -> Any:
         if self._why_stale or not (old := self._adoptable()):
             return _MISSING
         try:
@@ -258,7 +268,7 @@ class _Call:
             self._why_stale = _unreadable(error)
             return _MISSING
         self._tell("adopted")
-        if self._store(value, trace, env, {}):
+        if self._store(value, trace, envs, {}):
             with suppress(OSError):  # it must not be adopted again, after an edit
                 os.unlink(old)
         return value
@@ -270,7 +280,7 @@ class _Call:
                 self.slot.remove(variant)
 
     def _store(
-        self, value: object, trace: Trace, env: Mapping[str, str], earlier: Mapping[str, Header]
+        self, value: object, trace: Trace, envs: Environments, earlier: Mapping[str, Header]
     ) -> bool:
         """The result is worth more than its copy, so no error gets out."""
         try:
@@ -278,7 +288,8 @@ class _Call:
                 path for h in earlier.values() for path in (*h.files.outputs, *h.files.doubted)
             }
             files = dependencies.of_trace(trace, self._named_files(), self._identity.words, outputs)
-            files.variables = variables.digests(trace.variables, env)
+            asked = trace.variables | self._named_among(trace.library_variables)
+            files.variables = variables.digests(asked, envs)
             self._drop_overwritten(earlier, trace)
             self.slot.note_patched(files.patched, self._cwd)
             call = call_text.of_call(self._name, self._args, self._kwargs)
@@ -368,7 +379,7 @@ def checkpoint(
 
     A result is reused, in any later process, only if all of these are unchanged: the arguments; the
     code of `f`, and of your own functions and classes that it reaches; the values of the global and
-    enclosed names that this code uses; the environment's variables that it names; and the files
+    enclosed names that this code uses; the environment's variables that it reads; and the files
     that it read. The returned function also has `is_stored(*args, **kwargs)` and
     `forget(*args, **kwargs)`.
 

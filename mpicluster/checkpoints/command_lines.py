@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 _SHELLS = frozenset(["sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"])
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^{}]*)|:?\?[^{}]*)?\})")
 
 
 class Word(NamedTuple):
@@ -52,10 +52,18 @@ def _tokens(line: str) -> list[str]:
         return line.split()
 
 
+def _expanded(token: str, env: Mapping[str, str]) -> str:
+    def value(found: re.Match[str]) -> str:
+        name, default = found[1] or found[2], found[3]
+        return env.get(name, found[0]) if default is None else env.get(name) or default
+
+    return os.path.expanduser(_VARIABLE.sub(value, token))
+
+
 def _of_shell(line: str, env: Mapping[str, str]) -> Iterator[Word]:
     folder, before = "", ""
     for token in _tokens(line):
-        word = os.path.expanduser(_VARIABLE.sub(lambda m: env.get(m[1] or m[2], m[0]), token))
+        word = _expanded(token, env)
         if before == "-m":
             yield Word(os.path.join(folder, word.replace(".", os.sep) + ".py"))
         if before == "cd":

@@ -67,6 +67,8 @@ class Fingerprint:
         self.markers: list[object] = []
         #: Functions under `lru_cache`.
         self.caches: list[object] = []
+        #: What `os.environ` or a copy of it holds, of which only what a call reads counts.
+        self.environments: list[dict[bytes, bytes]] = []
         #: Those of SciPy's distributions, which are left to the caller.
         self.random_states: list[object] = []
         # Both by id, and with the object, so that no other gets that id.
@@ -130,6 +132,9 @@ class Fingerprint:
         kind: Any = type(value)
         if plain_forms.is_no_input(kind) or value is sys.stdout or value is sys.stderr:
             return b"no input"
+        if kind is type(os.environ):
+            self.environments.append(value._data)
+            return b"environment"
         is_definition = issubclass(kind, type | FunctionType | ModuleType)
         is_own = not (is_definition or installation.has_class(kind))
         is_mutable = _is_array(value) or (is_own and not issubclass(kind, Enum | tuple))

@@ -56,6 +56,7 @@ def of_call(
 
     reached = reach.follow()
     reached.caches += held.caches + passed.caches
+    reached.environments += held.environments + passed.environments
     digests += map(reach.of_random_state, held.random_states + passed.random_states)
     for parameter, marker in markers:
         digests.append(place := reach.place_of(marker))

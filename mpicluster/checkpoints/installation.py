@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from types import FunctionType, ModuleType
+from typing import Any
 
 from ..base import frozen_modules
 
@@ -40,7 +41,11 @@ def has_module(module: ModuleType | None) -> bool:
 def has_function(function: FunctionType) -> bool:
     """By its globals: a decorator's wrapper takes the module of what it wraps, and cloudpickle
     drops the name of the code's file."""
-    module, path = function.__globals__.get("__name__"), function.__globals__.get("__file__")
+    return has_globals(function.__globals__)
+
+
+def has_globals(names: Mapping[str, Any]) -> bool:
+    module, path = names.get("__name__"), names.get("__file__")
     if module in _SCRIPTS:
         return False
     return has_file(path) if path else has_module(sys.modules.get(str(module)))

@@ -21,8 +21,6 @@ _NO_INPUTS = {
     "distributed": "Client Cluster Worker Lock MultiLock Semaphore",
     "xarray": "SerializableLock CombinedLock DummyLock",
     "mpicluster": "MPICluster",
-    # Of the process. The variables that a call names count one by one.
-    "os": "_Environ",
     "weakref": "WeakKeyDictionary WeakValueDictionary",
 }
 

@@ -43,6 +43,8 @@ class Reached:
     #: Its code uses the environment, and has these words that may name variables.
     reads_variables: bool = False
     identifiers: set[str] = field(default_factory=set)
+    #: After `from os import environ` in a script, its functions take the driver's along.
+    environments: list[dict[bytes, bytes]] = field(default_factory=list)
     #: The names of values that cannot be identified, each with the type that is to blame.
     unidentified: dict[str, str] = field(default_factory=dict)
     #: What gives each of the user's classes, by its module and name; None if two have that name.
@@ -100,6 +102,7 @@ class Reach:
             if node.name != "__file__":  # the script, in which a comment does not count
                 reached.words |= fingerprint.words
             reached.caches += fingerprint.caches
+            reached.environments += fingerprint.environments
             random_states += [(node, state) for state in fingerprint.random_states]
             if fingerprint.unidentified:
                 reached.unidentified[node.name] = fingerprint.unidentified[0].__name__
@@ -148,6 +151,7 @@ class Reach:
         reached.words |= other.words
         reached.identifiers |= other.identifiers
         reached.reads_variables |= other.reads_variables
+        reached.environments += other.environments
         reached.unidentified |= other.unidentified
         reached.classes = other.classes | reached.classes
         reached.imports_unknown |= other.imports_unknown

@@ -1,4 +1,4 @@
-"""Sees which files a call uses, by Python's audit events."""
+"""Sees which files and variables a call uses, by Python's audit events."""
 
 import glob
 import hashlib
@@ -19,6 +19,7 @@ from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
+from ..base.units import MIB
 from . import command_lines, file_states, installation, overwrites, variables
 from .file_states import State
 from .variables import Assignments
@@ -26,9 +27,11 @@ from .variables import Assignments
 #: Modules that open source files, which count by their code and not by their text.
 _READERS_OF_CODE = ("importlib", "_frozen_importlib", "zipimport", "linecache", "tokenize")
 _PASSING_THROUGH = ("glob", "pathlib", "os")
+_PASSING_VARIABLES_ON = ("os", "posixpath", "collections", "string")
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 #: Of one call's files, so many are watched for being overwritten.
 _WATCHES = 64
+_LARGEST_SCRIPT = MIB
 
 
 @dataclass
@@ -50,8 +53,10 @@ class Trace:
     programs: dict[str, str] = field(default_factory=dict)
     #: The words of its command lines, of which one may be a whole line for a shell.
     launched: set[str] = field(default_factory=set)
-    #: The variables of the environment that its code or its command lines name.
+    #: The variables of the environment that its code has read, or that its commands name.
     variables: set[str] = field(default_factory=set)
+    #: Those that installed code has read, mostly for its own sake.
+    library_variables: set[str] = field(default_factory=set)
     assignments: Assignments = field(default_factory=Assignments)
     #: When it first started a program, in nanoseconds.
     launched_at: int | None = None
@@ -79,6 +84,9 @@ class Trace:
         if path in self.met or file_states.is_cache(path):
             return
         self.met[path] = state = file_states.of(self.locate(path))
+        if state and state.size <= _LARGEST_SCRIPT:  # before the watch, which would see us read
+            with suppress(OSError):  # a program need not be readable
+                self.variables.update(variables.in_script(self.locate(path)))
         has_room = self.watches_files and len(self.watches) < _WATCHES
         if state and has_room and (watch := overwrites.watch(self.locate(path))):
             self.watches[path] = watch
@@ -117,8 +125,7 @@ class Trace:
                 if env.get("PATH") == os.environ.get("PATH"):
                     self.programs[word.path] = program
         self.launched.update(argv)
-        inherited = (name for word in argv for name in variables.in_line(word))
-        self.variables.update(name for name in inherited if env.get(name) == os.environ.get(name))
+        self.variables.update(name for word in argv for name in variables.in_line(word))
         line = "\0".join([self.spell(cwd), *argv])
         self.places.add(hashlib.sha256(os.fsencode(line)).hexdigest()[:32])
         self.launched_at = self.launched_at or time.time_ns()
@@ -159,15 +166,16 @@ class Trace:
         self.launched |= inner.launched
         self.programs |= inner.programs
         self.variables |= inner.variables
+        self.library_variables |= inner.library_variables
         self.launched_at = self.launched_at or inner.launched_at
 
 
 #: Unset in a thread that a call has started for itself, and None where nothing is to be traced.
 _current: ContextVar[Trace | None] = ContextVar("trace")
 _active: list[Trace] = []
-#: The files behind what each function under `lru_cache` holds, by the id of its code. Only the
-#: first call to need them is seen to read them.
-_behind_caches: dict[int, tuple[Trace, CodeType]] = {}
+#: The files and the environment behind what each function under `lru_cache` holds, by the id of
+#: its code. Only the first call to need them is seen to read them.
+_behind_caches: dict[int, tuple[Trace, dict[str, str], CodeType]] = {}
 _clearing = threading.Lock()
 
 
@@ -206,13 +214,16 @@ def with_caches(trace: Trace, caches: Iterable[Any]) -> Iterator[None]:
 
 
 def _fresh(cached: Any, cwd: str) -> Trace:
-    """Clears the cache, unless all that it holds is known to come from files as they are now."""
+    """Clears the cache, unless all that it holds is known to come from inputs as they are now."""
     code = inspect.unwrap(cached).__code__
-    known, _ = _behind_caches.get(id(code), (None, None))
-    if known is None or known.has_changed():
-        known = Trace(cwd, watches_files=False)
-        _behind_caches[id(code)] = known, code
-        cached.cache_clear()
+    if id(code) in _behind_caches:
+        known, env, _ = _behind_caches[id(code)]
+        is_set_alike = all(os.getenv(name) == env.get(name) for name in known.variables.copy())
+        if is_set_alike and not known.has_changed():
+            return known
+    known = Trace(cwd, watches_files=False)
+    _behind_caches[id(code)] = known, dict(os.environ), code
+    cached.cache_clear()
     return known
 
 
@@ -232,6 +243,7 @@ def note_launch(argv: Sequence[str], cwd: str, env: Mapping[str, str]) -> None:
 def _listen() -> None:
     """Only once a call is traced, as a hook can never be removed."""
     sys.addaudithook(_hear)
+    variables.audit_reads()
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
@@ -312,6 +324,17 @@ class _Event:
     def glob_in(self, folder: Any, pattern: Any) -> None:
         self.trace.list(self._path(os.path.join(glob.escape(os.fsdecode(folder)), pattern)))
 
+    def getenv(self, key: Any) -> None:
+        name, frame = os.fsdecode(key), self.caller.f_back
+        while frame and _package(frame) in _PASSING_VARIABLES_ON:
+            frame = frame.f_back
+        if frame is None or installation.has_globals(frame.f_globals):
+            self.trace.library_variables.add(name)
+            return
+        self.trace.variables.add(name)
+        if (value := variables.input_of(name, os.environ)) and os.path.isfile(value):
+            self.trace.meet(self._path(value))  # a C library may read it
+
     def assign(self, name: bytes, value: bytes | None = None) -> None:
         if self.is_certain:
             text = None if value is None else os.fsdecode(value)
@@ -346,6 +369,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "glob.glob/2": _Event.glob,
     "pathlib.Path.glob": _Event.glob_in,
     "pathlib.Path.rglob": lambda event, folder, name: event.glob_in(folder, f"**/{name}"),
+    "mpicluster.getenv": _Event.getenv,
     "os.putenv": _Event.assign,
     "os.unsetenv": _Event.assign,
     "subprocess.Popen": lambda event, _, argv, cwd, env: event.launch(argv, cwd, env),

@@ -3,25 +3,59 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, wraps
+from typing import Any
 
 #: Code that has one of these names may read any variable that its text names.
 READERS = frozenset(["environ", "getenv", "expandvars"])
 _NAME = re.compile(r"[A-Za-z_]\w*")
 #: As `$DT`, `${DT:-1}` and `$((DT * 2))`.
 _IN_SHELL = re.compile(r"\$(?:\{[#!]?)?(\w+)|\$\(\((.*?)\)\)")
+#: As Python, C, R and Julia ask for one.
+_IN_PROGRAM = re.compile(r"""(?:getenv\(|environ\.get\(|environ\[|ENV\[)\s*["'](\w+)""")
 #: These say where a call runs, or with what right, and so differ in the job that continues a
 #: campaign. A program on the PATH counts by its content.
 _NO_INPUT = re.compile(
-    r"(SLURM|PBS|SGE|LSB|LSF|FLUX|PALS|PMI|PMIX|OMPI|HYDRA|DASK|MPICLUSTER|SSH|XDG)_.*"
+    r"(SLURM|SGE|LSB|PALS|PMI|PMIX|OMPI|DASK|MPICLUSTER|SSH|XDG)_.*"
+    r"|PBS_(O_|JOB|NODE|NUM_|NP|QUEUE|TASKNUM|VNODENUM|MOMPORT|ENVIRONMENT|ARRAY_ID).*"
+    r"|FLUX_(JOB_|TASK_|KVS_|PMI_|URI).*"
     r"|JOB_ID|PE_HOSTFILE|NSLOTS|NHOSTS|NCPUS|MASTER_ADDR|MASTER_PORT"
     r"|(OMP|MKL|OPENBLAS|NUMEXPR)_NUM_THREADS|.*_VISIBLE_DEVICES|ZE_AFFINITY_MASK"
-    r"|TMPDIR|TMP|TEMP|HOSTNAME|HOST|PATH|PWD|OLDPWD|SHLVL|_"
+    r"|TMPDIR|HOSTNAME|HOST|PATH|PWD|OLDPWD|SHLVL|TERM|DISPLAY|_"
     r"|(.*_)?(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY|ACCESS_KEY_ID)"
 )
 #: These tell the members of a job array apart.
-_OF_MEMBER = ("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "SGE_TASK_ID", "LSB_JOBINDEX")
+_OF_MEMBER = re.compile(r"(SLURM_ARRAY_TASK_|SGE_TASK_|LSB_JOBINDEX).*")
 _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "JOB_ID", "LSB_JOBID")
+#: The process's own, and the copies that have come with a function from its driver.
+Environments = Sequence[Mapping[str, str]]
+
+
+def audit_reads() -> None:
+    """Python has events for setting a variable, but none for reading one.
+
+    A copy of the environment reads every name that it was just given, and asks for none of them.
+    """
+    kind: Any = type(os.environ)
+    read, names = kind.__getitem__, kind.__iter__
+    listed = threading.local()
+
+    @wraps(names)
+    def list_names(environment: object) -> Iterator[object]:
+        for name in names(environment):
+            vars(listed)[name] = name
+            yield name
+
+    @wraps(read)
+    def read_audited(environment: object, name: str) -> object:
+        if vars(listed).pop(name, None) is not name:
+            sys.audit("mpicluster.getenv", name)
+        return read(environment, name)
+
+    kind.__iter__, kind.__getitem__ = list_names, read_audited
 
 
 class Assignments:
@@ -49,9 +83,22 @@ class Assignments:
         return env
 
 
+def copies_among(met: Iterable[dict[bytes, bytes]]) -> Iterator[Mapping[str, str]]:
+    for held in met:
+        if held is not vars(os.environ)["_data"]:
+            yield {os.fsdecode(name): os.fsdecode(value) for name, value in held.items()}
+
+
 def in_line(word: str) -> list[str]:
     expansions = (plain or arithmetic for plain, arithmetic in _IN_SHELL.findall(word))
     return [name for text in expansions for name in _NAME.findall(text)]
+
+
+def in_script(path: str) -> list[str]:
+    """For any file that a call names: a template or an input deck may have variables too."""
+    with open(path, errors="replace") as file:
+        text = file.read()
+    return [] if "\0" in text else in_line(text) + _IN_PROGRAM.findall(text)
 
 
 def in_literal(constant: object) -> list[str]:
@@ -60,12 +107,17 @@ def in_literal(constant: object) -> list[str]:
     return _NAME.findall(constant) if isinstance(constant, str) else []
 
 
-def among(texts: set[str], env: Mapping[str, str]) -> set[str]:
-    """Return the variables that these texts name: whole, in a template, or as `MY_` or `_DT` do."""
+@lru_cache(maxsize=4096)
+def _parts(name: str) -> list[str]:
+    starts = [name[:cut] for cut in range(2, len(name)) if cut > 2 or name[1] == "_"]
+    ends = [name[cut:] for cut in range(1, len(name) - 1) if name[cut] == "_"]
+    return [name, *starts, *ends]
+
+
+def among(texts: set[str], known: Iterable[str]) -> set[str]:
+    """Return the variables that these texts name: whole, in a template, by a start, or as `_DT`."""
     names = texts.union(*(_NAME.findall(text) for text in texts if "$" in text or "{" in text))
-    starts = tuple(name for name in names if name.endswith("_") and name.strip("_"))
-    ends = tuple(name for name in names if name.startswith("_") and name.strip("_"))
-    return {name for name in env if name in names or name.startswith(starts) or name.endswith(ends)}
+    return {name for name in known if not names.isdisjoint(_parts(name))}
 
 
 def _is_named_after_job(value: str, env: Mapping[str, str]) -> bool:
@@ -75,23 +127,29 @@ def _is_named_after_job(value: str, env: Mapping[str, str]) -> bool:
     return is_path and not numbers.isdisjoint(re.split(r"[/._-]", value))
 
 
-def _digest(name: str, env: Mapping[str, str]) -> str | None:
-    """None if it is unset, or does not count."""
+def input_of(name: str, env: Mapping[str, str]) -> str | None:
+    """Its value; None if it is unset, or does not count."""
     if name not in env or _is_named_after_job(env[name], env):
         return None
-    if _NO_INPUT.fullmatch(name) and name not in _OF_MEMBER:
+    if _NO_INPUT.fullmatch(name) and not _OF_MEMBER.fullmatch(name):
         return None
-    return hashlib.sha256(os.fsencode(env[name])).hexdigest()[:32]
+    is_scratch = name in ("TMP", "TEMP") and os.path.isabs(env[name])  # and no temperature
+    return None if is_scratch else env[name]
 
 
-def digests(names: Iterable[str], env: Mapping[str, str]) -> dict[str, str | None]:
-    return {name: _digest(name, env) for name in sorted(names)}
+def _digest(name: str, envs: Environments) -> str | None:
+    values = list(dict.fromkeys(input_of(name, env) for env in envs))
+    return None if values == [None] else hashlib.sha256(ascii(values).encode()).hexdigest()[:32]
+
+
+def digests(names: Iterable[str], envs: Environments) -> dict[str, str | None]:
+    return {name: _digest(name, envs) for name in sorted(names)}
 
 
 def why_stale(
-    stored: Mapping[str, str | None], named: Iterable[str], env: Mapping[str, str]
+    stored: Mapping[str, str | None], named: Iterable[str], envs: Environments
 ) -> str | None:
-    for name, digest in digests({*stored, *named}, env).items():
+    for name, digest in digests({*stored, *named}, envs).items():
         if digest != stored.get(name):
             return f"${name} changed"
     return None

@@ -94,6 +94,10 @@ class Host:
     async def _fetch(self, blocks: Mapping[int, Any]) -> Mapping[int, Any]:
         return blocks
 
+    def _origin(self) -> object:
+        """A warm process stands in only for one that would start from the same."""
+        return self._code_stamp(), frozenset(os.environ.items())
+
     # What a caller asks for
 
     async def serve(self, method: str, use: Use, *args: Any) -> Any:
@@ -116,7 +120,7 @@ class Host:
         memory = shape.memory_per_rank * len(part.seats) if shape.memory else math.inf
         world = None
         if name and part.seats:
-            world = self._warm.take((name, self._code_stamp()), kind, memory)
+            world = self._warm.take((name, self._origin()), kind, memory)
         if world:
             world.shape, world.part = shape, part
             world.program = world.program._replace(kind=kind)
@@ -135,7 +139,7 @@ class Host:
         world = self._worlds[use] = kind(
             self.site, shape, part, program=program, on_change=self._note_change
         )
-        world.code_stamp = self._code_stamp()
+        world.origin = self._origin()
         if shape.ranks > 1 or program.uses_mpi:
             return world.listen()
         world.start_directly(self._warm.wrapper())
@@ -256,7 +260,7 @@ class Host:
             if keep_as and isinstance(world, Servers):
                 for rank in world.ranks.values():
                     rank.read_rest()
-                self._warm.keep(world, (keep_as, world.code_stamp))
+                self._warm.keep(world, (keep_as, world.origin))
             else:
                 await self._warm.end(world, saving=saving)
             return world.take_events()

@@ -56,8 +56,8 @@ class World:
         self.has_all_ranks = asyncio.Event()
         #: What each rank used when it last said so.
         self.memory: dict[int, int] = {}
-        #: What its worker's uploaded modules were like when it was started.
-        self.code_stamp: object = None
+        #: What its worker's uploaded modules and environment were like when it was started.
+        self.origin: object = None
         #: Nobody reads its events.
         self.is_idle = False
 

@@ -58,6 +58,7 @@ READERS = {
     "option": lambda: subprocess.check_output(["./model", "--input=in.nml"], cwd="run"),
     "shell": lambda: sh("cd run && ./model <in.nml | cat"),
     "variable": lambda: sh('cat "$CASE/in.nml"', env=os.environ | {"CASE": "run"}),
+    "default": lambda: sh("cat ${CASE:-run}/in.nml"),
     "pattern": lambda: sh("cat run/*.nml"),
     "system": lambda: os.system("grep -q 1 run/in.nml"),
     "mpi.run": lambda: mpi.run(["./model", "in.nml"], ranks=1, cwd="run").stdout,

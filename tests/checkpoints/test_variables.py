@@ -2,9 +2,17 @@
 
 import os
 import subprocess
+import sys
+from collections import ChainMap
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from os import environ as env
 from os import getenv
 from pathlib import Path
+from string import Template
 
+import cloudpickle
+import dask
 import pytest
 
 from mpicluster import checkpoint, mpi
@@ -33,7 +41,29 @@ def sh(line, **keywords):
     return subprocess.check_output(line, shell=True, **keywords)
 
 
+@cache
+def cached():
+    return os.environ["DT"]
+
+
+def script(text, *argv):
+    Path("script").write_text(text)
+    return subprocess.check_output([*argv, "script"])
+
+
 READERS = {
+    "computed": lambda: os.environ["dt".upper()],
+    "alias": lambda get=env.get: get("dt".upper()),
+    "bytes": lambda: os.getenvb(b"dt".upper()),
+    "chained": lambda: ChainMap({}, env)["dt".upper()],
+    "substituted": lambda: Template("$dt".upper()).substitute(env),
+    "copy": lambda: dict(env)["DT"],
+    "start": lambda: [value for name, value in env.items() if name.startswith("MY_ST")],
+    "library": lambda: dask.config.expand_environment_variables("$DT"),
+    "cached": lambda: cached(),
+    "shell script": lambda: script("echo $DT", "sh"),
+    "Python script": lambda: script("import os; print(os.getenv('DT'))", sys.executable),
+    "mpi.function": mpi.function(lambda: os.environ["dt".upper()], ranks=1),
     "item": lambda: os.environ["DT"],
     "getenv": lambda: getenv("DT"),
     "value": lambda: os.getenv(NAME),
@@ -53,7 +83,7 @@ READERS = {
 
 @pytest.mark.parametrize("way", READERS)
 def test_a_variable_counts_however_it_is_read(way, monkeypatch, said):
-    name = "MY_STEP" if way == "composed" else "DT"
+    name = "MY_STEP" if way in ("composed", "start") else "DT"
     monkeypatch.setenv(name, "1")
     member = checkpoint(READERS[way], "done")
     first = member()
@@ -64,7 +94,7 @@ def test_a_variable_counts_however_it_is_read(way, monkeypatch, said):
     assert any(f"computed again: ${name} changed" in text for text in said())
 
 
-@pytest.mark.parametrize("way", ["getenv", "shell"])
+@pytest.mark.parametrize("way", ["getenv", "shell", "alias"])
 @pytest.mark.parametrize(("before", "after"), [({}, {"DT": "1"}), ({"DT": "1"}, {})])
 def test_it_counts_whether_a_variable_is_set(way, before, after, monkeypatch):
     member = checkpoint(READERS[way], "done")
@@ -87,7 +117,12 @@ def test_it_counts_whether_a_variable_is_set(way, before, after, monkeypatch):
         ("HF_TOKEN", "secret{}", True),
         ("MY_NUM_THREADS", "{}", False),
         ("SLURM_ARRAY_TASK_ID", "{}", False),
+        ("SLURM_ARRAY_TASK_COUNT", "{}", False),
         ("SEED", "{}", False),
+        ("FLUX_SCHEME", "{}", False),
+        ("PBS_CONC", "{}", False),
+        ("TEMP", "{}", False),
+        ("TEMP", "/scratch/x{}", True),
     ],
 )
 def test_another_job_finds_the_results(name, value, is_stored, monkeypatch):
@@ -147,3 +182,34 @@ def test_a_value_is_not_stored(monkeypatch):
     checkpoint(lambda: len(os.environ["LOGIN"]), "done")()
     (stored,) = Path("done").rglob("*.pickle")
     assert b"top-secret" not in stored.read_bytes()
+
+
+def test_copies_of_the_environment_make_no_variable_count(monkeypatch):
+    def member():
+        with ThreadPoolExecutor(4) as pool:
+            return sum(pool.map(lambda _: "DT" in dict(os.environ), range(2000)))
+
+    member = checkpoint(member, "done")
+    monkeypatch.setenv("UNRELATED", "1")
+    member()
+    monkeypatch.setenv("UNRELATED", "2")
+    assert member.is_stored()
+
+
+def test_the_environment_that_a_function_took_along_counts(monkeypatch):
+    def on_worker(step):
+        with monkeypatch.context() as driver:
+            driver.setenv("DT", step)
+            copy = cloudpickle.loads(cloudpickle.dumps(os.environ))
+        return checkpoint(lambda: copy["dt".upper()], "done")
+
+    assert [on_worker("1")(), on_worker("2")(), on_worker("2").is_stored()] == ["1", "2", True]
+
+
+def test_a_file_that_a_variable_names_counts(monkeypatch):
+    Path("forcing").write_text("1")
+    monkeypatch.setenv("FORCING", "forcing")
+    member = checkpoint(lambda: os.path.getsize(os.environ["FORCING"]), "done")
+    member()
+    Path("forcing").write_text("22")
+    assert member() == 2

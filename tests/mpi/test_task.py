@@ -32,6 +32,13 @@ from mpicluster import (
 from mpicluster.base.units import MIB
 
 
+def test_a_warm_process_does_not_keep_an_old_environment(monkeypatch):
+    read = task(lambda: os.environ["DT"])
+    for step in "12":
+        monkeypatch.setenv("DT", step)
+        assert read() == step
+
+
 def test_it_returns_the_value_from_a_process_that_stays_warm():
     own = task(os.getpid)
     assert own() == own() != os.getpid()
