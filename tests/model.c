@@ -9,6 +9,11 @@
 int main(int argc, char **argv) {
   const char *how = argc > 1 ? argv[1] : "";
   int rank, size, sum;
+  const char *early = getenv("PMIX_RANK") ? getenv("PMIX_RANK") : getenv("PMI_RANK");
+  if (!strcmp(how, "stop early") && atoi(early) == 1) {
+    fprintf(stderr, "the model is about to %s\n", how);
+    return 0;
+  }
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);

@@ -45,6 +45,12 @@ def fail(how, culprit=1):
         os.kill(os.getpid(), how)
 
 
+def abort_and_go_on():
+    if world().rank == 1:
+        world().Abort(0)
+    return world().allreduce(1)
+
+
 def waiting(name):
     """A program that leaves NAME.RANK with its process id, and ends once NAME.go exists."""
     rank = "${PMIX_RANK:-$PMI_RANK}"

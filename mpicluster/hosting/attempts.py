@@ -23,7 +23,7 @@ T = TypeVar("T")
 START_SECONDS = 600.0
 #: After a rank has failed, the others have so long to end by themselves.
 _FAILURE_SECONDS = 1.0
-#: MPI_Finalize is collective, so a rank that is in MPI so long after another's end is stuck.
+#: MPI starts and ends collectively, so a rank that is in it so long after another's end is stuck.
 _FINALIZE_SECONDS = 8.0
 
 
@@ -172,7 +172,7 @@ class Attempt:
         while not await self._until(is_decided, min(_FINALIZE_SECONDS, deadline - clock())):
             if clock() >= deadline - 0.001:
                 self.passed = "timeout"
-            elif self.route is Route.SRUN:
+            elif not all(end.has_joined for end in self.ends):
                 self._is_deserted = any(await self._each(lambda p: self._ask(p, Host.is_in_mpi)))
             if self._is_deserted:
                 return

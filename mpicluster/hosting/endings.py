@@ -17,7 +17,8 @@ class RankEnd(Struct):
     status: int = -signal.SIGKILL
     #: By our order, a SIGTERM from outside, the node's lack of memory, or its wrapper's loss.
     stopped_by: Literal["order", "signal", "memory", "loss"] | None = None
-    #: It has called MPI_Init, and not MPI_Finalize. Only known of MPICH's kind of MPI.
+    #: It has called MPI_Init; and not MPI_Finalize. Only known of MPICH's kind of MPI.
+    has_joined: bool = False
     is_in_mpi: bool = False
     has_aborted: bool = False
     abort_code: int | None = None

@@ -244,7 +244,9 @@ class Host:
         return self.blocks[use.reservation][rank]
 
     async def is_in_mpi(self, use: Use) -> bool:
-        ranks = self._worlds[use].ranks.values()
+        ranks = [rank for rank in self._worlds[use].ranks.values() if not rank.end.done()]
+        if any(state.is_in_mpi for state in await asyncio.gather(*(r.state() for r in ranks))):
+            return True
         return await asyncio.to_thread(any, (rank.is_connected_to_pmix() for rank in ranks))
 
     async def leave(self, use: Use, keep_as: Hashable = None, saving: float = 0) -> list[Event]:

@@ -101,6 +101,10 @@ class Servers(World):
         finally:
             for future in pending:
                 future.cancel()
+        if self.folder:  # MPICH's MPI_Abort only tells the launcher, and returns
+            states = await asyncio.gather(*(rank.state() for rank in self.ranks.values()))
+            if any(state.has_aborted for state in states):
+                raise RankGone
         self._note(kind, list(replies.values()))
         return replies
 

@@ -115,6 +115,7 @@ class Rank:
         self._loop, self._pmix_server = asyncio.get_running_loop(), pmix_server
         self.end: asyncio.Future[RankEnd] = self._loop.create_future()
         self._pid: int | None = None
+        self._asked: list[asyncio.Future[RankEnd]] = []
         self._kills_before = own.memory_kills()
         self.channel: socket.socket | None = None
         (out, to_out), (err, to_err) = os.pipe(), os.pipe()
@@ -171,6 +172,8 @@ class Rank:
             self._pid = message["pid"]
         elif message["op"] == "memory":
             self._tell(Uses(self.number, message["used"]))
+        elif message["op"] == "state":
+            self._asked.pop(0).set_result(records.check(message, RankEnd, "A wrapper's message"))
         else:
             self._note_end(records.check(message, RankEnd, "A wrapper's message"))
 
@@ -201,6 +204,13 @@ class Rank:
                 wrapper.send_signal([self._pid, *wrapper.descendants(self._pid)], signal.SIGKILL)
             self.wrapper.close()
             self._note_end(RankEnd(stopped_by="loss"))
+
+    async def state(self) -> RankEnd:
+        """Return what its wrapper knows of it by now."""
+        self._asked.append(answer := self._loop.create_future())
+        self.wrapper.order("ask")
+        await asyncio.wait([answer, self.end], return_when=asyncio.FIRST_COMPLETED)
+        return (self.end if self.end.done() else answer).result()
 
     def is_connected_to_pmix(self) -> bool:
         """Return whether it is connected to PMIx, as it is from MPI_Init to MPI_Finalize."""

@@ -16,8 +16,12 @@ import time
 
 #: From the node: end the rank with SIGTERM; or kill it, as the node has run out of memory.
 TERMINATE, KILL_FOR_MEMORY = signal.SIGURG, signal.SIGVTALRM
-#: For a rank that has aborted to write its last words, and for a rank's children to follow it.
+#: For a rank's children to follow it.
 _LAST_SECONDS = 1.0
+#: For the last words of a rank that has aborted. MPICH's MPI_Abort returns, and the rank goes on.
+_ABORT_SECONDS = 0.1
+#: After MPI_Abort, Open MPI's launcher sends SIGCONT at once, and SIGTERM a second later.
+_SIGCONT_SECONDS, _SIGTERM_SECONDS = 0.05, 3.0
 #: Once its worker is gone: for the job's SIGTERM to arrive here too.
 ORPHAN_SECONDS = 0.5
 #: Then for the rank to save its state. It is a copy of that in `base/timeouts.py`.
@@ -160,7 +164,7 @@ class PmiRelay:
         self.launcher = socket.socket(fileno=os.dup(self.number))
         self.rank, self.ranks_end = socket.socketpair()
         self.sockets = [self.launcher, self.rank]
-        self.is_in_mpi = self.has_aborted = self.has_spawned = False
+        self.has_joined = self.is_in_mpi = self.has_aborted = self.has_spawned = False
         self.abort_code: int | None = None
 
     def pass_on(self, source: socket.socket) -> None:
@@ -180,11 +184,18 @@ class PmiRelay:
         while self.rank in self.sockets and select.select([self.rank], [], [], 0)[0]:
             self.pass_on(self.rank)
 
+    def state(self) -> "dict[str, Any]":
+        """With all that the rank has said so far."""
+        self.pass_on_rest()
+        names = "has_joined", "is_in_mpi", "has_spawned", "has_aborted", "abort_code"
+        return {name: getattr(self, name) for name in names}
+
     def _note(self, data: bytes) -> None:
         for message in data.replace(b";", b" ").split(b"cmd=")[1:]:
             command, *fields = message.split() or [b""]
             if command in (b"init", b"finalize"):
                 self.is_in_mpi = command == b"init"
+            self.has_joined |= self.is_in_mpi
             self.has_spawned |= command == b"spawn"
             self.has_aborted |= command == b"abort"
             for field in fields:
@@ -263,7 +274,7 @@ class Rank:
         """That file appears once the batch system has signalled the job."""
         self._worker, self._signals, self._pid, self._relay = worker, signals, pid, relay
         self._reader, self._sign_of_job_end = reader, sign_of_job_end
-        self._kill_at = _NEVER
+        self._kill_at, self._sigterm_due = _NEVER, 0.0
         self._is_terminated = False
         self._told_memory = 0
         #: What its worker is told.
@@ -307,6 +318,10 @@ class Rank:
                     # Another node has had it first, and its loss was the reason for that order.
                     self._kill_at = time.monotonic() + SIGNALLED_SECONDS
                 self._is_terminated = True
+            elif number == signal.SIGTERM and time.monotonic() < self._sigterm_due:
+                self.end.setdefault("stopped_by", "signal")
+            elif number == signal.SIGCONT and "PMIX_RANK" in os.environ:
+                self._sigterm_due = time.monotonic() + _SIGTERM_SECONDS
             elif number == TERMINATE:
                 self.end.setdefault("stopped_by", "signal")
                 self._terminate()
@@ -316,7 +331,9 @@ class Rank:
 
     def _obey_worker(self) -> None:
         order, _ = self._worker.hear()
-        if order:
+        if order.get("op") == "ask":
+            self._worker.tell("state", **(self._relay.state() if self._relay else {}))
+        elif order:
             if order["seconds"]:
                 self._terminate()
             elif "status" not in self.end:
@@ -353,11 +370,19 @@ class Rank:
                     self._obey_signals()
             elif self._relay:
                 self._relay.pass_on(source)
-                if self._relay.has_aborted or self._relay.has_spawned:
-                    self._kill_within(_LAST_SECONDS)
+        if self._relay and (self._relay.has_aborted or self._relay.has_spawned):
+            self._kill_within(_ABORT_SECONDS)
         if time.monotonic() >= self._kill_at:
             unlink_shared_memory(self._family())
             send_signal(self._family(), signal.SIGKILL)
+
+    def _await_launcher(self) -> None:
+        """Under PMIx, a rank that has aborted with code 0 is told apart only by our own end."""
+        earliest = time.monotonic() + _SIGCONT_SECONDS
+        while time.monotonic() < (until := max(earliest, self._sigterm_due)):
+            if "stopped_by" in self.end or self._kill_at < _NEVER:
+                return
+            self._wait(until)
 
     def follow(self, period: float) -> bool:
         """Returns whether it has left children behind."""
@@ -366,10 +391,10 @@ class Rank:
             if time.monotonic() >= measure_at:
                 measure_at = self._measure(period)
             self._wait(measure_at)
-        if relay := self._relay:
-            relay.pass_on_rest()
-            self.end.update(is_in_mpi=relay.is_in_mpi, has_spawned=relay.has_spawned)
-            self.end.update(has_aborted=relay.has_aborted, abort_code=relay.abort_code)
+        if self._relay:
+            self.end.update(self._relay.state())
+        elif "PMIX_RANK" in os.environ and not self.end["status"]:
+            self._await_launcher()
         has_failed = self.end["status"] or self.end.get("is_in_mpi")
         if has_failed and not self._is_terminated:
             self._kill_within(_LAST_SECONDS)
@@ -385,7 +410,8 @@ def _listen_to_signals() -> int:
     read, write = os.pipe()
     os.set_blocking(write, False)
     signal.set_wakeup_fd(write)
-    for number in (signal.SIGCHLD, signal.SIGTERM, TERMINATE, KILL_FOR_MEMORY, *_PASSING):
+    heeded = signal.SIGCHLD, signal.SIGCONT, signal.SIGTERM, TERMINATE, KILL_FOR_MEMORY
+    for number in (*heeded, *_PASSING):
         if number not in _PASSING or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # its launcher has it blocked

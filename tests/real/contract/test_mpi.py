@@ -16,7 +16,7 @@ from distributed import Client
 from mpi_tasks import are_gone, let_go, started, waiting
 from support import until
 
-from mpicluster import InvalidRequest, mpi
+from mpicluster import ClusterError, InvalidRequest, mpi
 
 
 def saving(name):
@@ -90,6 +90,8 @@ def test_every_bad_end_of_a_rank_fails_its_task_and_no_other(on):
         ("segfault", 2, -signal.SIGSEGV, "rank 1 was killed by SIGSEGV"),
         ("abort", 2, 5, "MPI_Abort with code 5|rank 1 exited with status 5"),
         ("abort with 256", 2, None, "MPI_Abort|MPI_Finalize"),
+        ("abort with 256", 1, None, "MPI_Abort|MPI_Finalize"),
+        ("stop early", 2, None, "rank 1 exited without calling MPI_Finalize"),
         ("stop", 2, 1, "rank 1 exited without calling MPI_Finalize"),
         ("stop all", 2, 1, "exited without calling MPI_Finalize"),
         ("stop", 1, 1, "it exited without calling MPI_Finalize"),
@@ -98,6 +100,8 @@ def test_every_bad_end_of_a_rank_fails_its_task_and_no_other(on):
             on.result(mpi.run, [on.model, how], ranks=ranks, nodes=ranks)
         assert raised.value.returncode == status or (status is None and raised.value.returncode)
         assert how == "stop all" or f"the model is about to {how}" in str(raised.value)
+    with pytest.raises(ClusterError, match=r"MPI_Abort|MPI_ABORT"):
+        on.result(mpi.function(mpi_tasks.abort_and_go_on, ranks=2, nodes=2))
     assert (on.client.run(os.getpid), kept.result()) == (workers, "data")
 
 
