@@ -15,7 +15,6 @@ def close(
 ) -> None:
     """Return once the jobs are gone. `as_told` is how the driver's own work went, if it knows."""
     record = observation.record
-    clients.dismiss_ended(record)
     if not workflow.runs_in(record):
         if act.drain:  # while our clients still want those tasks
             act.await_drain([observation])
@@ -25,6 +24,7 @@ def close(
             dependents = False
         if observation.is_live:
             _judge_run(observation.jobs[0].launch, as_told or stopped_by(act.by))
+    clients.dismiss_ended(record)
     workflow.run_stop(act, [observation], dependents)
     workflow.report_left(act)
     act.raise_problems()

@@ -101,6 +101,10 @@ def dismiss_ended(cluster_folder: Path) -> None:
     for default in _defaults:
         if Path(default.folder).parent == cluster_folder:
             default.close()
+    # Of several clients, the last to close restores what it found, which may be another's setting.
+    is_left_over = dask.config.get("scheduler", None) == "dask.distributed"
+    if is_left_over and distributed.client._get_global_client() is None:
+        dask.config.set(scheduler=None)
 
 
 async def end(client: Client, cause: str) -> None:

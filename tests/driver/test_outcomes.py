@@ -141,6 +141,14 @@ def test_nothing_is_computed_on_this_host_until_the_user_has_moved_on(cancelled,
     assert where() == tasks.host()
 
 
+def test_dask_computes_here_again_in_whatever_order_the_clients_were_closed(local):
+    with local.start() as cluster:
+        first, second = Client(cluster), Client(cluster)
+        first.close()
+    assert second.status == "closed"
+    assert where() == tasks.host()
+
+
 def test_an_asynchronous_client_is_told_the_cause_too(local):
     async def run():
         async with Client(await local.start(), asynchronous=True) as client:

@@ -40,7 +40,7 @@ def nodes_of(parts):
 
 def placed(nodes, shape, holders=(), ordinary=()):
     found = Round({0: nodes}, Counter(ordinary).__getitem__).place(
-        Request(shape, (0, 0), [0], holders)
+        Request(shape, (0, True, 0), [0], holders)
     )
     return nodes_of(found[1])
 
@@ -57,14 +57,16 @@ def simulate(groups, tasks):
         else:
             number, parts = running.pop(index)
             for node in {part.node for part in parts}:
-                groups[number][node].give_back((0, index))
+                groups[number][node].give_back((0, True, index))
         if events and events[0][:2] == (now, 1):
             continue
         placing, blocked = Round(groups, lambda _: 0), set()
         for index in sorted(waiting):
             if (shape := tasks[index][1]) not in blocked:
                 has_predecessor = any(tasks[other][1] == shape for other in running)
-                found = placing.place(Request(shape, (0, index), list(groups), (), has_predecessor))
+                found = placing.place(
+                    Request(shape, (0, True, index), list(groups), (), has_predecessor)
+                )
                 if found:
                     running[index] = found
                     waiting.remove(index)

@@ -62,6 +62,16 @@ def test_small_tasks_fill_a_gap_but_nobody_starves(client, submit):
     assert ordinary.result()  # it did not start while every core was taken
 
 
+def test_members_that_have_begun_finish_before_all_others_begin(client):
+    def member(number):
+        for _ in range(3):
+            mpi.run(["sh", "-c", f"echo {number} >>order; sleep .2"], ranks=1, threads=4)
+
+    client.gather(client.map(member, range(6)))
+    order = Path("order").read_text().split()
+    assert max(len(set(order[:k]) & set(order[k:])) for k in range(len(order))) <= 2
+
+
 def test_ranks_wait_for_the_ordinary_task_that_has_their_core(client):
     ordinary = client.submit(subprocess.run, waiting("ordinary"))  # noqa: F841
     until(lambda: Path("ordinary.").exists())

@@ -12,8 +12,9 @@ from ...net.needs import GPU_PARTS, Shape
 from ...net.reservation_messages import Offer, Part, Seat
 
 Parts = tuple[Part, ...]
-#: By the user's priority, and then by arrival.
-Turn = tuple[float, int]
+#: By the user's priority; then a task's later calls before first ones, so that it ends before a
+#: walltime undoes its work; and then by arrival.
+Turn = tuple[float, bool, int]
 #: The ordinary tasks of a worker; None if it cannot be used now.
 Load = Callable[[str], int | None]
 

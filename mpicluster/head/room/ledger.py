@@ -42,7 +42,7 @@ class Ledger:
         reservation = Reservation(
             name=name or f"head-{arrival}",
             kind=kind,
-            turn=(priority, arrival),
+            turn=(priority, not kind.has_called, arrival),
             task=task,
             caller=caller or None,
             was_asked=bool(caller),
