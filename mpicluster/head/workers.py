@@ -154,7 +154,8 @@ class Workers:
         with_ranks = self._reservations.with_ranks_on(worker)
         pool, running = self._pool_of(group), retried_tasks.running_on(worker) + with_ranks
         keys = [task.key for task in running]
-        charged = [] if pool.request.max_retries else [task.key for task in worker.processing]
+        suspects = worker.processing.intersection(running) - self._reservations.waiting_on(worker)
+        charged = [] if pool.request.max_retries else [task.key for task in suspects]
         loss = Loss(
             worker=worker.address,
             at=time.monotonic(),
@@ -171,6 +172,8 @@ class Workers:
             return True
         for task in with_ranks:
             scheduling.count_deaths(task, +1)
+        for task in worker.processing - suspects:  # Dask is about to count it against all
+            scheduling.count_deaths(task, -1)
         # The Nanny's word on this death may still be on its way, but not that on the earlier ones.
         if worker.address in group.killed_for_memory or pool.out_of_memory_tasks.intersection(keys):
             names = [task_specs.name(task) for task in retried_tasks.in_workers_memory(running)]

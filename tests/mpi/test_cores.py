@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import dask.array
 import mpi_tasks
 import numpy
 import pytest
-from distributed import Client, futures_of
+from distributed import Client, KilledWorker, futures_of
 from mpi_tasks import let_go, started, waiting
 from support import driver, ended, onlooker, until
 
@@ -70,6 +71,20 @@ def test_members_that_have_begun_finish_before_all_others_begin(client):
     client.gather(client.map(member, range(6)))
     order = Path("order").read_text().split()
     assert max(len(set(order[:k]) & set(order[k:])) for k in range(len(order))) <= 2
+
+
+def test_members_that_only_wait_are_not_blamed_for_one_that_kills_their_worker(local):
+    def member(number):
+        return mpi.run(["echo", str(number)], ranks=1, threads=2).stdout
+
+    def crash():
+        time.sleep(0.5)  # for the others to arrive
+        os._exit(1)
+
+    client = Client(local.start(cpus_per_task=2, processes=1))
+    guilty, others = client.submit(crash, priority=1), client.map(member, range(12))
+    assert isinstance(guilty.exception(), KilledWorker)
+    assert sum(future.exception() is not None for future in others) <= 1  # whose ranks were due
 
 
 def test_ranks_wait_for_the_ordinary_task_that_has_their_core(client):

@@ -110,6 +110,10 @@ class Reservations:
         tasks = (reservation.task for reservation in self.ledger.using(worker.address))
         return [task for task in tasks if task and task.processing_on not in (worker, None)]
 
+    def waiting_on(self, worker: WorkerState) -> set[TaskState | None]:
+        """Its tasks that have started, and now only wait for room."""
+        return {r.task for r in self.ledger.waiting_callers() if r.caller == worker.address}
+
     def running_tasks(self) -> int:
         """Count the running tasks of all kinds. One that waits for room does not run."""
         ledger, running = self.ledger, 0
