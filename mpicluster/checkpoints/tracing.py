@@ -84,12 +84,15 @@ class Trace:
         if path in self.met or file_states.is_cache(path):
             return
         self.met[path] = state = file_states.of(self.locate(path))
-        if state and state.size <= _LARGEST_SCRIPT:  # before the watch, which would see us read
-            with suppress(OSError):  # a program need not be readable
-                self.variables.update(variables.in_script(self.locate(path)))
+        self._note_variables_in(path, state)  # before the watch, which would see us read
         has_room = self.watches_files and len(self.watches) < _WATCHES
         if state and has_room and (watch := overwrites.watch(self.locate(path))):
             self.watches[path] = watch
+
+    def _note_variables_in(self, path: str, state: State | None) -> None:
+        if state and state.size <= _LARGEST_SCRIPT:
+            with suppress(OSError):  # a program need not be readable
+                self.variables.update(variables.in_file(self.locate(path)))
 
     def read(self, path: str) -> None:
         place = self.locate(path)
@@ -98,6 +101,7 @@ class Trace:
         self.opened.add(path)
         if path not in self.met and not self.is_written(path):
             self.met[path] = state = file_states.of(place)
+            self._note_variables_in(path, state)
             if state and self.launched_at and self.launched_at < state.stamp[1] <= time.time_ns():
                 self.met[path] = None  # its program has just made it
 
@@ -125,7 +129,7 @@ class Trace:
                 if env.get("PATH") == os.environ.get("PATH"):
                     self.programs[word.path] = program
         self.launched.update(argv)
-        self.variables.update(name for word in argv for name in variables.in_line(word))
+        self.variables.update(name for word in argv for name in variables.in_text(word))
         line = "\0".join([self.spell(cwd), *argv])
         self.places.add(hashlib.sha256(os.fsencode(line)).hexdigest()[:32])
         self.launched_at = self.launched_at or time.time_ns()

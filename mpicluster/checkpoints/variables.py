@@ -14,8 +14,11 @@ READERS = frozenset(["environ", "getenv", "expandvars"])
 _NAME = re.compile(r"[A-Za-z_]\w*")
 #: As `$DT`, `${DT:-1}` and `$((DT * 2))`.
 _IN_SHELL = re.compile(r"\$(?:\{[#!]?)?(\w+)|\$\(\((.*?)\)\)")
-#: As Python, C, R and Julia ask for one.
-_IN_PROGRAM = re.compile(r"""(?:getenv\(|environ\.get\(|environ\[|ENV\[)\s*["'](\w+)""")
+#: As `{DT}`, `{{ env.DT }}` and `${oc.env:DT}`.
+_IN_TEMPLATE = re.compile(r"""\{\s*(?:\w+[.:[]["']?)*([A-Z]\w*)""")
+#: A program with one of these may read any variable that it quotes there, or has in capitals.
+_READS = re.compile(r"""(?:environ|getenv|printenv|\bENV(?:IRON)?)b?\b(?:\S{0,6}?["'](\w+))?""")
+_CAPITALS = re.compile(r"\b[A-Z][A-Z0-9_]*\b")
 #: These say where a call runs, or with what right, and so differ in the job that continues a
 #: campaign. A program on the PATH counts by its content.
 _NO_INPUT = re.compile(
@@ -89,16 +92,19 @@ def copies_among(met: Iterable[dict[bytes, bytes]]) -> Iterator[Mapping[str, str
             yield {os.fsdecode(name): os.fsdecode(value) for name, value in held.items()}
 
 
-def in_line(word: str) -> list[str]:
-    expansions = (plain or arithmetic for plain, arithmetic in _IN_SHELL.findall(word))
-    return [name for text in expansions for name in _NAME.findall(text)]
+def in_text(text: str) -> list[str]:
+    """For a word of a command line, a script or a template."""
+    expansions = (plain or arithmetic for plain, arithmetic in _IN_SHELL.findall(text))
+    names = [name for expansion in expansions for name in _NAME.findall(expansion)]
+    if quoted := _READS.findall(text):
+        names += [*filter(None, quoted), *_CAPITALS.findall(text)]
+    return names + _IN_TEMPLATE.findall(text)
 
 
-def in_script(path: str) -> list[str]:
-    """For any file that a call names: a template or an input deck may have variables too."""
+def in_file(path: str) -> list[str]:
     with open(path, errors="replace") as file:
         text = file.read()
-    return [] if "\0" in text else in_line(text) + _IN_PROGRAM.findall(text)
+    return [] if "\0" in text else in_text(text)
 
 
 def in_literal(constant: object) -> list[str]:
@@ -143,6 +149,10 @@ def _digest(name: str, envs: Environments) -> str | None:
 
 
 def digests(names: Iterable[str], envs: Environments) -> dict[str, str | None]:
+    """A name such as `MY_` stands for all that start so."""
+    names = set(names)
+    if starts := tuple(name for name in names if name.endswith("_") and name.strip("_")):
+        names.update(name for env in envs for name in env if name.startswith(starts))
     return {name: _digest(name, envs) for name in sorted(names)}
 
 

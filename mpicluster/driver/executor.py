@@ -1,6 +1,8 @@
 """A cluster as a `concurrent.futures.Executor`."""
 
+import atexit
 import concurrent.futures
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -8,7 +10,7 @@ from typing import Any
 
 from distributed import Client, Future
 
-from ..engine.client_patches import tell_unhandled
+from ..engine import client_patches, clients
 
 
 class _Call(concurrent.futures.Future[Any]):
@@ -17,6 +19,8 @@ class _Call(concurrent.futures.Future[Any]):
     def __init__(self, on_handled: Callable[["_Call"], None]) -> None:
         super().__init__()
         self._on_handled = on_handled
+        #: It is done, and its callbacks have run.
+        self.is_over = threading.Event()
 
     def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)
@@ -40,6 +44,8 @@ class ClusterExecutor(concurrent.futures.Executor):
         self._client, self._is_shut_down = client, False
         self._pending: dict[_Call, Future[Any]] = {}
         self._unhandled: dict[_Call, Future[Any]] = {}
+        client_patches.fetching_for_others.add(client)
+        atexit.register(self._close)  # or its last word to the head may stay unsent
 
     def submit(
         self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -49,7 +55,7 @@ class ClusterExecutor(concurrent.futures.Executor):
         own = self._client.submit(partial(fn, **kwargs) if kwargs else fn, *args, pure=False)
         call = _Call(self._note_handled)
         self._pending[call] = own
-        call.add_done_callback(self._note_end)
+        call.add_done_callback(self._note_cancel)
         own.add_done_callback(partial(self._pass_on, call))
         return call
 
@@ -60,35 +66,43 @@ class ClusterExecutor(concurrent.futures.Executor):
             except BaseException as error:
                 if own.status == "error" and not call.cancelled():
                     self._unhandled[call] = own
-                    with suppress(Exception):  # the cluster has ended
-                        self._client.sync(tell_unhandled, self._client, [own.key])
                 call.set_exception(error)
             else:
                 call.set_result(value)
+        self._note_end(call)
 
     def _note_handled(self, call: _Call) -> None:
-        if own := self._unhandled.pop(call, None):
+        if own := self._unhandled.get(call):
             with suppress(Exception):  # the cluster has ended
-                own.exception()
+                self._client.sync(client_patches.tell_handled, self._client, [own.key])
+            self._unhandled.pop(call, None)
             self._close_if_done()
 
-    def _note_end(self, call: Any) -> None:
-        own = self._pending.pop(call)
+    def _note_cancel(self, call: Any) -> None:
         if call.cancelled():
             call.set_running_or_notify_cancel()
-            with suppress(Exception):  # the cluster has ended
-                own.cancel()
+            with suppress(Exception):  # the cluster, or the call, has ended
+                self._pending[call].cancel()
+            self._note_end(call)
+
+    def _note_end(self, call: _Call) -> None:
+        self._pending.pop(call, None)
+        call.is_over.set()
         self._close_if_done()
 
     def _close_if_done(self) -> None:
         if self._is_shut_down and not (self._pending or self._unhandled):
-            self._client.close()
+            self._close()
+
+    def _close(self) -> None:
+        atexit.unregister(self._close)
+        clients.close([self._client])
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         pending = list(self._pending)
         for call in pending if cancel_futures else ():
             call.cancel()
-        if wait:
-            concurrent.futures.wait(pending)
+        for call in pending if wait else ():
+            call.is_over.wait()
         self._is_shut_down = True
         self._close_if_done()

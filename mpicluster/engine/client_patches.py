@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import dask
 import distributed.client
@@ -43,6 +43,8 @@ _CONNECT_SECONDS = 10.0
 _NOTICE_SECONDS = 0.1
 _UNKNOWN_CAUSE = "The head no longer answers, and why is not yet known. See `mpicluster status`."
 #: The folder of each client's head, as the head names it.
+#: An error that one of these clients fetches is not handled until it calls `tell_handled`.
+fetching_for_others: "WeakSet[Client]" = WeakSet()
 _heads: "WeakKeyDictionary[Client, str]" = WeakKeyDictionary()
 _ends: "WeakKeyDictionary[Client, _EndedDefault]" = WeakKeyDictionary()
 #: Dask holds its default clients only weakly.
@@ -119,15 +121,23 @@ async def end(client: Client, cause: str) -> None:
 
 
 def _tell_fetched(client: Client | None, keys: Iterable[Key]) -> None:
-    if client is not None and client in _heads and client.status == "running":
+    if client is not None and client not in fetching_for_others:
+        _tell(client, FETCHED, keys)
+
+
+def _tell(client: Client, op: str, keys: Iterable[Key]) -> None:
+    if client in _heads and client.status == "running":
         # At once, so that it is before the release of these futures, and before the client's end.
-        client._send_to_scheduler_safe({"op": FETCHED, "keys": list(keys)})
+        client._send_to_scheduler_safe({"op": op, "keys": list(keys)})
+
+
+async def tell_handled(client: Client, keys: list[Key]) -> None:
+    _tell(client, FETCHED, keys)
 
 
 async def tell_unhandled(client: Client, keys: list[Key]) -> None:
     """Let the errors of these tasks count against the run, whatever has been fetched so far."""
-    if client in _heads and client.status == "running":
-        client._send_to_scheduler_safe({"op": UNHANDLED, "keys": keys})
+    _tell(client, UNHANDLED, keys)
 
 
 # Each takes the method that it replaces.

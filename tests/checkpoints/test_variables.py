@@ -63,6 +63,10 @@ READERS = {
     "cached": lambda: cached(),
     "shell script": lambda: script("echo $DT", "sh"),
     "Python script": lambda: script("import os; print(os.getenv('DT'))", sys.executable),
+    "its helper": lambda: script("import os; get = os.getenv; print(get('DT'))", sys.executable),
+    "its start": lambda: script("import os; print(os.getenv('MY_' + 'step'.upper()))", "python"),
+    "printenv": lambda: sh("printenv DT"),
+    "filled": lambda: Path("template").read_text().format(**os.environ),
     "mpi.function": mpi.function(lambda: os.environ["dt".upper()], ranks=1),
     "item": lambda: os.environ["DT"],
     "getenv": lambda: getenv("DT"),
@@ -83,8 +87,9 @@ READERS = {
 
 @pytest.mark.parametrize("way", READERS)
 def test_a_variable_counts_however_it_is_read(way, monkeypatch, said):
-    name = "MY_STEP" if way in ("composed", "start") else "DT"
+    name = "MY_STEP" if way in ("composed", "start", "its start") else "DT"
     monkeypatch.setenv(name, "1")
+    Path("template").write_text("step = {DT}")
     member = checkpoint(READERS[way], "done")
     first = member()
     monkeypatch.setenv("UNRELATED", "1")

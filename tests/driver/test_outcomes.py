@@ -266,6 +266,23 @@ def test_an_executors_errors_count_until_they_are_fetched(local, deal_with, caus
     assert cluster.info().cause == cause
 
 
+@pytest.mark.parametrize(
+    ("last_line", "status"),
+    [
+        ("with executor: executor.submit(int, 'x')", 1),
+        ("with executor: executor.submit(int, 'x').add_done_callback(lambda f: f.exception())", 0),
+        ("executor.submit(int, 'x').exception()", 0),
+    ],
+)
+def test_an_executors_error_is_judged_though_the_script_ends_at_once(local, last_line, status):
+    code = f"""
+        import mpicluster
+        executor = mpicluster.MPICluster.current().executor()
+        {last_line}
+    """
+    cli("run", *FLAGS, script(code), status=status)
+
+
 def test_a_drain_lets_a_running_task_have_its_subtasks_and_starts_no_other(local):
     def parent():
         tasks.wait_for("go", "started")
