@@ -34,6 +34,9 @@ class _Orders:
         self._touched_at = time.monotonic()
         self._enclosing_file = os.environ.pop(local.LASTS_AS_LONG_AS, "")
 
+    def has_enclosing_ended(self) -> bool:
+        return bool(self._enclosing_file) and not os.path.exists(self._enclosing_file)
+
     def wait(self, seconds: float) -> str | None:
         """Wait up to so long. Return None, or if the job is cancelled, any words on why."""
         if _next_signal(min(seconds, _LOOK_SECONDS)) == signal.SIGTERM:
@@ -44,8 +47,8 @@ class _Orders:
                 path = local.entry_path(self._job_id)
                 os.utime(path)
                 files.names(path.parent)
-        if self._enclosing_file and not os.path.exists(self._enclosing_file):
-            return "the enclosing job has ended"
+        if self.has_enclosing_ended():
+            return local.ENCLOSING_ENDED
         return "" if os.path.exists(local.cancel_path(self._job_id)) else None
 
 
@@ -159,6 +162,8 @@ def main(script: str, token: str, walltime: str, dependencies: str) -> None:
         ending = _run(script, job_id, walltime=float(walltime), orders=orders)
     entry.state = JobState.ENDED
     entry.cause, entry.reason = ending
+    if entry.cause is Cause.CRASH and orders.has_enclosing_ended():  # which has killed its ranks
+        entry.reason = local.ENCLOSING_ENDED
     files.replace(path, str(entry))
 
 

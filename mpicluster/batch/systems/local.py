@@ -31,6 +31,7 @@ from ..system import BatchSystem
 
 #: Tell the job's process what its id starts with, and with which file it is to end.
 ID_PREFIX, LASTS_AS_LONG_AS = "MPICLUSTER_LOCAL_PREFIX", "MPICLUSTER_LOCAL_FILE"
+ENCLOSING_ENDED = "the enclosing job has ended"
 #: That process touches its file so often, for other hosts, which doubt it after the first silence
 #: and take it for lost after the second. NFS can hide a touch for a minute.
 TOUCH_SECONDS, DOUBTED_AFTER, LOST_AFTER = 10.0, 90.0, 900.0

@@ -12,7 +12,9 @@ import tasks
 from support import PATIENCE, ended, onlooker, until
 from systems import output
 
-from mpicluster import InvalidRequest, MPICluster
+from mpicluster import InvalidRequest, MPICluster, batch
+from mpicluster.base.states import Cause, JobState, JobStatus
+from mpicluster.batch.systems import allocation, local
 
 REAL = pytest.mark.parametrize("system", ["flux", "gridengine", "pbs", "slurm"], indirect=True)
 
@@ -129,6 +131,20 @@ def test_when_the_enclosing_job_simply_ends_nobody_is_blamed(system):
     info = ended(cluster)
     assert (info.cause, info.error) == ("stopped", None)
     assert "ended with the job that it ran in" in info.reason
+
+
+def test_an_end_is_not_judged_before_the_enclosing_system_knows_of_it(monkeypatch):
+    job_id, system = "gridengine,7,1", batch.get("allocation")
+    ended = JobState.ENDED, local.ENCLOSING_ENDED, Cause.CANCELLED
+    local.entry_path(job_id).parent.mkdir(parents=True)
+    local.entry_path(job_id).write_text(str(local.Entry("", "", 0, None, (), *ended)))
+    for outer, expected in [
+        (JobStatus(JobState.RUNNING), (JobState.ENDING, None)),
+        (None, (JobState.ENDING, None)),
+        (JobStatus(JobState.ENDED, Cause.FINISHED), (JobState.ENDED, Cause.STOPPED)),
+    ]:
+        monkeypatch.setattr(allocation, "_enclosing", {job_id: outer}.get)
+        assert system.poll([job_id])[job_id][:2] == expected
 
 
 @pytest.mark.long

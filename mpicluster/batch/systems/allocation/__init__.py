@@ -19,7 +19,7 @@ from ... import get, names, runner
 from ...job import Job
 from ...launchers import Launcher, Mpi
 from ...system import BatchSystem
-from ..local import ID_PREFIX, LASTS_AS_LONG_AS, Local, read_entry
+from ..local import ENCLOSING_ENDED, ID_PREFIX, LASTS_AS_LONG_AS, Local, entry_path, read_entry
 from . import enclosing
 
 #: Those that describe the job. The others describe a step or its tasks, and srun would obey them.
@@ -27,6 +27,8 @@ _SLURMS_TO_KEEP = (
     r"SLURM_(JOB_?(ID|_\w+)|NODELIST|CONF\w*|JWT|MEM_PER_\w+|MPI_TYPE|TASKS_PER_NODE"
     r"|THREADS_PER_CORE)"
 )
+#: A system's word on a job's end can come so long after the end on its node.
+_LAG_SECONDS = 30.0
 
 
 class _Site(NamedTuple):
@@ -61,8 +63,16 @@ def _end_with(outer: JobStatus | None) -> JobStatus | None:
     if outer.state is JobState.ENDING:  # how is not known yet
         return JobStatus(JobState.ENDING)
     has_just_ended = outer.cause in (None, Cause.FINISHED, Cause.CRASH)
-    reason = f"the enclosing job has ended ({outer.reason or outer.cause})"
+    reason = f"{ENCLOSING_ENDED} ({outer.reason or outer.cause})"
     return JobStatus(JobState.ENDED, Cause.STOPPED if has_just_ended else outer.cause, reason)
+
+
+def _awaited_end(seen: JobStatus, job_id: str) -> JobStatus | None:
+    """Only the enclosing system knows whether its job was cancelled, or has simply ended."""
+    if seen.reason != ENCLOSING_ENDED:
+        return None
+    is_recent = time.time() - entry_path(job_id).stat().st_mtime < _LAG_SECONDS
+    return JobStatus(JobState.ENDING) if is_recent else None
 
 
 def _with_limit_of(outer: JobStatus | None, seen: JobStatus, job_id: str) -> JobStatus:
@@ -145,7 +155,7 @@ class Allocation(Local):
             if seen.state is JobState.RUNNING:
                 statuses[job_id] = _with_limit_of(_enclosing(job_id), seen, job_id)
             elif seen.cause is not Cause.FINISHED:
-                end = _end_with(_enclosing(job_id))
+                end = _end_with(_enclosing(job_id)) or _awaited_end(seen, job_id)
                 if end:
                     statuses[job_id] = end._replace(mark=seen.mark)
         return statuses
