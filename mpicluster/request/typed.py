@@ -14,7 +14,7 @@ _LABELS = ("tags", "after", "skip_directives")
 def _lost_directive(node: yaml.Node) -> str | None:
     """Return the directive of `- #SBATCH --qos=long`, which to YAML is an empty item."""
     mark = node.end_mark
-    match = re.compile(rf"[ \t]+({DIRECTIVE})").match(mark.buffer or "", mark.pointer)
+    match = re.compile(rf"[ \t]+({DIRECTIVE})").match(mark.buffer or "", mark.pointer or 0)
     return match[1].strip() if match else None
 
 
