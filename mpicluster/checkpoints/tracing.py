@@ -83,25 +83,25 @@ class Trace:
         """A file that the call may read, or overwrite, where we cannot see it."""
         if path in self.met or file_states.is_cache(path):
             return
-        self.met[path] = state = file_states.of(self.locate(path))
-        self._note_variables_in(path, state)  # before the watch, which would see us read
+        state = self._examine(path)  # before the watch, which would see us read
         has_room = self.watches_files and len(self.watches) < _WATCHES
         if state and has_room and (watch := overwrites.watch(self.locate(path))):
             self.watches[path] = watch
 
-    def _note_variables_in(self, path: str, state: State | None) -> None:
+    def _examine(self, path: str) -> State | None:
+        """Note how the file is, and the variables that it names."""
+        self.met[path] = state = file_states.of(self.locate(path))
         if state and state.size <= _LARGEST_SCRIPT:
             with suppress(OSError):  # a program need not be readable
                 self.variables.update(variables.in_file(self.locate(path)))
+        return state
 
     def read(self, path: str) -> None:
-        place = self.locate(path)
-        if installation.has_file(place) or file_states.is_cache(path):
+        if installation.has_file(self.locate(path)) or file_states.is_cache(path):
             return
         self.opened.add(path)
         if path not in self.met and not self.is_written(path):
-            self.met[path] = state = file_states.of(place)
-            self._note_variables_in(path, state)
+            state = self._examine(path)
             if state and self.launched_at and self.launched_at < state.stamp[1] <= time.time_ns():
                 self.met[path] = None  # its program has just made it
 

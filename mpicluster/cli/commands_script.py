@@ -105,10 +105,12 @@ def _run(
     from distributed import Client, as_completed
 
     from ..checkpoints.checkpointing import checkpoint
-    from ..engine.client_patches import tell_unhandled
+    from ..engine.client_patches import fetching_for_others
 
     run, repeats = checkpoint(Command(needs), f"{path}.done"), Counter[str]()
     with Client() as client:
+        # Or a drain, which ends the run before we can, would find no failure.
+        fetching_for_others.add(client)
         numbers = {}
         for number, line in lines:
             repeats[line] += 1
@@ -121,8 +123,6 @@ def _run(
             except Exception as error:
                 if isinstance(error, ClusterFailed) and future.cancelled():
                     raise
-                # Or a drain, which ends the run before we can, would find no failure.
-                client.sync(tell_unhandled, client, [future.key])
                 yield number, _explained(line, error)
             else:
                 print(stdout, end="", flush=True)

@@ -42,9 +42,9 @@ _CONNECT_SECONDS = 10.0
 #: A call may notice a lost connection so long before its client does.
 _NOTICE_SECONDS = 0.1
 _UNKNOWN_CAUSE = "The head no longer answers, and why is not yet known. See `mpicluster status`."
-#: The folder of each client's head, as the head names it.
 #: An error that one of these clients fetches is not handled until it calls `tell_handled`.
 fetching_for_others: "WeakSet[Client]" = WeakSet()
+#: The folder of each client's head, as the head names it.
 _heads: "WeakKeyDictionary[Client, str]" = WeakKeyDictionary()
 _ends: "WeakKeyDictionary[Client, _EndedDefault]" = WeakKeyDictionary()
 #: Dask holds its default clients only weakly.
@@ -133,11 +133,6 @@ def _tell(client: Client, op: str, keys: Iterable[Key]) -> None:
 
 async def tell_handled(client: Client, keys: list[Key]) -> None:
     _tell(client, FETCHED, keys)
-
-
-async def tell_unhandled(client: Client, keys: list[Key]) -> None:
-    """Let the errors of these tasks count against the run, whatever has been fetched so far."""
-    _tell(client, UNHANDLED, keys)
 
 
 # Each takes the method that it replaces.
@@ -253,7 +248,7 @@ async def _fetching(method: Any, future: "Future[Any]", *args: Any, **kwargs: An
 async def _retry(method: Any, client: Client, futures: Any) -> None:
     """It is a call of its own, and may overtake the word that the earlier error was fetched."""
     await method(client, futures)
-    await tell_unhandled(client, [future.key for future in futures_of(futures)])
+    _tell(client, UNHANDLED, (future.key for future in futures_of(futures)))
 
 
 def _sync(method: Any, client: Client, /, *args: Any, **kwargs: Any) -> Any:

@@ -96,7 +96,8 @@ class Host:
 
     def _origin(self) -> object:
         """A warm process stands in only for one that would start from the same."""
-        return self._code_stamp(), frozenset(os.environ.items())
+        undecoded = vars(os.environ)["_data"]  # as this is asked at every call
+        return self._code_stamp(), frozenset(undecoded.items())
 
     # What a caller asks for
 
