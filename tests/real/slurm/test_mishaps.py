@@ -196,8 +196,10 @@ def test_a_requeued_job_that_nobody_watches_exits_at_once(slurm):
     output("scontrol", "requeue", job_id)
     until(lambda: slurm.state(job_id) == "PENDING")
     assert "was requeued" in cli("list").stdout
-    output("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+    # A node refuses to launch a job in the second in which it has killed it.
+    output("scontrol", "update", f"JobId={job_id}", "StartTime=now+2")
     until(lambda: not slurm.has_job(job_id))
+    assert "this job has run before" in onlooker().logs()
     assert "was requeued" in ended(onlooker()).error
 
 
