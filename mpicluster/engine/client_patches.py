@@ -5,6 +5,7 @@ once it has ended they raise the cause.
 """
 
 import asyncio
+import concurrent.futures
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -18,6 +19,7 @@ import dask
 import distributed.client
 from dask.typing import Key
 from distributed import Client, Future, as_completed
+from distributed.cfexecutor import ClientExecutor
 from distributed.client import FutureCancelledError, futures_of
 
 from ..checkpoints.outcomes import MARK
@@ -44,6 +46,8 @@ _NOTICE_SECONDS = 0.1
 _UNKNOWN_CAUSE = "The head no longer answers, and why is not yet known. See `mpicluster status`."
 #: An error that one of these clients fetches is not handled until it calls `tell_handled`.
 fetching_for_others: "WeakSet[Client]" = WeakSet()
+#: Dask's own executor fetches the errors of these only to pass them on.
+_of_executors: "WeakSet[Future[Any]]" = WeakSet()
 #: The folder of each client's head, as the head names it.
 _heads: "WeakKeyDictionary[Client, str]" = WeakKeyDictionary()
 _ends: "WeakKeyDictionary[Client, _EndedDefault]" = WeakKeyDictionary()
@@ -97,6 +101,28 @@ class _EndedDefault:
         if not callable(getattr(Client, name, None)):
             raise AttributeError(name)
         return self.get
+
+
+class _ExecutorFuture(concurrent.futures.Future[Any]):
+    """What Dask's own executor returns. Its error is handled once it has been read from here."""
+
+    source: "Future[Any]"
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        if error is None:
+            return None
+        client, keys = self.source.client, [self.source.key]
+        if client.asynchronous:  # in a callback, on the client's loop
+            _tell(client, FETCHED, keys)
+        else:
+            with suppress(RuntimeError):  # the client's loop has closed
+                client.loop.add_callback(_tell, client, FETCHED, keys)
+        return error
 
 
 def dismiss_ended(cluster_folder: Path) -> None:
@@ -241,8 +267,17 @@ async def _fetching(method: Any, future: "Future[Any]", *args: Any, **kwargs: An
         _raise_if_ended(future)
         return found
     finally:
-        if future.status == "error":
+        if future.status == "error" and future not in _of_executors:
             _tell_fetched(future.client, [future.key])
+
+
+def _wrap_future(method: Any, executor: ClientExecutor, future: "Future[Any]") -> Any:
+    if future.client not in _heads:
+        return method(executor, future)
+    _of_executors.add(future)
+    wrapped = method(executor, future)
+    wrapped.source, wrapped.__class__ = future, _ExecutorFuture
+    return wrapped
 
 
 async def _retry(method: Any, client: Client, futures: Any) -> None:
@@ -308,6 +343,7 @@ def install() -> None:
     _patch(Client, "sync", _sync)
     _patch(Client, "close", _close)
     _patch(Client, "shutdown", _shutdown)
+    _patch(ClientExecutor, "_wrap_future", _wrap_future)
     _patch(as_completed, "_get_and_raise", _next_completed)
     for name in ("submit", "map"):
         _patch(Client, name, _submit)

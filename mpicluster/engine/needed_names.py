@@ -25,6 +25,7 @@ FOR_HANDLES: Table = {
 
 #: In any process that may have a client of ours.
 FOR_CLIENTS: Table = {
+    "distributed.cfexecutor:ClientExecutor": ["_wrap_future(future)"],
     "distributed.client": [
         "AllExit",
         "_get_global_client(...)",

@@ -283,6 +283,25 @@ def test_an_executors_error_is_judged_though_the_script_ends_at_once(local, last
     cli("run", *FLAGS, script(code), status=status)
 
 
+@pytest.mark.parametrize(
+    ("use", "status"),
+    [
+        ("executor.submit(int, 'x')", 1),
+        ("executor.submit(int, 'x').exception(); executor.submit(int, 'y')", 1),
+        ("executor.submit(int, 'x').add_done_callback(lambda f: f.exception())", 0),
+        ("with contextlib.suppress(ValueError): executor.submit(int, 'x').result()", 0),
+    ],
+)
+def test_an_error_in_dasks_own_executor_counts_until_it_is_read(local, use, status):
+    code = f"""
+        import contextlib, distributed
+        with distributed.Client().get_executor() as executor:
+            {use}
+    """
+    said = cli("run", *FLAGS, script(code), status=status).stderr
+    assert ("1 task failed and no error was fetched" in said) == bool(status)
+
+
 def test_a_drain_lets_a_running_task_have_its_subtasks_and_starts_no_other(local):
     def parent():
         tasks.wait_for("go", "started")
