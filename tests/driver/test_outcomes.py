@@ -135,7 +135,7 @@ def test_nothing_is_computed_on_this_host_until_the_user_has_moved_on(cancelled,
         with pytest.raises(ClusterFailed, match="was cancelled"):
             use()
     if way_out == "another client":
-        Client(processes=False, n_workers=0, dashboard_address=None).close()
+        Client(host="127.0.0.1", n_workers=0, dashboard_address=None).close()
     else:
         {"client": client, "cluster": cluster}[way_out].close()
     assert where() == tasks.host()
