@@ -3,6 +3,9 @@ be more patient than that part is, so each time is derived from the one that it 
 
 #: What one process allows another beyond its time: for a message, a signal, and a busy node.
 SLACK_SECONDS = 5.0
+#: A job's SIGTERM may reach one node so long before another, to which that looks like a loss. So
+#: after a loss our own SIGTERM waits, or the job's would be a second one, and spoil the saving.
+SIGNAL_LAG_SECONDS = 1.0
 
 # When a cluster is closed, or a group is given back. The user is waiting, so these are short.
 
@@ -10,10 +13,10 @@ SLACK_SECONDS = 5.0
 STOP_SECONDS = 3.0
 #: Then for a node's workers to close well. One that is busy is killed.
 CLOSE_SECONDS = 0.5
-#: The head waits for both, and a second for the nodes' last reports.
-WIND_UP_SECONDS = STOP_SECONDS + CLOSE_SECONDS + 1.0
+#: The head waits for both, also after a loss, and a second for the nodes' last reports.
+WIND_UP_SECONDS = SIGNAL_LAG_SECONDS + STOP_SECONDS + CLOSE_SECONDS + 1.0
 #: The driver waits for that, and for the job to read its order and exit, before it cancels the job.
-OBEY_SECONDS = WIND_UP_SECONDS + 3.5
+OBEY_SECONDS = WIND_UP_SECONDS + 2.5
 
 # Before a walltime, when programs may have hours of work to save.
 

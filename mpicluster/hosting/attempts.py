@@ -5,6 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from ..base.timeouts import SIGNAL_LAG_SECONDS
 from ..base.units import format_clock
 from ..errors import ClusterTimeout
 from ..net.needs import Limit
@@ -140,6 +141,9 @@ class Attempt:
     def _have_all_ended(self) -> bool:
         return len(self.ends) == self._shape.ranks
 
+    def _is_decided(self) -> bool:
+        return bool(self.passed or self._has_failure or self._have_all_ended)
+
     # Its steps
 
     async def start(self, program: Program, name: Hashable, failed: Sequence[FailedLaunch]) -> None:
@@ -158,18 +162,15 @@ class Attempt:
         return ClusterTimeout(f"The ranks had not started after {format_clock(START_SECONDS)}.")
 
     async def await_program(self) -> None:
-        def is_decided() -> object:
-            return self.passed or self._has_failure or self._have_all_ended
-
         def are_all_there() -> object:
-            return len(self._started) == self._shape.ranks or is_decided()
+            return len(self._started) == self._shape.ranks or self._is_decided()
 
         if not await self._until(are_all_there, START_SECONDS):
             raise self._late()
         clock = asyncio.get_running_loop().time
         deadline = clock() + (self._shape.timeout[0] if self._shape.timeout else math.inf)
-        await self._until(lambda: is_decided() or self.ends, deadline - clock())
-        while not await self._until(is_decided, min(_FINALIZE_SECONDS, deadline - clock())):
+        await self._until(lambda: self._is_decided() or self.ends, deadline - clock())
+        while not await self._until(self._is_decided, min(_FINALIZE_SECONDS, deadline - clock())):
             if clock() >= deadline - 0.001:
                 self.passed = "timeout"
             elif not all(end.has_joined for end in self.ends):
@@ -225,6 +226,8 @@ class Attempt:
             raise
 
     async def _leave(self, keep_as: Hashable, saving: float) -> None:
+        if saving and len(self._parts) > 1 and self.has_started and not self._is_decided():
+            await asyncio.sleep(SIGNAL_LAG_SECONDS)  # the job's SIGTERM ends this worker too
         self._is_leaving = True
 
         async def last_events(part: Part) -> Iterable[Event]:

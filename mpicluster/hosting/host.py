@@ -278,7 +278,12 @@ class Host:
         self._routines.pop(Use(reservation, OF_BLOCKS), None)
         for use in self._held:
             if use.reservation == reservation:
-                self.spawn(self.serve("leave", use, None, wrapper.ORPHAN_SECONDS))
+                self.spawn(self._leave_orphans(use))
+
+    async def _leave_orphans(self, use: Use) -> None:
+        """Kill its ranks with those of the lost worker, unless the job's SIGTERM comes first."""
+        await asyncio.sleep(wrapper.ORPHAN_SECONDS)
+        await self.serve("leave", use)
 
     def says_out_of_memory(self, launcher: LauncherEnd) -> bool:
         """Return whether the launcher says so. Slurm can enforce memory without the kernel."""

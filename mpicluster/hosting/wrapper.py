@@ -312,7 +312,8 @@ class Rank:
             send_signal(self._family(), signal.SIGTERM)
 
     def _obey_signals(self) -> None:
-        for number in os.read(self._signals, 1024):
+        # Signals that came together are in no order, and after a SIGTERM we must send no other.
+        for number in sorted(os.read(self._signals, 1024), key=lambda each: each == TERMINATE):
             if number == signal.SIGTERM and "status" not in self.end:  # the rank has had it too
                 if self.end.setdefault("stopped_by", "signal") == "order":
                     # Another node has had it first, and its loss was the reason for that order.
@@ -329,6 +330,12 @@ class Rank:
                 self.end["stopped_by"] = "memory"
                 self._kill_within(0)
 
+    def _await_sigterm(self) -> None:
+        until = time.monotonic() + ORPHAN_SECONDS
+        while not self._is_terminated and (seconds := until - time.monotonic()) > 0:
+            if select.select([self._signals], [], [], seconds)[0]:
+                self._obey_signals()
+
     def _obey_worker(self) -> None:
         order, _ = self._worker.hear()
         if order.get("op") == "ask":
@@ -340,9 +347,7 @@ class Rank:
                 self.end.setdefault("stopped_by", "order")
             self._kill_within(order["seconds"])
         else:
-            select.select([self._signals], [], [], ORPHAN_SECONDS)
-            if select.select([self._signals], [], [], 0)[0]:
-                self._obey_signals()
+            self._await_sigterm()
             if os.path.exists(self._sign_of_job_end):  # Flux can kill the node before it tells us
                 self._terminate()
             self._kill_within(SIGNALLED_SECONDS if self._is_terminated else 0)

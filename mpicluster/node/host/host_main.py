@@ -195,8 +195,8 @@ def run(launch: Launch) -> int:
         return head
 
     dask_mpi.run(Nannies, make_head if launch.holds_head else None)
-    if Nannies.is_signalled:  # on the head's rank, whose loop ends with the head
+    # Only the head's rank comes here. Its loop ends with the head, whatever is left on the node.
+    if Nannies.is_signalled:
         asyncio.run(Nannies.table.await_end(SIGNALLED_SECONDS))
-        Nannies.table.kill_all()  # a frozen worker has not heeded the signal
-        return 0
-    return int(heads[0].supervisor.status) if heads else 0
+    Nannies.table.kill_all()
+    return 0 if Nannies.is_signalled else int(heads[0].supervisor.status)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from ...base import memory_kills, records
 from ...base.states import Cause, Verdict
-from ...base.timeouts import CLOSE_SECONDS, OVERRUN_SECONDS, SIGNALLED_SECONDS
+from ...base.timeouts import CLOSE_SECONDS, OVERRUN_SECONDS, SIGNAL_LAG_SECONDS, SIGNALLED_SECONDS
 from ...engine import tls
 from ...engine.dask_worker import ReportingNanny
 from ...engine.detours import SECOND_HOST
@@ -236,7 +236,7 @@ class Nannies:
             while True:
                 order: ToRank = records.check(await self._comm.read(), ToRank, "The head's order")
                 if isinstance(order, ExitRank):
-                    await self._table.end_programs(order.seconds)
+                    await self._end_programs(order.seconds, is_after_loss=order.status != 0)
                     return order.status
                 if isinstance(order, EndPrograms):
                     frozen = await self._table.end_programs(order.seconds)
@@ -254,8 +254,14 @@ class Nannies:
                 self.node.launch.declare(cut_off(os.uname().nodename))
             elif not self.node.launch.holds_head:
                 self.node.launch.declare(Verdict(Cause.HEAD_LOST, "exited, as its head was gone"))
-            await self._table.end_programs(SIGNALLED_SECONDS)  # as if this job had been hit
+            await self._end_programs(SIGNALLED_SECONDS, is_after_loss=True)  # as if it were hit
             return 1
+
+    async def _end_programs(self, seconds: float, *, is_after_loss: bool) -> None:
+        if is_after_loss and self._table.freeze_workers():
+            await asyncio.sleep(SIGNAL_LAG_SECONDS)
+        if not self._leaving:
+            await self._table.end_programs(seconds)
 
     async def _send(self) -> None:
         while True:

@@ -181,13 +181,18 @@ class ProcessTable:
         while time.monotonic() < deadline and self._are_any():
             await asyncio.sleep(0.1)
 
-    async def end_programs(self, seconds: float) -> list[int]:
-        """With SIGTERM, and time to save their state. Their workers are frozen first, and returned:
-        a task must not take its program's early end for a failure, or for a result."""
-        if not self._are_any():
-            return []
+    def freeze_workers(self) -> list[int]:
+        """Stop those that have programs, and return them. A task must not take its program's early
+        end for a failure, or for a result."""
         frozen = [worker for worker in self.workers() if self._has_programs(worker)]
         wrapper.send_signal(frozen, signal.SIGSTOP)
+        return frozen
+
+    async def end_programs(self, seconds: float) -> list[int]:
+        """With SIGTERM, and time to save their state. Returns the workers that it has frozen."""
+        if not self._are_any():
+            return []
+        frozen = self.freeze_workers()
         self.terminate_ranks()
         # Parents first: a script that saw its child end would exit before it heard of the stop.
         wrapper.send_signal(self._plain_programs(_below_node()), signal.SIGTERM)

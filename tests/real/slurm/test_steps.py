@@ -1,15 +1,20 @@
 """MPI tasks as steps of a Slurm job, and without."""
 
+import os
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import mpi_libraries
 import pytest
+import tasks
 from distributed import Client
-from mpi_tasks import let_go, started, waiting
+from mpi_tasks import are_gone, let_go, started, waiting
 from support import fake_command, until
 
 from mpicluster import mpi, task
+from mpicluster.hosting.wrapper import ORPHAN_SECONDS
 
 #: Once that file exists, a task's srun fails as it does beyond MaxStepCount.
 OUT_OF_STEPS = """
@@ -68,3 +73,40 @@ def test_under_pmix_with_no_mpiexec_a_rank_that_leaves_the_others_is_found(slurm
     assert client.submit(mpi.run, [model], ranks=2).result().stdout == "2 ranks, sum 1\n"
     with pytest.raises(subprocess.CalledProcessError, match="rank 1 exited without calling MPI_F"):
         client.submit(mpi.run, [model, "stop"], ranks=2).result()
+
+
+def noting_sigterm(name):
+    *shell, script = waiting(name)
+    return [
+        *shell,
+        f"trap 'date +%s.%N >>$(hostname).{name}' TERM; PMI_RANK=${{PMI_RANK:-0}}; {script}",
+    ]
+
+
+@pytest.mark.parametrize("is_head_first", [False, True])
+@pytest.mark.parametrize("is_caller_first", [False, True])
+def test_other_nodes_wait_for_the_jobs_sigterm_when_one_has_had_it_first(
+    slurm, is_head_first, is_caller_first
+):
+    """If ours came before it, the job's would be a second one, and cut the saving short."""
+    cluster = slurm.start(nworkers=2, cpus_per_task=3, processes=1, memory="2G")
+    cluster.wait()
+    client = Client(cluster)
+    hosts, head = client.run(tasks.host), client.run_on_scheduler(tasks.host)
+    first, other = sorted(hosts, key=lambda worker: hosts[worker] == head, reverse=is_head_first)
+    processes = client.run(lambda: (os.getpid(), tasks.rank_pid()))[first]
+    caller = first if is_caller_first else other
+    futures = [  # noqa: F841
+        client.submit(subprocess.run, noting_sigterm("plain"), workers=other),
+        client.submit(lambda: mpi.run(noting_sigterm("wide"), ranks=2, nodes=2), workers=caller),
+    ]
+    pids = until(lambda: started("plain", 1)) + until(lambda: started("wide", 2))
+
+    signalled_at = time.time()
+    for pid in processes:
+        os.kill(pid, signal.SIGTERM)
+    until(lambda: are_gone(pids[:1]))
+    notes = Path().glob(f"{hosts[other]}.*")
+    times = [float(line) for path in notes for line in path.read_text().split()]
+    let_go("wide")
+    assert min(times) > signalled_at + ORPHAN_SECONDS
