@@ -90,7 +90,7 @@ class Lab:
 
     def double_click(self, element):
         """Slowly enough for the page to change between the two."""
-        ActionChains(self.browser).click(element).pause(0.3).click().perform()
+        ActionChains(self.browser, duration=0).click(element).pause(0.3).click().perform()
 
     def fill(self, selector, index, text):
         code = "return !found[arguments[1]].disabled && found[arguments[1]]"

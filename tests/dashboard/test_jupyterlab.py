@@ -187,6 +187,7 @@ def an_open_section_stays_open_and_the_fields_follow(lab):
 
 
 def a_double_click_on_close_only_asks(lab, cluster):
+    lab.shows(CARD, "4 of 4 joined")  # until then its rows change, which moves the buttons
     lab.double_click(lab.find(BUTTON, "Close"))
     lab.shows(BUTTON, "Really close")
     lab.click_with_mouse(BUTTON, "Keep it")
