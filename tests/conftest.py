@@ -14,7 +14,7 @@ import pytest
 import systems
 from hypothesis import HealthCheck, settings
 from memory_system import Clock, MemorySystem
-from support import BASE
+from support import BASE, PATIENCE
 
 import mpicluster
 from mpicluster import MPICluster, batch
@@ -201,6 +201,7 @@ def browser(need, monkeypatch):
     for flag in CHROMIUM_FLAGS + ["--no-sandbox"] * (os.getuid() == 0):
         options.add_argument(flag)
     with webdriver.Chrome(options=options, service=webdriver.ChromeService(driver)) as chrome:
+        chrome.set_script_timeout(PATIENCE)
         yield chrome
 
 

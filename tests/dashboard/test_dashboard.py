@@ -103,6 +103,11 @@ def listening(client):
     return {tuple(address) for found in client.run(own).values() for address in found}
 
 
+def await_plots(browser):
+    until(lambda: browser.title == "Dask: Status")  # a script fails if its page is left meanwhile
+    until(lambda: "Progress" in browser.execute_script(PROGRESS_TITLE))
+
+
 def test_a_click_on_the_card_opens_live_plots(slurm, browser):
     cluster = slurm.start(name="<i>era5</i>")
     client = Client(cluster)
@@ -113,7 +118,7 @@ def test_a_click_on_the_card_opens_live_plots(slurm, browser):
     assert "Workers 1 of 1 joined" in text
     browser.find_element("link text", "Dashboard").click()
     browser.switch_to.window(until(lambda: browser.window_handles[1:])[0])
-    until(lambda: "Progress" in browser.execute_script(PROGRESS_TITLE))
+    await_plots(browser)
     assert browser.current_url == dashboard.link(cluster._record, owner_only=True)
     futures = client.map(abs, range(7))
     until(lambda: f"in-memory: {len(futures)}" in browser.execute_script(PROGRESS_TITLE))
@@ -130,7 +135,7 @@ def test_a_deep_link_leads_to_the_plots_and_leaves_no_cookie(local, browser):
     assert set(until(lambda: browser.execute_script(STATUSES_OF_STATICS))) == {200}
     browser.get(browser.current_url.replace("logs.html", "workers.html").partition("?")[0])
     browser.find_element("link text", "Bokeh").click()
-    until(lambda: "Progress" in browser.execute_script(PROGRESS_TITLE))
+    await_plots(browser)
     assert browser.get_cookies() == []
     browser.get(f"{base}/status")
     assert "needs its token" in browser.page_source
