@@ -24,7 +24,8 @@ def of(record: Record) -> list[Any]:
     if not open_clients:
         return []
     addresses = {endpoint.address for endpoint in record.head().endpoints}
-    return [client for client in open_clients if client.scheduler.address in addresses]
+    # One that has closed meanwhile has no scheduler.
+    return [c for c in open_clients if getattr(c.scheduler, "address", None) in addresses]
 
 
 def _loop_here() -> asyncio.AbstractEventLoop | None:
