@@ -13,27 +13,19 @@ from distributed import Client, Future
 from ..engine import client_patches, clients
 
 
-class _Call(concurrent.futures.Future[Any]):
-    """Says when its caller has dealt with its error, which until then counts against the run."""
-
+class _Call(client_patches.ExecutorFuture):
     def __init__(self, on_handled: Callable[["_Call"], None]) -> None:
         super().__init__()
         self._on_handled = on_handled
         #: It is done, and its callbacks have run.
         self.is_over = threading.Event()
 
-    def result(self, timeout: float | None = None) -> Any:
-        self.exception(timeout)
-        return super().result()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
+    def note_handled(self) -> None:
         self._on_handled(self)
-        return error
 
     def cancel(self) -> bool:
         """`map` cancels the other calls once it has raised the error of one."""
-        self._on_handled(self)
+        self.note_handled()
         return super().cancel()
 
 

@@ -103,10 +103,11 @@ class _EndedDefault:
         return self.get
 
 
-class _ExecutorFuture(concurrent.futures.Future[Any]):
-    """What Dask's own executor returns. Its error is handled once it has been read from here."""
+class ExecutorFuture(concurrent.futures.Future[Any]):
+    """Its error counts against the run until it has been read from here."""
 
-    source: "Future[Any]"
+    def note_handled(self) -> None:
+        raise NotImplementedError
 
     def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)
@@ -114,15 +115,21 @@ class _ExecutorFuture(concurrent.futures.Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        if error is None:
-            return None
+        if error is not None:
+            self.note_handled()
+        return error
+
+
+class _OfDasksExecutor(ExecutorFuture):
+    source: "Future[Any]"
+
+    def note_handled(self) -> None:
         client, keys = self.source.client, [self.source.key]
         if client.asynchronous:  # in a callback, on the client's loop
             _tell(client, FETCHED, keys)
         else:
             with suppress(RuntimeError):  # the client's loop has closed
                 client.loop.add_callback(_tell, client, FETCHED, keys)
-        return error
 
 
 def dismiss_ended(cluster_folder: Path) -> None:
@@ -276,7 +283,7 @@ def _wrap_future(method: Any, executor: ClientExecutor, future: "Future[Any]") -
         return method(executor, future)
     _of_executors.add(future)
     wrapped = method(executor, future)
-    wrapped.source, wrapped.__class__ = future, _ExecutorFuture
+    wrapped.source, wrapped.__class__ = future, _OfDasksExecutor
     return wrapped
 
 
